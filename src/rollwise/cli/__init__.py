@@ -1,0 +1,75 @@
+"""The command line. Each command is a module with `add_arguments(parser)` and `run(args)`."""
+
+import argparse
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from rollwise.errors import RollwiseError, suggest
+
+COMMANDS = {
+    "demo": "Train a small model on the CPU in a few minutes, and show what it learned.",
+    "train": "Train a model.",
+    "eval": "Measure a model's accuracy on data or on named benchmarks.",
+    "data": "Show a data set as the model will see it.",
+    "grade": "Score a file of responses.",
+    "export": "Turn a run or a checkpoint into a model folder or an adapter.",
+    "probe": "Measure how GraphPO would merge states on your data, without training.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        args = _parse(list(sys.argv[1:] if argv is None else argv))
+        return int(args.run(args) or 0)
+    except RollwiseError as error:
+        if error.__cause__ is not None and os.environ.get("ROLLWISE_DEBUG"):
+            traceback.print_exception(error.__cause__)
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # `rollwise data ... | head`; Python would fail again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="rollwise", description="Reinforcement learning with verifiable rewards on language models."
+    )
+    parser.add_argument("--version", action="version", version=f"rollwise {version('rollwise')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(
+            name, help=summary, description=summary, allow_abbrev=False, formatter_class=_Help
+        )
+        if argv[:1] == [name]:
+            module = importlib.import_module(f"rollwise.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    if argv and not argv[0].startswith("-") and argv[0] not in COMMANDS:
+        raise RollwiseError(f"Unknown command '{argv[0]}'.{suggest(argv[0], COMMANDS)}")
+    args, rest = parser.parse_known_args([_hyphenate(word) for word in argv] or ["--help"])
+    if rest and rest[0].startswith("--") and hasattr(args, "settings"):
+        raise RollwiseError(args.settings.unknown(rest[0][2:].partition("=")[0].replace("-", "_")))
+    if rest:
+        raise RollwiseError(f"Unexpected argument '{rest[0]}'. See rollwise {argv[0]} --help.")
+    return args
+
+
+def _hyphenate(word: str) -> str:
+    """Let `--max_tokens` mean `--max-tokens`, since YAML spells it that way."""
+    flag, equals, value = word.partition("=")
+    return flag.replace("_", "-") + equals + value if flag.startswith("--") and " " not in flag else word
+
+
+class _Help(argparse.HelpFormatter):
+    """Keeps a hundred flags out of the usage line."""
+
+    def add_usage(self, usage, actions, groups, prefix=None):  # type: ignore[no-untyped-def]
+        named = [action for action in actions if not action.dest.startswith("setting:")]
+        super().add_usage(usage, named, groups, prefix)

@@ -1,0 +1,26 @@
+"""Errors that the user can act on."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class RollwiseError(Exception):
+    """A fault in the input or the run. The message names the cause and, where there is one, the fix."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """Return ` Did you mean 'x'?` for the nearest known word, or nothing where none is near."""
+    near = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean '{near[0]}'?" if near else ""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise RollwiseError(
+            f"This needs the package '{module}' ({error}). Install rollwise with its '{extra}' or 'all' extra."
+        ) from error

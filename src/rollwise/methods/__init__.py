@@ -1,0 +1,1 @@
+"""Methods: how trees grow, how credit is assigned, and what is replayed."""

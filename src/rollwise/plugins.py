@@ -1,0 +1,43 @@
+"""A user's own function, named as `FILE.py:FUNCTION` or `package.module:FUNCTION`."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rollwise.errors import RollwiseError, suggest
+
+
+def load_function(spec: str) -> Callable[..., Any]:
+    source, _, name = spec.rpartition(":")
+    if not source or not name:
+        raise RollwiseError(f"'{spec}' should name a function, as FILE.py:FUNCTION.")
+    try:
+        module = _run_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
+    except RollwiseError:
+        raise
+    except Exception as error:
+        raise RollwiseError(f"Importing {source} failed: {type(error).__name__}: {error}") from error
+    function = getattr(module, name, None)
+    if not callable(function):
+        raise RollwiseError(f"{source} has no function '{name}'.{suggest(name, vars(module))}")
+    return function  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _run_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise RollwiseError(f"There is no file {path}.")
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # as a script would, it may import its neighbours
+    # Users call their files `math.py` and `utils.py`, so the module cannot go by its own name.
+    spec = importlib.util.spec_from_file_location(f"_rollwise_{zlib.crc32(bytes(path)):x}_{path.stem}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,1 @@
+"""The model: loading it, attending over trees, and sampling from it."""

@@ -1,0 +1,1 @@
+"""Rewards: verifiers, adapters for TRL and verl functions, and the worker pool."""

@@ -1,0 +1,80 @@
+"""The base of all settings, and their validation in words.
+
+Each package keeps its settings in a `settings.py` that imports nothing heavy, so that `--help` and a
+refused configuration answer at once.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import pydantic
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+
+from rollwise.errors import RollwiseError, suggest
+
+
+class Settings(pydantic.BaseModel):
+    """A frozen group of settings. A field's docstring is its help text."""
+
+    model_config = pydantic.ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
+
+    @classmethod
+    def read(cls, *layers: Mapping[str, Any]) -> Self:
+        """Validate layers of nested or dotted keys, of which the later ones win."""
+        try:
+            return cls.model_validate(merge(*layers))
+        except pydantic.ValidationError as error:
+            raise RollwiseError("\n".join(dict.fromkeys(map(cls._explain, error.errors())))) from None
+
+    @classmethod
+    def leaves(cls, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+        """Every setting under its dotted key."""
+        for name, field in cls.model_fields.items():
+            if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+                yield from field.annotation.leaves(f"{prefix}{name}.")
+            else:
+                yield prefix + name, field
+
+    @classmethod
+    def unknown(cls, key: str) -> str:
+        """The message for a key that is no setting."""
+        keys = [known for known, _ in cls.leaves()]
+        namesakes = [known for known in keys if known.split(".")[-1] == key.split(".")[-1]]
+        hint = f" Did you mean '{namesakes[0]}'?" if namesakes else suggest(key, keys)
+        return f"Unknown setting '{key}'.{hint}"
+
+    @classmethod
+    def _explain(cls, error: ErrorDetails) -> str:
+        key, value = ".".join(map(str, error["loc"])), error["input"]
+        if error["type"] == "extra_forbidden":
+            return cls.unknown(f"{key}.{next(iter(value))}" if isinstance(value, dict) and value else key)
+        if error["type"] == "missing":
+            return f"The setting '{key}' is required (--{key.replace('_', '-')})."
+        if error["type"] == "value_error":
+            return (f"{key}: " if key else "") + str(error["ctx"]["error"])
+        if error["type"] == "model_type":
+            members = ", ".join(known for known, _ in cls.leaves() if known.startswith(f"{key}."))
+            return f"'{key}' is a group of settings, not a value. It holds {members}."
+        choices = error["ctx"]["expected"].split("'")[1::2] if error["type"] == "literal_error" else []
+        return f"{key} cannot be {value!r}: {error['msg'].removeprefix('Input ')}.{suggest(str(value), choices)}"
+
+
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge mappings in depth, reading `a.b-c` as `{"a": {"b_c": ...}}`."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for dotted, value in layer.items():
+            key, _, rest = str(dotted).replace("-", "_").partition(".")
+            if rest:
+                value = {rest: value}
+            if isinstance(value, Mapping):
+                value = merge(merged[key] if isinstance(merged.get(key), dict) else {}, value)
+            merged[key] = value
+    return merged

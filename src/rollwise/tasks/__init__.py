@@ -1,0 +1,1 @@
+"""Problems: reading data, building prompts, and generated tasks."""
