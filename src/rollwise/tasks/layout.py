@@ -1,0 +1,157 @@
+"""From a row to a problem: which columns hold the prompt, the options and the gold."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rollwise.errors import RollwiseError, suggest
+from rollwise.tasks.choices import Choices, choice_columns, read_choices
+from rollwise.tasks.columns import (
+    ANSWER_TIERS,
+    PROMPT_TIERS,
+    Row,
+    find_column,
+    find_path,
+    fold,
+    is_blank,
+    pick,
+)
+from rollwise.tasks.golds import read_golds
+from rollwise.tasks.messages import read_prompt
+from rollwise.tasks.problem import Message, Problem
+from rollwise.tasks.settings import DataSettings
+from rollwise.tasks.template import fill_template, template_fields
+
+Keys = tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    prompts: Sequence[Keys]
+    """Columns that may hold the prompt; where several do, they must agree."""
+    template: str | None
+    fields: Mapping[str, Keys]
+    """The template's columns."""
+    context: str | None
+    """A column without which the prompt would be incomplete, if it holds text."""
+    choices: Sequence[str]
+    answers: Sequence[Sequence[Keys]]
+    """Tiers of columns that may hold the gold."""
+    transcript: bool
+    """Whether the prompt column holds whole conversations, the reply included."""
+
+
+def find_layout(columns: Sequence[str], settings: DataSettings) -> Layout:
+    template, context = settings.template, None
+    prompts: list[Keys] = []
+    if settings.prompt:
+        prompts = [_require(settings.prompt, columns, "--dataset.prompt")]
+    elif not template:
+        prompts = next(iter(_present(PROMPT_TIERS, columns)), [])
+        if not prompts:
+            raise RollwiseError(
+                f"no column is named like a prompt; there are {_listed(columns)}. "
+                "Name one with --dataset.prompt, or combine several with --dataset.template '{a} {b}'."
+            )
+    name = fold(prompts[0][-1]) if prompts else ""
+    finished = name == "prompt" or name in PROMPT_TIERS[-1]
+    if prompts and not finished and not settings.prompt:
+        context = next(filter(None, (find_column(c, columns) for c in ("body", "context", "passage"))), None)
+    fields = {
+        field: _require(field, columns, "--dataset.template") for field in template_fields(template or "")
+    }
+    if template and not fields:
+        raise RollwiseError(f"--dataset.template names no column. Put one of {_listed(columns)} in braces.")
+    choices = [] if finished else choice_columns(columns)
+    if template and [(column,) for column in choices] not in ([keys] for keys in fields.values()):
+        choices = []
+    answers = _present(ANSWER_TIERS, columns)
+    if settings.answer:
+        answers = [[_require(settings.answer, columns, "--dataset.answer")]]
+    return Layout(prompts, template, fields, context, choices, answers, transcript=name in PROMPT_TIERS[-1])
+
+
+def read_problem(row: Row, layout: Layout, where: str) -> Problem:
+    choices = read_choices(row, layout.choices) if layout.choices else None
+    prompt = _fill(row, layout, choices) if layout.template else _prompt(row, layout, choices)
+    golds = _golds(row, layout, choices)
+    columns = {name: value for name, value in row.items() if name != "prompt"}
+    return Problem(prompt, golds[0] if golds else None, columns, where, golds[1:])
+
+
+def _prompt(row: Row, layout: Layout, choices: Choices | None) -> str | list[Message]:
+    found = [(keys, value) for keys in layout.prompts if not is_blank(value := pick(row, keys))]
+    if not found:
+        raise RollwiseError(f"the prompt ('{'.'.join(layout.prompts[0])}') is empty. Fill or remove the row.")
+    (keys, value), *others = found
+    for other, rival in others:
+        if str(rival).split() != str(value).split():
+            raise _ambiguous_prompt(keys[0], other[0])
+    prompt = read_prompt(value)
+    if not isinstance(prompt, str):
+        if layout.transcript and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
+            prompt.pop()
+        return prompt
+    context = row[layout.context] if layout.context else None
+    if layout.context and isinstance(context, str) and context.strip() not in prompt:
+        if fold(layout.context) != "body":  # SVAMP's is always half the problem; others may be evidence
+            raise _ambiguous_prompt(layout.context, keys[0])
+        prompt = f"{context.strip()} {prompt}"
+    return f"{prompt.rstrip()}\n\n{choices.lines()}" if choices else prompt
+
+
+def _fill(row: Row, layout: Layout, choices: Choices | None) -> str:
+    values = {}
+    for field, keys in layout.fields.items():
+        value = choices.lines() if choices and keys[0] in layout.choices else pick(row, keys)
+        if isinstance(value, list) and value and isinstance(value[0], Mapping):
+            raise RollwiseError(f"'{field}' holds messages or records, which a template cannot show.")
+        values[field] = "" if is_blank(value) else str(value)
+    if not any(values.values()):
+        raise RollwiseError(f"the prompt ({_listed(list(values))}) is empty. Fill or remove the row.")
+    return fill_template(layout.template or "", values)
+
+
+def _golds(row: Row, layout: Layout, choices: Choices | None) -> tuple[str, ...]:
+    for tier in layout.answers:
+        found = {keys: golds for keys in tier if (golds := _read(pick(row, keys), keys, choices))}
+        if len(set(found.values())) > 1:
+            rivals = " and ".join(f"'{'.'.join(keys)}' ({golds[0]:.30})" for keys, golds in found.items())
+            raise RollwiseError(f"{rivals} could each be the answer. Choose with --dataset.answer.")
+        if found:
+            return found.popitem()[1]
+    return ()
+
+
+def _read(value: Any, keys: Keys, choices: Choices | None) -> tuple[str, ...]:
+    golds = read_golds(value, parts=isinstance(value, list) and fold(keys[-1]) == "finalanswer")
+    if choices and golds:
+        as_given = type(value) is int or str(value).strip() in choices.texts
+        return (choices.letter(value if as_given else golds[0]),)
+    return golds
+
+
+def _present(tiers: Sequence[Sequence[str]], columns: Sequence[str]) -> list[list[Keys]]:
+    """The tiers as far as the data has them. `answer` and `Answer` both count, so that they must agree."""
+    found = [
+        [keys for name in tier for column in columns if (keys := find_path(name, [column]))] for tier in tiers
+    ]
+    return [tier for tier in found if tier]
+
+
+def _require(name: str, columns: Sequence[str], flag: str) -> Keys:
+    if keys := find_path(name, columns):
+        return keys
+    known = [str(column) for column in columns]
+    raise RollwiseError(f"{flag} names '{name}', but the columns are {_listed(known)}.{suggest(name, known)}")
+
+
+def _ambiguous_prompt(first: str, second: str) -> RollwiseError:
+    return RollwiseError(
+        f"'{first}' and '{second}' could each belong in the prompt. Choose one with --dataset.prompt, "
+        f"or take both with --dataset.template '{{{first}}}\\n\\n{{{second}}}'."
+    )
+
+
+def _listed(columns: Sequence[str]) -> str:
+    return ", ".join(f"{column!r:.40}" for column in columns[:20]) + (", ..." if len(columns) > 20 else "")

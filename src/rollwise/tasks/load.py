@@ -1,0 +1,106 @@
+"""Problems from wherever the user keeps them."""
+
+import logging
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rollwise.errors import RollwiseError
+from rollwise.tasks.columns import Row, is_blank
+from rollwise.tasks.files import READERS, extension, read_rows
+from rollwise.tasks.hub import read_hub, read_objects
+from rollwise.tasks.layout import Layout, find_layout, read_problem
+from rollwise.tasks.messages import prompt_text
+from rollwise.tasks.problem import Problem
+from rollwise.tasks.sets import fingerprint, overlap, split_problems
+from rollwise.tasks.settings import DataSettings
+from rollwise.tasks.textfiles import too_large
+
+__all__ = ["Source", "fingerprint", "load_problems", "overlap", "split_problems"]
+
+log = logging.getLogger(__name__)
+
+Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+# Unless doubled, JSON reads the backslash of \frac, \boxed, \times or \right as a control character.
+_EATEN_BACKSLASH = re.compile(r"\x08[a-z]|\x0crac|\t(?:imes\b|ext\{|heta\b)|\right\b")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+def load_problems(source: Source, settings: DataSettings, *, default_split: str = "train") -> list[Problem]:
+    """Read a file, a folder, a Hub id, `generated:TASK`, a `datasets.Dataset` or a list of dicts."""
+    if isinstance(source, str) and source.startswith("generated:"):
+        from rollwise.tasks.generated import generate
+
+        return generate(source.removeprefix("generated:"))
+    layouts: dict[tuple[str, ...], Layout] = {}
+    problems = []
+    for where, row in _rows(source, settings, default_split):
+        if all(map(is_blank, row.values())):
+            continue
+        try:
+            if (columns := tuple(row)) not in layouts:
+                layouts[columns] = find_layout(columns, settings)
+            problem = read_problem(row, layouts[columns], where)
+        except RollwiseError as error:
+            raise RollwiseError(f"{where}: {error}") from None
+        _check(problem, settings)
+        problems.append(problem)
+    name = source if isinstance(source, str | os.PathLike) else "The data"
+    if not problems:
+        raise RollwiseError(f"{name} has no rows.")
+    if settings.answer and all(problem.answer is None for problem in problems):
+        raise RollwiseError(f"{name} has nothing under '{settings.answer}'. Check --dataset.answer.")
+    _warn_of_doubts(problems)
+    return problems
+
+
+def _rows(source: Source, settings: DataSettings, default_split: str) -> Iterator[tuple[str, Row]]:
+    if not isinstance(source, str | os.PathLike):
+        return read_objects(source, "the data", settings, default_split)
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for an overlong name)
+        return read_hub(str(path), settings, default_split)
+    is_file = extension(path) in READERS or not _HUB_ID.fullmatch(str(source)) or os.path.lexists(path)
+    if isinstance(source, str) and not is_file:
+        return read_hub(source, settings, default_split)
+    return read_rows(path, settings)
+
+
+def _check(problem: Problem, settings: DataSettings) -> None:
+    text = prompt_text(problem.prompt) + (problem.answer or "")
+    if len(text) > settings.max_row_chars:
+        raise too_large(problem.where, settings)
+    if not text.isascii() and (half := _SURROGATE.search(text)):
+        raise RollwiseError(f"{problem.where}: {half[0]!a} is half of a character. Mend or remove it.")
+
+
+def _warn_of_doubts(problems: Sequence[Problem]) -> None:
+    unanswered = [problem for problem in problems if problem.answer is None]
+    doubts = {
+        "no answer, unlike the others": unanswered if len(unanswered) < len(problems) else [],
+        "an answer that looks like a worked solution, without \\boxed{} or ####": [
+            problem for problem in problems if len(problem.answer or "") > 300
+        ],
+        "a control character where LaTeX had a backslash, which JSON needs doubled": [
+            problem for problem in problems if _lost_backslash(problem)
+        ],
+        "pictures, which the model will not see": [
+            problem
+            for problem in problems
+            if not is_blank(problem.columns.get("images", problem.columns.get("image")))
+        ],
+    }
+    for doubt, cases in doubts.items():
+        if cases:
+            log.warning(
+                "%d of %d rows have %s (first: %s).", len(cases), len(problems), doubt, cases[0].where
+            )
+
+
+def _lost_backslash(problem: Problem) -> bool:
+    text = prompt_text(problem.prompt) + (problem.answer or "")
+    return not text.isprintable() and bool(_EATEN_BACKSLASH.search(text))

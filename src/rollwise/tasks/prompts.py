@@ -1,0 +1,139 @@
+"""From a problem to the token ids that the model sees."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rollwise.errors import RollwiseError
+from rollwise.tasks.chat import find_template
+from rollwise.tasks.messages import content_text
+from rollwise.tasks.problem import Message, Problem
+from rollwise.tasks.settings import ChatSettings, DataSettings
+
+log = logging.getLogger(__name__)
+
+_BATCH = 1024
+_ANY_TEMPLATE = re.compile(r"\s*(<\|\w+\|>|<s>|<bos>|<start_of_turn>|\[INST\])")
+
+
+class Prompter:
+    def __init__(self, tokenizer: Any, system: str | None, settings: ChatSettings) -> None:
+        self._tokenizer, self._system = tokenizer, system or None
+        self._template = find_template(tokenizer, settings)
+        self._warned: set[str] = set()
+        # Having a BOS token does not mean wanting one: what counts is whether the tokenizer adds it.
+        self._bos: str = tokenizer.bos_token or ""
+        self._wants_bos = bool(self._bos) and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+        if self._system:
+            self._check_system_is_kept()
+
+    def text(self, problem: Problem) -> str:
+        """The prompt as the model sees it, special tokens included."""
+        try:
+            text = self._render(problem)
+        except RollwiseError as error:
+            raise RollwiseError(f"{problem.where or 'A prompt'}: {error}") from error
+        if self._bos and (self._wants_bos or text.startswith(self._bos)):
+            while text.startswith(self._bos):
+                text = text.removeprefix(self._bos)
+            return self._bos + text
+        return text
+
+    def encode(self, problem: Problem) -> list[int]:
+        return self._tokenize([self.text(problem)])[0]
+
+    def lengths(self, problems: Sequence[Problem]) -> Iterator[int]:
+        for start in range(0, len(problems), _BATCH):
+            yield from map(len, self._tokenize([self.text(p) for p in problems[start : start + _BATCH]]))
+
+    def _tokenize(self, texts: list[str]) -> list[list[int]]:
+        batch = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        return list(batch["input_ids"])
+
+    def _render(self, problem: Problem) -> str:
+        prompt = problem.prompt
+        if isinstance(prompt, str):
+            if self._template.was_applied(prompt) if self._template else _ANY_TEMPLATE.match(prompt):
+                if self._system:
+                    raise RollwiseError("the prompt is already templated, so --system has no place in it.")
+                return prompt
+            if _ANY_TEMPLATE.match(prompt):
+                self._warn(problem, "the prompt seems templated for another model, and is templated again")
+            prompt = [{"role": "user", "content": prompt}]
+        messages = [_text_only(message) for message in prompt]
+        if self._system:
+            if messages[0]["role"] == "system" and messages.pop(0)["content"] != self._system:
+                self._warn(problem, "--system replaces the row's own system prompt")
+            messages.insert(0, {"role": "system", "content": self._system})
+        if self._template is None:
+            return _plain(messages)
+        if messages[0]["role"] == "system":
+            self._check_system_is_kept()
+        return self._template.render(messages)
+
+    def _check_system_is_kept(self) -> None:
+        if self._template and self._template.system_fault:
+            raise RollwiseError(
+                f"The model's chat template {self._template.system_fault} system prompts. Put the text into "
+                "the user's message (--dataset.template can), or give another template in --chat.template."
+            )
+
+    def _warn(self, problem: Problem, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning("%s (and any like it): %s.", problem.where or "A prompt", message)
+
+
+def token_limit(limit: int | None, settings: DataSettings) -> int | None:
+    """The tighter of the room in the model's context and the user's own limit."""
+    return min((value for value in (limit, settings.max_prompt_tokens) if value is not None), default=None)
+
+
+def fit_prompts(
+    problems: Sequence[Problem], prompter: Prompter, limit: int | None, settings: DataSettings
+) -> tuple[list[Problem], int, int]:
+    """The problems whose prompts fit, the number dropped, and the longest kept prompt in tokens."""
+    most = token_limit(limit, settings)
+    lengths = list(prompter.lengths(problems))
+    over = [index for index, length in enumerate(lengths) if most is not None and length > most]
+    if not over or most is None:
+        return list(problems), 0, max(lengths, default=0)
+    finding = (
+        f"{len(over):,} of {len(problems):,} prompts are longer than {most:,} tokens (first: "
+        f"{problems[over[0]].where or f'problem {over[0] + 1}'}, with {lengths[over[0]]:,}; "
+        f"longest: {max(lengths):,})."
+    )
+    room = (
+        "Lower --max-tokens to leave more of the context"
+        if most == limit
+        else "Raise --dataset.max-prompt-tokens"
+    )
+    if len(over) == len(problems):
+        raise RollwiseError(f"{finding} {room}.")
+    if settings.overlong == "error":
+        raise RollwiseError(f"{finding} {room}, or leave them out with --dataset.overlong drop.")
+    log.warning("%s They are left out.", finding)
+    kept = [problem for problem, length in zip(problems, lengths, strict=True) if length <= most]
+    return kept, len(over), max(length for length in lengths if length <= most)
+
+
+def _text_only(message: Message) -> Message:
+    """Text models' templates expect a string, and some would print a list of parts as it is."""
+    content = message.get("content", "")
+    if isinstance(content, str):
+        return message
+    for part in content:
+        if isinstance(part, Mapping) and part.get("type", "text") != "text":
+            raise RollwiseError(
+                f"the prompt has a part of type '{part['type']}', and only text is supported."
+            )
+    return {**message, "content": content_text(message)}
+
+
+def _plain(messages: list[Message]) -> str:
+    """Messages for a model without a template. Only a dialogue needs its speakers named."""
+    if all(message["role"] in ("system", "user") for message in messages):
+        return "\n\n".join(map(content_text, messages))
+    turns = [f"{message['role'].capitalize()}: {content_text(message)}" for message in messages]
+    return "\n\n".join(turns if messages[-1]["role"] == "assistant" else [*turns, "Assistant:"])

@@ -1,0 +1,51 @@
+"""How data is read, and how a prompt becomes the model's input."""
+
+import io
+from typing import Any, Literal, Self
+
+import pydantic
+
+from rollwise.settings import Settings
+
+
+class DataSettings(Settings):
+    config: str | None = None
+    """The configuration of a Hub data set, such as `main`."""
+    split: str | None = None
+    """The split of a data set that has several."""
+    prompt: str | None = None
+    """The column that holds the prompt, where it is not recognised. `a.b` reaches into a column."""
+    answer: str | None = None
+    """The column that holds the gold answer, where it is not recognised. `a.b` reaches into a column."""
+    template: str | None = None
+    """A prompt made of columns, such as '{context} {question}'."""
+    encoding: str | None = None
+    """The encoding of a text file that is not Unicode, such as cp1252."""
+    max_row_chars: pydantic.PositiveInt = 1_000_000
+    """Refuse a row with more characters than this."""
+    max_prompt_tokens: pydantic.PositiveInt | None = None
+    """The longest prompt allowed. The model's context is a limit in any case."""
+    overlong: Literal["error", "drop"] = "error"
+    """What to do about longer prompts. They are never cut."""
+
+    @pydantic.field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), name or "utf-8")
+        except LookupError:
+            raise ValueError(f"'{name}' is not an encoding. Try utf-8, utf-16 or cp1252.") from None
+        return name
+
+    @pydantic.model_validator(mode="after")
+    def _one_source_of_prompts(self) -> Self:
+        if self.prompt and self.template:
+            raise ValueError("give either a prompt column or a template, not both.")
+        return self
+
+
+class ChatSettings(Settings):
+    args: dict[str, Any] = pydantic.Field(default_factory=dict)
+    """Arguments for the chat template, such as enable_thinking=false."""
+    template: str | None = None
+    """A Jinja file or text to use in place of the model's chat template, or `none` for raw text."""
