@@ -1,0 +1,68 @@
+"""The rewards that go by a name."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from rollwise.errors import RollwiseError
+from rollwise.rewards import text
+from rollwise.rewards.base import Outcome, Response, Reward, TrainerState, require_golds
+from rollwise.rewards.maths import Math
+from rollwise.rewards.pool import Pool
+from rollwise.tasks.problem import Problem
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    """A reward that is a quick function of a problem and a response's text."""
+
+    grade: Callable[[Problem, str], float]
+    read_gold: Callable[[str], str | None] | None = None
+    """Gives nothing for a gold that is of no use. A rule without it needs no gold."""
+    extract: Callable[[str], str | None] = lambda text: None
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        if self.read_gold:
+            require_golds(self.grade.__name__, problems)
+
+    def unreadable(self, problems: Sequence[Problem]) -> list[bool]:
+        return [self.read_gold is not None and not self.read_gold(p.answer or "") for p in problems]
+
+    def score(self, responses: Sequence[Response], state: TrainerState) -> list[Outcome]:
+        return [Outcome(float(self.grade(r.problem, r.text)), self.extract(r.text)) for r in responses]
+
+
+@dataclass(frozen=True, slots=True)
+class Length:
+    """Minus the share of the length limit that a response uses."""
+
+    max_tokens: int
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        """Any problem will do."""
+
+    def unreadable(self, problems: Sequence[Problem]) -> list[bool]:
+        return [False] * len(problems)
+
+    def score(self, responses: Sequence[Response], state: TrainerState) -> list[Outcome]:
+        return [Outcome(-min(1.0, len(r.token_ids) / self.max_tokens)) for r in responses]
+
+
+RULES = {
+    "choice": Rule(text.choice, text.option, text.chosen_option),
+    "exact": Rule(text.exact, text.normalise, text.short_answer),
+    "f1": Rule(text.f1, text.normalise, text.short_answer),
+    "format": Rule(text.well_formed),
+}
+NAMES = ("math", "length", *RULES)
+
+
+def builtin(name: str, pool: Pool, max_tokens: int | None) -> Reward:
+    if name == "math":
+        return Math(pool)
+    if name != "length":
+        return RULES[name]
+    if not max_tokens:
+        raise RollwiseError(
+            "The reward 'length' needs tokens and a length limit, as in training or evaluation."
+        )
+    return Length(max_tokens)

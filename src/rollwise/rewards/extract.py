@@ -1,0 +1,173 @@
+"""Finding the answer that a response commits to.
+
+The gold plays no part in it, so a response cannot gain by mentioning many values. Answers offered side
+by side are all returned, and must then be right together.
+"""
+
+import re
+from collections.abc import Sequence
+
+from rollwise.rewards.markup import Span, answer_tags, boxes, conclusion, to_latex
+
+_WINDOW = 1000  # characters that one statement may take; bounds the work of the patterns below
+_MARKER = re.compile(
+    r"\banswer\b\**\ {0,2}(?:(?:is|would\ be|should\ be|must\ be)\b\**:?|[:=])\**"
+    r"| \bfinal\ answer\b\**(?=\ ?\n) | (?-i:^A:) | \#{4}(?=\ ?[-$\\.]{0,3}\d)(?!\ ?\d{1,2}[.)]\ \S)",
+    re.IGNORECASE | re.MULTILINE | re.VERBOSE,
+)
+_REVISION = re.compile(r"\b(?:wait|actually|correction|mistake|wrong|incorrect|instead)\b", re.IGNORECASE)
+_JOINER = re.compile(
+    r"(?:\W|\\[a-z]+\b|\b(?:or|and|maybe|perhaps|possibly|probably|alternatively|else|also|it|is|could|might"
+    r"|may|be|[a-z](?:_\d)?)\b)*+",
+    re.IGNORECASE,
+)
+_MATH = re.compile(
+    r"\$\$([^$]+)\$\$ | \\\((.+?)\\\) | \\\[(.+?)\\\] | (?<!\\)\$(?!\s)((?:\\\$|[^$\n])+?)(?<![\s\\])\$(?!\d)",
+    re.DOTALL | re.VERBOSE,
+)
+_NUMBER = re.compile(
+    r"""(?:(?<![\w)}\]-])-)?(?:\\?\$)?(?<![A-Za-z\d_])
+    (?: (?:\d+\ {1,2})?\d+/\d+(?![.,]?\d)
+      | (?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<!\.)(?=\.\d))(?:\.\d+)?
+        (?:[eE][-+]?\d+|\ ?(?:\\times|[x*])\ {0,2}10\^(?:-?\d+|\{-?\d+\}))? )
+    (?:\ ?\\?%)?""",
+    re.VERBOSE,
+)
+_OR = re.compile(r"(?: [a-z]+)?[ ,.(]*\bor\b", re.IGNORECASE)
+_OPERATOR = re.compile(r"\)? *(?:[-+*/x^]|\\times|\\cdot|\\div) *\(?")
+_PROSE = re.compile(r"(?<![\\A-Za-z{])(?!sqrt|sin|cos|tan|log|exp|and\b)[A-Za-z]{3,}|\b(?:is|of|in|to|so)\b")
+_NEGATION = re.compile(r"(?:\bnot|n't|\bnever)(?: be| equal(?: to)?)? *$", re.IGNORECASE)
+_SENTENCE_END = re.compile(r"\n|\.(?=\s|$)(?! +[Oo]r\b)")
+_LATEX = re.compile(r"\\(?![$%,])|\^")
+
+
+def final_answers(text: str) -> tuple[str, ...]:
+    """The last box, or else the last stated answer, or else the last number."""
+    text = to_latex(conclusion(text))
+    if tags := answer_tags(text):
+        return _distinct([answer for tag in side_by_side(text, tags) for answer in _find(tag, bare=True)])
+    return _distinct(_find(text, bare=False))
+
+
+def side_by_side(text: str, spans: Sequence[Span]) -> list[str]:
+    """The last span, after those that only `or`, a comma or the like sets apart from it."""
+    first = len(spans) - 1
+    while first and _JOINER.fullmatch(text, spans[first - 1].end, spans[first].start):
+        first -= 1
+    return [span.content for span in spans[first:]]
+
+
+def statements(text: str) -> list[str]:
+    """The rest of the sentence after `The answer is`, `Answer:` or `####`: the last few, latest first."""
+    rests = [text[marker.end() :][:_WINDOW].lstrip() for marker in list(_MARKER.finditer(text))[:-4:-1]]
+    return [sentence for rest in rests if (sentence := _first_sentence(rest))]
+
+
+def _find(text: str, bare: bool) -> list[str]:
+    if found := boxes(text):
+        revision = _REVISION.search(text, found[-1].end)
+        return (revision and _stated(text[revision.end() :])) or side_by_side(text, found)
+    if stated := _stated(text):
+        return stated
+    text = text.strip()
+    if bare and len(text) <= _WINDOW and not _PROSE.search(text):
+        return _read_statement(text)
+    if "\\boxed" in text[-_WINDOW:].replace("\\boxed{}", ""):
+        return []  # cut off inside its box: `\boxed{19` may have been on its way to 190
+    return _last_value(text) or ([text] if re.fullmatch(r"[A-Za-z]+\.?", text) else [])
+
+
+def _stated(text: str) -> list[str]:
+    for statement in statements(text):
+        if answers := _read_statement(statement):
+            return answers
+    return []
+
+
+def _first_sentence(text: str) -> str:
+    formula = _MATH.match(text)
+    end = _SENTENCE_END.search(text, formula.end() if formula else 0)
+    return text[: end.start() if end else None].replace("**", "").strip(" *_`")
+
+
+def _read_statement(text: str) -> list[str]:
+    """The value in `19 apples for 3 days`, `12 + 7 = 19`, `$x^2$, as shown` or `yes`."""
+    if not _PROSE.search(_MATH.sub("", text)) and not _MATH.search(text):
+        return [text]
+    values = _values(text)
+    if not values:
+        word = re.match(r"(?:yes|no|true|false)\b(?! or)", text, re.IGNORECASE)
+        return [word[0]] if word else [text] if len(text.split()) <= 4 else []
+    first = max(
+        (i for i, value in enumerate(values) if text[: value.start].rstrip().endswith("=")), default=0
+    )
+    if _NEGATION.search(text, 0, values[first].start):
+        return [text]
+    last = first
+    while last + 1 < len(values) and _joined(text[values[last].end : values[last + 1].start]):
+        last += 1
+    return [value.content for value in values[first : last + 1]]
+
+
+def _last_value(text: str) -> list[str]:
+    digit = re.search(r"[0-9]", text[::-1])
+    end = len(text) - digit.start() if digit else len(text)
+    text = text[max(0, end - _WINDOW) : end + _WINDOW // 4]
+    if not (values := _values(text)) or _NEGATION.search(text, 0, values[-1].start):
+        return []
+    gaps = [text[a.end : b.start] for a, b in zip(values, values[1:], strict=False)]
+    if gaps and (_OPERATOR.fullmatch(gaps[-1]) or gaps[-1] == ":"):
+        return []  # `12 + 7` is a sum still to be done, and does not say 7
+    count = 0
+    while count < len(gaps) and _joined(gaps[-1 - count]):
+        count += 1
+    if count == 1 and not _OR.match(gaps[-1]):
+        count = 0  # "On day 3, 19 are left" is no list
+    return [value.content for value in values[-1 - count :]]
+
+
+def _values(text: str) -> list[Span]:
+    """The formulas and the numbers outside them, in order. A lone variable is no value."""
+    found, position = [], 0
+    for formula in _MATH.finditer(text):
+        found += _loose_values(text, position, formula.start())
+        content = formula[formula.lastindex or 0].strip()
+        if len(content) > 1 or content.isdigit():
+            found.append(Span(content, *formula.span()))
+        position = formula.end()
+    return found + _loose_values(text, position, len(text))
+
+
+def _loose_values(text: str, start: int, end: int) -> list[Span]:
+    """Numbers in prose. One inside `2\\sqrt{3}` or `x^2` stands for that whole word."""
+    found: list[Span] = []
+    for number in _NUMBER.finditer(text, start, end):
+        left, right = number.span()
+        if found and left < found[-1].end:
+            continue
+        while left > start and not text[left - 1].isspace() and text[left - 1] != "=":
+            left -= 1
+        while right < end and not text[right].isspace() and text[right] != "=":
+            right += 1
+        if _LATEX.search(text[left : number.start()] + text[number.end() : right]):
+            found.append(Span(text[left:right].strip(".,*"), left, right))
+        else:
+            found.append(Span(number[0], *number.span()))
+    return found
+
+
+def _joined(gap: str) -> bool:
+    """Whether the values on either side are offered together."""
+    if alternative := _OR.match(gap):
+        return bool(_JOINER.fullmatch(gap, alternative.end()))
+    return gap.strip() in (",", ";", "and", ", and")
+
+
+def _distinct(answers: Sequence[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(filter(None, map(tidy, answers))))
+
+
+def tidy(answer: str) -> str:
+    """An answer without the delimiters, emphasis and full stop around it."""
+    answer = re.sub(r"(?<!\\)\$|(?<!\\)\\[()\[\]]|^\s*\*\*|\*\*\.?\s*$", "", answer)
+    return " ".join(answer.split()).removesuffix(".").strip()

@@ -1,0 +1,44 @@
+"""Telling a reward that stumbles from one that is broken."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from rollwise.rewards.base import Failure, Outcome, RewardError
+from rollwise.rewards.settings import RewardSettings
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Health:
+    name: str
+    settings: RewardSettings
+    builtin: bool
+    _has_worked: bool = False
+    _failed_batches: int = 0
+    _reported: set[Failure] = field(default_factory=set)
+
+    def observe(self, outcomes: Sequence[Outcome]) -> None:
+        """Warn of the first failure of each kind, and raise when they persist."""
+        # When a built-in runs out of time, the response is at fault, and no response may stop a run.
+        faults = [o for o in outcomes if o.failure == "error" or (o.failure and not self.builtin)]
+        self._has_worked |= self.builtin or any(outcome.failure != "error" for outcome in outcomes)
+        failed = len(faults) > self.settings.tolerance * len(outcomes)
+        self._failed_batches = self._failed_batches + 1 if failed else 0
+        if failed and not self._has_worked:
+            raise RewardError(
+                f"The reward '{self.name}' failed on all of its first batch.\n{faults[0].detail}"
+            )
+        if self._failed_batches >= self.settings.patience:
+            raise RewardError(
+                f"The reward '{self.name}' failed {self._failed_batches} batches in a row (--rewards.patience), "
+                f"the last on {len(faults)} of {len(outcomes)} responses.\n{faults[-1].detail}"
+            )
+        for outcome in outcomes:
+            if outcome.failure and outcome.failure not in self._reported:
+                self._reported.add(outcome.failure)
+                logger.warning(
+                    "The reward '%s' gave no result, which scores 0 and is counted in rewards/%s/%ss.\n%s",
+                    *(self.name, self.name, outcome.failure, outcome.detail),
+                )

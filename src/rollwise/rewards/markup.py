@@ -1,0 +1,81 @@
+"""The markup of a response: reasoning tags, answer tags, boxes and Unicode signs.
+
+Every scan here is linear in the text, since it runs in the trainer's process on whatever a policy wrote.
+"""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+
+_OPEN = re.compile(r"<(?:think|thinking|reasoning)>")
+_CLOSE = re.compile(r"</(?:think|thinking|reasoning)>")
+_ANSWER = re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.DOTALL)
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s{0,3}\{| ([^\s${}]+))")
+_BRACE = re.compile(r"\\.|[{}]")
+_POWER = re.compile("[⁻⁰¹²³⁴⁵⁶⁷⁸⁹]+")
+_VULGAR = re.compile("[¼-¾⅐-⅞]")
+_ROOT = re.compile(r"√\s?(?:(\d+(?:\.\d+)?|[A-Za-z])|\(([^()]*)\))")
+_SIGNS = str.maketrans(
+    dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{HYPHEN}\N{FIGURE DASH}", "-")
+    | dict.fromkeys("\N{FRACTION SLASH}\N{DIVISION SLASH}", "/")
+    | dict.fromkeys("\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}", "")
+    | dict.fromkeys("\N{MIDDLE DOT}\N{DOT OPERATOR}", r"\cdot ")
+    | {"\N{MULTIPLICATION SIGN}": r"\times ", "\N{UNION}": r"\cup ", "÷": r"\div ", "±": r"\pm "}
+    | {"π": r"\pi ", "∞": r"\infty ", "√": r"\sqrt ", "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne "}
+    | {"≈": r"\approx ", "°": r"^\circ ", "。": ". "}
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    content: str
+    start: int
+    end: int
+
+
+def conclusion(text: str) -> str:
+    """What follows the reasoning. Nothing does while a reasoning tag is open."""
+    text = _CLOSE.split(text)[-1]  # a chat template may have written the opening tag
+    return "" if _OPEN.search(text) else text
+
+
+def reasoning_tags(text: str) -> tuple[int, int]:
+    """How many are opened, and how many closed."""
+    return len(_OPEN.findall(text)), len(_CLOSE.findall(text))
+
+
+def answer_tags(text: str) -> list[Span]:
+    return [Span(tag[1].strip(), *tag.span()) for tag in _ANSWER.finditer(text) if tag[1].strip()]
+
+
+def boxes(text: str) -> list[Span]:
+    """The boxes that are closed and hold something. Of nested boxes, the inner ones."""
+    openings = list(_BOX.finditer(text))
+    limits = [opening.start() for opening in openings[1:]] + [len(text)]
+    found = []
+    for opening, limit in zip(openings, limits, strict=False):
+        if opening[1]:
+            found.append(Span(opening[1].rstrip(".,"), *opening.span()))
+        elif (end := _closing_brace(text, opening.end(), limit)) is not None:
+            found.append(Span(text[opening.end() : end].strip(), opening.start(), end + 1))
+    return [box for box in found if box.content]
+
+
+def _closing_brace(text: str, start: int, limit: int) -> int | None:
+    depth = 1
+    for brace in _BRACE.finditer(text, start, limit):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return brace.start()
+    return None
+
+
+def to_latex(text: str) -> str:
+    """Spell Unicode signs, powers and fractions as LaTeX does."""
+    if text.isascii():
+        return text
+    # Powers and fractions go first: NFKC alone would turn 2³ into 23, and 1½ into 11/2.
+    text = _POWER.sub(lambda power: "^{" + unicodedata.normalize("NFKC", power[0]) + "}", text)
+    text = _VULGAR.sub(r" \g<0>", text)
+    text = _ROOT.sub(lambda root: rf"\sqrt{{{root[1] or root[2]}}}", text)
+    return unicodedata.normalize("NFKC", text).translate(_SIGNS)

@@ -1,0 +1,120 @@
+"""The `math` reward: plain numbers and words are judged on the spot, all else in a worker."""
+
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rollwise.rewards.base import Failed, Outcome, Response, TrainerState, golds, require_golds
+from rollwise.rewards.extract import final_answers, tidy
+from rollwise.rewards.markup import boxes, to_latex
+from rollwise.rewards.numeric import Number, read_number, same_number
+from rollwise.rewards.pool import Pool
+from rollwise.tasks.problem import Problem
+
+_LONGEST = 5000  # characters of an answer
+_TEXT = re.compile(r"\\(?:text(?:bf|rm|it|normal)?|math(?:rm|bf)|mbox) ?\{([^{}]*)\}")
+_LAYOUT = re.compile(r"\\(?:left|right|displaystyle)(?![A-Za-z])|(?<!\\)\\[,;:! ]|\s")
+_EQUALS = re.compile(r"(?<![<>!])=")
+_SEVERAL = re.compile(r"[,;<>](?!\d{3}\b)|\b(?:or|and)\b|\\(?:[lgn]eq?|lor|vee|pm)\b")
+_SYMBOLIC = re.compile(r"\\(?!times|cdot|div|[$%])|[\^!]|\b(?:sqrt|log|ln|exp|sin|cos|tan)")
+_SYMBOL_UNIT = re.compile(r"(?<=\d) [mgshLJNWVK]$")
+
+
+@dataclass(frozen=True, slots=True)
+class Math:
+    pool: Pool
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        require_golds("math", problems)
+
+    def unreadable(self, problems: Sequence[Problem]) -> list[bool]:
+        texts = [_gold(problem.answer or "") for problem in problems]
+        known = {text: _readable(text) for text in texts}
+        asked = [text for text, verdict in known.items() if verdict is None]
+        replies = self.pool.map([("readable", text) for text in asked])
+        known.update((text, reply is True) for text, reply in zip(asked, replies, strict=True))
+        return [not known[text] for text in texts]
+
+    def score(self, responses: Sequence[Response], state: TrainerState) -> list[Outcome]:
+        answers = [final_answers(response.text) for response in responses]
+        pairs = [
+            [(_gold(gold), answer) for gold in golds(response.problem)]
+            for response, answer in zip(responses, answers, strict=True)
+        ]
+        verdicts: dict[tuple[str, tuple[str, ...]], bool | Failed | None]
+        verdicts = {pair: judge(*pair) for row in pairs for pair in row}
+        asked = [pair for pair, verdict in verdicts.items() if verdict is None]
+        verdicts.update(zip(asked, self.pool.map([("matches", *pair) for pair in asked]), strict=True))
+        return [
+            _outcome([verdicts[pair] for pair in row], answer)
+            for row, answer in zip(pairs, answers, strict=True)
+        ]
+
+
+def judge(gold: str, answers: Sequence[str]) -> bool | None:
+    """Whether the answers are the gold, or None where that takes symbolic math."""
+    if not gold or not answers or sum(map(len, answers)) > _LONGEST + len(gold):
+        return False
+    verdicts = {_judge_one(gold, answer) for answer in answers}
+    if verdicts == {True}:
+        return True
+    return False if False in verdicts else None
+
+
+def _judge_one(gold: str, answer: str) -> bool | None:
+    if _squeeze(gold) == _squeeze(answer) and read_number(gold) is None:
+        return True
+    if (number := read_number(gold)) is not None:
+        if (given := _value(answer)) is not None:
+            return same_number(number, given)
+        # What is left without LaTeX is prose, a list or undone arithmetic. To accept `12 + 7` for 19
+        # would pay a policy for copying the question.
+        return None if _SYMBOLIC.search(answer) else gold == answer
+    if (words := _words(gold)) is not None:
+        return words == _words(answer, known=True)  # as algebra, "no" would equal "on"
+    return None
+
+
+def _value(answer: str) -> Number | None:
+    """The number that an answer gives, also as the end of `12 + 7 = 19`."""
+    *steps, result = _EQUALS.split(answer)
+    if any(_SEVERAL.search(step) for step in steps):
+        return None
+    return read_number(_SYMBOL_UNIT.sub("", result))
+
+
+def _words(text: str, known: bool = False) -> str | None:
+    """The letters of an answer such as `Yes`, `\\text{east}` or `\\text{(C)}`; None for a formula."""
+    plain = _TEXT.sub(r"\1", text).strip()
+    if not re.fullmatch(r"\([A-Za-z]\)|[A-Za-z][A-Za-z '.-]*", plain):
+        return None
+    formula = not re.search(r"[A-Za-z]{3}|^no$", plain, re.IGNORECASE) and not _TEXT.fullmatch(text)
+    return None if formula and not known else re.sub("[^a-z]", "", plain.lower())
+
+
+def _squeeze(text: str) -> str:
+    return re.sub(r"\\[dt]frac", r"\\frac", _LAYOUT.sub("", text))
+
+
+@functools.lru_cache(maxsize=4096)
+def _gold(text: str) -> str:
+    text = to_latex(text)
+    return tidy(found[-1].content if (found := boxes(text)) else text)
+
+
+def _readable(gold: str) -> bool | None:
+    if read_number(gold) is not None:
+        return True
+    if _words(gold) is not None:
+        return len(gold.split()) <= 3  # nobody hits on a sentence letter for letter
+    return None if gold else False
+
+
+def _outcome(verdicts: Sequence[bool | Failed | None], answers: Sequence[str]) -> Outcome:
+    forms = {str(_value(answer) or _words(answer) or _squeeze(answer)) for answer in answers}
+    extracted = ", ".join(sorted(forms)) or None
+    if True in verdicts:
+        return Outcome(1.0, extracted)
+    failure = next((verdict for verdict in verdicts if isinstance(verdict, Failed)), None)
+    return failure.outcome(extracted) if failure else Outcome(0.0, extracted)
