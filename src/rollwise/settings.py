@@ -63,7 +63,9 @@ class Settings(pydantic.BaseModel):
             members = ", ".join(known for known, _ in cls.leaves() if known.startswith(f"{key}."))
             return f"'{key}' is a group of settings, not a value. It holds {members}."
         choices = error["ctx"]["expected"].split("'")[1::2] if error["type"] == "literal_error" else []
-        return f"{key} cannot be {value!r}: {error['msg'].removeprefix('Input ')}.{suggest(str(value), choices)}"
+        return (
+            f"{key} cannot be {value!r}: {error['msg'].removeprefix('Input ')}.{suggest(str(value), choices)}"
+        )
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:

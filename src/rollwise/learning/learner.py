@@ -1,0 +1,179 @@
+"""The learner turns lists of terms into optimiser steps."""
+
+import copy
+import dataclasses
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollwise.errors import RollwiseError
+from rollwise.learning.loss import ClippedLoss
+from rollwise.learning.optimizer import Optimizer
+from rollwise.learning.packing import MicroBatch, micro_batches
+from rollwise.learning.passes import Pass
+from rollwise.learning.settings import LossSettings, OptimSettings
+from rollwise.ledger import Ledger
+from rollwise.policy.drawing import Truncation
+from rollwise.policy.memory import batch_tokens
+from rollwise.policy.model import Policy
+from rollwise.tree import Origin, Segment, Term
+
+log = logging.getLogger(__name__)
+
+_LARGEST_GAP = {torch.float32: 0.01, torch.bfloat16: 0.25}  # mean |learner - sampler| that rounding explains
+
+
+class Learner:
+    def __init__(
+        self, policy: Policy, loss: LossSettings, optim: OptimSettings, truncation: Truncation, ledger: Ledger
+    ) -> None:
+        self.policy = policy
+        self.optimizer = Optimizer(policy.trainable(), optim)
+        self.budget = batch_tokens(policy.settings, policy.model.config, policy.device)
+        self._loss, self._truncation, self._ledger = loss, truncation, ledger
+        self._mismatched = policy.dtype != torch.float32
+        self._reference = policy  # with LoRA, the same model with its adapter switched off
+        if loss.kl and policy.adapter is None:
+            self._reference = dataclasses.replace(
+                policy, model=copy.deepcopy(policy.model).requires_grad_(False)
+            )
+        self._own_logprobs: dict[Segment, Tensor] = {}
+        self._sums: Counter[str] = Counter()
+
+    def learn(
+        self, updates: Sequence[Sequence[Term]], lr: float, before_change: Callable[[], None] = lambda: None
+    ) -> None:
+        """Take one optimiser step for each list of terms. `before_change` runs before weights move."""
+        if self._mismatched:
+            self._note_own_logprobs([term for terms in updates[1:] for term in self._needed(terms)])
+        try:
+            for terms in updates:
+                self._sums["updates"] += 1
+                if self.accumulate(terms):
+                    self._step(lr, before_change)
+        finally:
+            self.optimizer.clear()
+            self._own_logprobs.clear()
+
+    def accumulate(self, terms: Sequence[Term]) -> bool:
+        """Set the weights' gradient to that of the terms' loss. False if there is none to take."""
+        terms = self._needed(terms)
+        while terms:
+            self.optimizer.clear()
+            try:
+                sums = self._backward(terms)
+            except (RuntimeError, MemoryError) as error:
+                self._shrink_budget(error, terms)
+            else:
+                self._account(terms, sums)
+                break
+        return bool(terms)
+
+    def take_metrics(self) -> dict[str, float]:
+        """Means over the updates since the last call."""
+        sums, self._sums = self._sums, Counter()
+        means = {
+            "loss": ("loss", "updates"),
+            "grad_norm": ("grad_norm", "steps"),
+            "clip_ratio/region_mean": ("clipped", "tokens"),
+            "sampling/sampling_logp_difference/mean": ("gap", "current"),
+            "replay/age": ("replayed/age", "replayed"),
+            "replay/ratio": ("replayed/ratio", "replayed"),
+            "replay/clipped": ("replayed/clipped", "replayed"),
+        } | ({"kl": ("kl", "tokens")} if self._loss.kl else {})
+        metrics = {name: sums[total] / sums[count] for name, (total, count) in means.items() if sums[count]}
+        return metrics | {"updates/taken": sums["steps"], "updates/non_finite": sums["non_finite"]}
+
+    def _needed(self, terms: Sequence[Term]) -> list[Term]:
+        """A term without advantage has no gradient but the KL's. The others' weights already count it."""
+        return [term for term in terms if term.weight and (term.advantage or self._loss.kl)]
+
+    def _passes(self, terms: Sequence[Term]) -> Iterator[tuple[MicroBatch, Pass]]:
+        for batch in micro_batches(terms, self.budget):
+            yield batch, Pass(batch, self.policy.device, self._truncation, self._ledger)
+
+    def _note_own_logprobs(self, terms: Sequence[Term]) -> None:
+        """Later updates need the learner's log-probs from before the first, apart from the sampler's."""
+        fresh = {term.segment: term for term in terms if term.segment.version == self.policy.version}
+        for _, run in self._passes(list(fresh.values())):
+            self._own_logprobs.update(
+                zip(run.segments, run.logprobs(self.policy).split(run.lengths), strict=True)
+            )
+
+    def _backward(self, terms: Sequence[Term]) -> Counter[str]:
+        sums: Counter[str] = Counter()
+        policy, mode = self.policy, self.policy.settings.checkpointing
+        for batch, run in self._passes(terms):
+            sampled = torch.from_numpy(np.concatenate([s.logprobs for s in run.segments])).to(policy.device)
+            before = sampled
+            if self._own_logprobs:
+                before = torch.cat(
+                    list(map(self._own_logprobs.get, run.segments, sampled.split(run.lengths)))
+                )
+            loss = ClippedLoss(
+                self._loss,
+                advantages=run.spread([term.advantage for term in batch.terms]),
+                weights=run.spread([term.weight for term in batch.terms]),
+                sampled=sampled,
+                before=before,
+                current=run.spread([s.version == policy.version for s in run.segments]).bool(),
+                replayed=run.spread([s.origin is Origin.REPLAYED for s in run.segments]).bool(),
+                reference=self._reference_logprobs(run) if self._loss.kl else None,
+                mismatched=self._mismatched,
+                sums=sums,
+            )
+            with policy.recomputing(mode == "always" or (mode == "auto" and batch.size > self.budget)):
+                run.backward(policy, loss)
+        return sums
+
+    def _reference_logprobs(self, run: Pass) -> Tensor:
+        if self.policy.adapter is None:
+            return run.logprobs(self._reference)
+        with self.policy.adapter.disable_adapter():
+            return run.logprobs(self.policy)
+
+    def _account(self, terms: Sequence[Term], sums: Counter[str]) -> None:
+        if sums["current"] and (gap := sums["gap"] / sums["current"]) > _LARGEST_GAP[self.policy.dtype]:
+            raise RollwiseError(
+                f"The sampler's log-probs differ from the learner's by {gap:.2g} on average, so the answers do "
+                f"not come from the model that is being trained. engine.flat takes the stock path instead."
+            )
+        for segment in (term.segment for term in terms):
+            sums["tokens"] += len(segment.tokens)
+            if segment.origin is Origin.REPLAYED:
+                sums["replayed"] += len(segment.tokens)
+                sums["replayed/age"] += len(segment.tokens) * (self.policy.version - segment.version)
+        self._ledger.add("tokens/trained", sums["tokens"])
+        self._ledger.add("tokens/replayed", sums["replayed"])
+        self._sums.update(sums)
+
+    def _step(self, lr: float, before_change: Callable[[], None]) -> None:
+        norm = self.optimizer.clip()
+        if not math.isfinite(norm):
+            log.warning("The gradient is not finite, so this update is skipped. If it recurs, lower lr.")
+            self._sums["non_finite"] += 1
+        elif norm:
+            before_change()
+            self.optimizer.step(lr)
+            self.policy.version += 1
+            self._sums.update({"steps": 1, "grad_norm": norm})
+
+    def _shrink_budget(self, error: Exception, terms: Sequence[Term]) -> None:
+        """Halve the largest micro-batch after running out of memory; any other error goes on its way."""
+        signs = ("out of memory", "can't allocate memory", "bad_alloc")
+        if not isinstance(error, MemoryError) and not any(sign in str(error) for sign in signs):
+            raise error
+        if 2 * self.budget < min(term.segment.end for term in terms) or self.budget == 1:
+            raise RollwiseError(
+                "The learner runs out of memory on a single answer. Lower max_tokens, train with lora.rank, "
+                "or leave engine.checkpointing at auto."
+            ) from error
+        self.budget = max(1, min(self.budget, max(b.size for b in micro_batches(terms, self.budget))) // 2)
+        log.warning(
+            "The learner ran out of memory, and tries again with engine.batch_tokens %d.", self.budget
+        )

@@ -1,0 +1,39 @@
+"""Settings of the loss and the optimiser."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from rollwise.settings import Settings
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class LossSettings(Settings):
+    clip_low: float = Field(0.2, gt=0, le=1)
+    """The ratio is clipped below at 1 - clip_low."""
+    clip_high: float = Field(0.2, gt=0)
+    """The ratio is clipped above at 1 + clip_high."""
+    dual_clip: float | None = Field(None, gt=1)
+    """Caps the ratio where the advantage is negative."""
+    kl: float = Field(0, ge=0)
+    """The weight of the KL divergence from the initial model."""
+    mismatch_cap: float = Field(2, ge=1)
+    """Caps the token weight that corrects for a sampler in lower precision."""
+
+
+class OptimSettings(Settings):
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls after the warm-up."""
+    warmup: float = Field(0, ge=0, lt=1)
+    """The share of the run over which the learning rate rises."""
+    mini_batches: int = Field(1, ge=1)
+    """Optimiser steps in one pass over a rollout."""
+    passes: int = Field(1, ge=1)
+    """Passes over each rollout."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """AdamW's decay rates."""
+    weight_decay: float = Field(0, ge=0)
+    """AdamW's weight decay."""
+    max_grad_norm: float | None = Field(1, gt=0)
+    """The gradient is scaled down to this norm."""

@@ -1,0 +1,61 @@
+"""The ledger counts every cost of a run, discarded work too. Budgets are stated in its terms."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Literal, get_args
+
+Cost = Literal[
+    "tokens/generated",  # drawn from the policy as answers, whether or not they were trained on
+    "tokens/discarded",  # the part of those that a filter or a redraw threw away
+    "tokens/prefilled",  # read by the sampler, again after an eviction too
+    "tokens/summary",  # read and written to summarise states
+    "tokens/trained",  # carried a loss, once for each update
+    "tokens/replayed",  # the part of those that came from a buffer
+    "tokens/learner",  # passed through the learner or the reference, shared prefixes once
+    "calls/verifier",
+    "evictions",
+]
+
+
+class Ledger:
+    """Running totals: the costs above, and `seconds/STAGE`."""
+
+    def __init__(self) -> None:
+        self._totals: defaultdict[str, float] = defaultdict(float, dict.fromkeys(get_args(Cost), 0))
+        self._stages: list[str] = []
+        self._since = 0.0
+
+    def __getitem__(self, cost: Cost) -> int:
+        return int(self._totals[cost])
+
+    def add(self, cost: Cost, amount: int) -> None:
+        self._totals[cost] += amount
+
+    @contextmanager
+    def timed(self, stage: str) -> Iterator[None]:
+        """Charge wall time to a stage. A stage within another stops the outer one's clock."""
+        self._charge()
+        self._stages.append(stage)
+        try:
+            yield
+        finally:
+            self._charge()
+            self._stages.pop()
+
+    @property
+    def seconds(self) -> float:
+        return sum(value for name, value in self._totals.items() if name.startswith("seconds/"))
+
+    def totals(self) -> dict[str, float]:
+        return dict(self._totals)
+
+    def restore(self, totals: Mapping[str, float]) -> None:
+        self._totals = defaultdict(float, dict.fromkeys(get_args(Cost), 0) | dict(totals))
+
+    def _charge(self) -> None:
+        now = time.perf_counter()
+        if self._stages:
+            self._totals[f"seconds/{self._stages[-1]}"] += now - self._since
+        self._since = now

@@ -1,0 +1,80 @@
+"""The attention function that stock models call. A plan, passed with each batch, says who sees whom."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+IMPLEMENTATION = "rollwise_tree"
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    """What a layer asks of its attention."""
+
+    scale: float
+    window: int | None
+    softcap: float | None
+
+
+class Plan(Protocol):
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        """Map [tokens, heads, dim] queries and [tokens, kv_heads, dim] keys and values to the output."""
+        ...
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,  # [1, heads, tokens, dim]
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    tree_plan: Plan,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    layer = Layer(scaling or query.shape[-1] ** -0.5, sliding_window, softcap)
+    # Under autocast the rotary embedding leaves queries and keys in float32, and values in bfloat16.
+    query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    return tree_plan.attend(query, key, value, layer).unsqueeze(0), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+
+
+def bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """A mask to add to scores. It is finite, so that a query that sees nothing yields no NaN."""
+    return torch.zeros(visible.shape, dtype=dtype, device=visible.device).masked_fill_(~visible, -1e30)
+
+
+def within(window: int | None, query_positions: Tensor, key_positions: Tensor) -> Tensor:
+    """Whether a key is no later than a query, and within the layer's window. The arguments broadcast."""
+    visible = key_positions <= query_positions
+    return visible if window is None else visible & (key_positions > query_positions - window)
+
+
+def scores(query: Tensor, key: Tensor, mask: Tensor, layer: Layer) -> Tensor:
+    """Attention logits written out, in float32, for what the fused kernels cannot do."""
+    logits = (query @ key.mT).float() * layer.scale
+    if layer.softcap:
+        logits = torch.tanh(logits / layer.softcap) * layer.softcap
+    return logits + mask
+
+
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: Layer) -> Tensor:
+    """Attention in the layout of `Plan.attend`, with a [queries, keys] bias."""
+    query, key, value = (x.transpose(0, 1).unsqueeze(0) for x in (query, key, value))
+    if layer.softcap or query.device.type != "cpu":  # with a mask, only the CPU kernel shares heads
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    if layer.softcap:
+        out = scores(query, key, mask, layer).softmax(-1).to(value.dtype) @ value
+    else:
+        shared = query.shape[1] != key.shape[1]
+        out = F.scaled_dot_product_attention(query, key, value, mask, scale=layer.scale, enable_gqa=shared)
+    return out.squeeze(0).transpose(0, 1)

@@ -1,0 +1,144 @@
+"""Loading a model, by Hub name or from a folder."""
+
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from rollwise.errors import RollwiseError, import_extra
+from rollwise.ledger import Ledger
+from rollwise.policy.check import enable_tree_attention
+from rollwise.policy.drawing import Truncation
+from rollwise.policy.flat_sampler import FlatSampler
+from rollwise.policy.memory import choose_device, choose_dtype
+from rollwise.policy.model import Policy
+from rollwise.policy.sampler import Sampler
+from rollwise.policy.settings import EngineSettings, LoraSettings
+from rollwise.policy.tree_sampler import TreeSampler
+
+log = logging.getLogger(__name__)
+
+
+def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+    source = name if (Path(name) / "tokenizer_config.json").exists() else base_of(name)
+    with _explained(name):
+        return AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+
+
+def load_config(name: str, trust_remote_code: bool = False) -> Any:
+    with _explained(name):
+        return AutoConfig.from_pretrained(base_of(name), trust_remote_code=trust_remote_code)
+
+
+def base_of(name: str) -> str:
+    """The model that an adapter's folder belongs to; any other name stands for itself."""
+    adapter = Path(name) / "adapter_config.json"
+    return (
+        str(json.loads(adapter.read_text("utf-8"))["base_model_name_or_path"]) if adapter.exists() else name
+    )
+
+
+def load_policy(
+    name: str,
+    settings: EngineSettings,
+    lora: LoraSettings | None = None,
+    stop_tokens: Sequence[str] = (),
+    seed: int = 0,
+) -> Policy:
+    """Load a model to train; or, without `lora` settings, only to sample from."""
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    device = choose_device(settings)
+    dtype = choose_dtype(settings, device)
+    tokenizer = load_tokenizer(name, settings.trust_remote_code)
+    extra_stops = [_token_id(tokenizer, token) for token in stop_tokens]
+
+    trains_all = lora is not None and not lora.rank
+    model = _load_model(name, torch.float32 if trains_all else dtype, settings.trust_remote_code)
+    model.requires_grad_(trains_all)
+    adapter = _add_adapter(model, lora, seed) if lora and lora.rank else None
+    model.to(device).eval()  # always: dropout would part the learner from the sampler
+
+    named = [model.generation_config.eos_token_id, getattr(model.config, "eos_token_id", None)]
+    named += [tokenizer.eos_token_id, extra_stops]
+    stop_ids = frozenset(
+        i for ids in named if ids is not None for i in ([ids] if isinstance(ids, int) else ids)
+    )
+    policy = Policy(model, tokenizer, stop_ids, dtype, settings, adapter)
+    if not settings.flat and (reason := enable_tree_attention(policy)):
+        log.warning("%s takes the flat path, which is slower and shares no prefix: %s.", name, reason)
+    return policy
+
+
+def sampler_for(policy: Policy, truncation: Truncation, ledger: Ledger) -> Sampler:
+    return (FlatSampler if policy.flat else TreeSampler)(policy, truncation, ledger)
+
+
+def _load_model(name: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    transformers.logging.disable_progress_bar()
+    base = base_of(name)
+    config = load_config(name, trust_remote_code)
+    # Only the eager attention of transformers applies a soft cap.
+    capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    with _explained(name):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            base,
+            dtype=dtype,
+            attn_implementation="eager" if capped else None,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise RollwiseError(
+            f"{base} lacks {len(missing)} of the weights of a language model, {missing[0]} first."
+        )
+    if base != name:
+        model = import_extra("peft", "lora").PeftModel.from_pretrained(model, name).merge_and_unload()
+        model.name_or_path = name
+    return model
+
+
+def _add_adapter(model: Any, lora: LoraSettings, seed: int) -> Any:
+    peft = import_extra("peft", "lora")
+    config = peft.LoraConfig(
+        r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.modules or "all-linear", task_type="CAUSAL_LM"
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        try:
+            adapter = peft.get_peft_model(model, config)
+        except ValueError as error:
+            raise RollwiseError(f"lora.modules does not fit this model: {error}") from error
+    if hasattr(model.get_output_embeddings(), "base_layer"):
+        raise RollwiseError("lora.modules names the output head, which cannot take an adapter. Leave it out.")
+    return adapter
+
+
+def _token_id(tokenizer: Any, token: str) -> int:
+    ids = tokenizer.encode(token, add_special_tokens=False)
+    if len(ids) != 1:
+        raise RollwiseError(f"sampling.stop_tokens: {token!r} is {len(ids)} tokens of this model, not one.")
+    return int(ids[0])
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise RollwiseError(f"There is no model folder {name}.")
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise RollwiseError(
+                f"{name} comes with its own code. To run it, set engine.trust_remote_code."
+            ) from error
+        cause = str(error).strip().splitlines()[0]
+        raise RollwiseError(
+            f"Cannot load the model '{name}' from a folder or from the Hub: {cause}"
+        ) from error

@@ -1,0 +1,102 @@
+"""What every sampler does: it takes requests for children of a segment, and finishes them in its own order."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+
+from rollwise.ledger import Cost, Ledger
+from rollwise.policy.drawing import Truncation, draw
+from rollwise.policy.model import Policy
+from rollwise.tree import Author, Finish, Origin, Segment
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """How to draw a child."""
+
+    temperature: float
+    max_tokens: int
+    """The limit on all that the policy writes on the path, ancestors included."""
+    edge: Callable[[Sequence[int]], bool] | None = None
+    """Given the child's tokens so far, whether it ends here with its answer unfinished."""
+    origin: Origin = Origin.FRESH
+    cost: Cost = "tokens/generated"
+
+
+@dataclass(eq=False, slots=True)
+class Row:
+    """A segment that is being written."""
+
+    segment: Segment
+    request: Request
+    room: int
+    last: int
+    """The token that the model reads next."""
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+    def publish(self) -> None:
+        self.segment.tokens = np.array(self.tokens, np.int32)
+        self.segment.logprobs = np.array(self.logprobs, np.float32)
+
+
+class Sampler(ABC):
+    def __init__(self, policy: Policy, truncation: Truncation, ledger: Ledger) -> None:
+        self.policy = policy
+        self.truncation = truncation
+        self.ledger = ledger
+        self._waiting: deque[Row] = deque()
+
+    @abstractmethod
+    def session(self) -> AbstractContextManager[None]:
+        """The weights must stand still within a session, and all its memory is released at the end."""
+
+    @abstractmethod
+    def step(self) -> list[Segment]:
+        """Do some work, and return the segments that it finished."""
+
+    def release(self, root: Segment) -> None:  # noqa: B027 (a sampler without a cache has nothing to do)
+        """Be told that a tree will grow no further."""
+
+    def submit(self, parent: Segment, request: Request) -> Segment:
+        """Attach an empty child, which has its tokens by the time `step` returns it."""
+        child = Segment(
+            np.empty(0, np.int32),
+            parent,
+            Author.POLICY,
+            temperature=request.temperature,
+            version=self.policy.version,
+            origin=request.origin,
+        )
+        written = sum(len(segment.tokens) for segment in parent.path() if segment.author is Author.POLICY)
+        self._waiting.append(Row(child, request, request.max_tokens - written, int(parent.tokens[-1])))
+        return child
+
+    def _advance(self, rows: Sequence[Row], logits: Tensor) -> None:
+        """Give each row one more token. A row that ends with it has its `finish` set."""
+        drawn = draw(
+            logits,
+            [row.request.temperature for row in rows],
+            [row.segment.key for row in rows],
+            [len(row.tokens) for row in rows],
+            self.truncation,
+        )
+        for row, (token, logprob, entropy) in zip(rows, drawn, strict=True):
+            row.last = token
+            row.tokens.append(token)
+            row.logprobs.append(logprob)
+            row.segment.entropy += entropy
+            if token in self.policy.stop_ids:
+                row.segment.finish = Finish.STOP
+            elif len(row.tokens) >= row.room:
+                row.segment.finish = Finish.LENGTH
+            elif row.request.edge and row.request.edge(row.tokens):
+                row.segment.finish = Finish.EDGE
+            if row.segment.finish:
+                row.publish()
+                self.ledger.add(row.request.cost, len(row.tokens))

@@ -1,0 +1,48 @@
+"""Settings of the model, the sampler and the machine."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from rollwise.settings import Settings
+
+
+class EngineSettings(Settings):
+    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    """auto, cpu, mps, cuda or cuda:N."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The precision of arithmetic; auto is bfloat16 on CUDA. Trained weights stay in float32."""
+    cache_gb: float | None = Field(None, gt=0)
+    """The sampler's cache, in GiB. By default a quarter of the memory, or most of what is free on CUDA."""
+    max_rows: int = Field(256, ge=1)
+    """The most answers that are sampled at once."""
+    batch_tokens: int | None = Field(None, ge=1)
+    """Tokens in one forward pass of the learner. It changes memory and speed, never the gradient."""
+    checkpointing: Literal["auto", "always", "never"] = "auto"
+    """Recompute activations in the backward pass; auto does so for a path above engine.batch_tokens."""
+    flat: bool = False
+    """Run plain sequences through the stock model, sharing nothing."""
+    threads: int | None = Field(None, ge=1)
+    """CPU threads; by default PyTorch's choice."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
+
+
+class LoraSettings(Settings):
+    rank: int = Field(0, ge=0)
+    """Train a LoRA adapter of this rank; 0 trains all weights."""
+    alpha: float = Field(32, gt=0)
+    """The adapter's output is scaled by alpha / rank."""
+    modules: list[str] | None = None
+    """The names of the modules to adapt; by default all linear layers but the head."""
+
+
+class SamplingSettings(Settings):
+    temperature: float = Field(1.0, gt=0)
+    """The temperature of training samples."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Keep the likeliest tokens up to this mass. The learner then truncates in the same way."""
+    top_k: int | None = Field(None, ge=2)
+    """Keep this many of the likeliest tokens. The learner then truncates in the same way."""
+    stop_tokens: list[str] = Field([])
+    """Tokens that end an answer, besides the model's own."""

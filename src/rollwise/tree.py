@@ -1,0 +1,143 @@
+"""The data that every stage passes on: a rollout is a tree of token segments."""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tokens = NDArray[np.int32]
+
+
+class Author(enum.Enum):
+    PROMPT = "prompt"
+    POLICY = "policy"
+    ENVIRONMENT = "environment"
+
+
+class Finish(enum.Enum):
+    STOP = "stop"  # the policy wrote a stop token
+    LENGTH = "length"  # the answer ran into the length limit
+    EDGE = "edge"  # the segment ended, and the answer can go on in children
+
+
+class Origin(enum.Enum):
+    FRESH = "fresh"
+    EXPLORED = "explored"
+    REPLAYED = "replayed"
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Segment:
+    """A run of token ids that continues its parent. Making one attaches it to that parent."""
+
+    tokens: Tokens
+    parent: Segment | None = None
+    author: Author = Author.PROMPT
+    key: int = 0
+    """Names its random stream. A child's follows from its parent's and its place among its siblings."""
+
+    # How the policy drew it.
+    logprobs: NDArray[np.float32] = field(default_factory=lambda: np.empty(0, np.float32))
+    temperature: float = 1.0
+    version: int = 0
+    """The number of optimiser steps that the weights had taken."""
+    entropy: float = 0.0
+    """The entropy of the untruncated distribution, summed over its tokens."""
+    finish: Finish | None = None
+    origin: Origin = Origin.FRESH
+
+    # How a leaf was judged. A reward of None takes it out of its group.
+    reward: float | None = None
+    correct: bool = False
+
+    children: list[Segment] = field(default_factory=list, init=False)
+    start: int = field(default=0, init=False)
+    """The position of its first token in the whole sequence."""
+    depth: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        if self.parent is not None:
+            self.key = stream(self.parent.key, len(self.parent.children))
+            self.start = self.parent.end
+            self.depth = self.parent.depth + 1
+            self.parent.children.append(self)
+
+    def __repr__(self) -> str:
+        return f"Segment({self.author.value}, {self.start}:{self.end}, {len(self.children)} children)"
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    @property
+    def inputs(self) -> Tokens:
+        """What the model reads to predict `tokens`: the parent's last token, then all but its own last.
+
+        With this shift a segment owns exactly the positions that predict its tokens. So a child starts
+        from its ancestors' keys and values alone, and no logits are kept or shared between siblings.
+        """
+        if self.parent is None:
+            return self.tokens[:-1]
+        return np.concatenate([self.parent.tokens[-1:], self.tokens])[:-1]
+
+    @property
+    def input_start(self) -> int:
+        """The position of the first of `inputs`."""
+        return max(self.start - 1, 0)
+
+    def path(self) -> list[Segment]:
+        """The segments from the root down to this one."""
+        path = [self]
+        while (parent := path[-1].parent) is not None:
+            path.append(parent)
+        return path[::-1]
+
+    def sequence(self) -> Tokens:
+        """All tokens from the root down to this segment's last."""
+        return np.concatenate([segment.tokens for segment in self.path()])
+
+    def answer(self) -> list[int]:
+        """The tokens that the policy wrote on the way here."""
+        return [token for s in self.path() if s.author is Author.POLICY for token in s.tokens.tolist()]
+
+    def walk(self) -> Iterator[Segment]:
+        """This segment and all below it, depth first, parents before children."""
+        stack = [self]
+        while stack:
+            segment = stack.pop()
+            yield segment
+            stack.extend(reversed(segment.children))
+
+
+@dataclass(eq=False, slots=True)
+class Tree:
+    """All segments of one problem."""
+
+    problem: int
+    """The problem's index in its data set."""
+    root: Segment
+
+    def edges(self, origin: Origin = Origin.FRESH) -> list[Segment]:
+        return [s for s in self.root.walk() if s.author is Author.POLICY and s.origin is origin]
+
+    def leaves(self, origin: Origin = Origin.FRESH) -> list[Segment]:
+        return [segment for segment in self.edges(origin) if not segment.children]
+
+
+@dataclass(frozen=True, slots=True)
+class Term:
+    """All that the learner is told about a segment: each of its tokens adds `weight` times its loss."""
+
+    segment: Segment
+    advantage: float
+    weight: float
+
+
+def stream(*names: int | str) -> int:
+    """A 64-bit key for the random stream with these names, the same on every machine."""
+    return int.from_bytes(hashlib.blake2b("/".join(map(str, names)).encode(), digest_size=8).digest())

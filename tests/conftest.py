@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import tiny
+
+torch.set_num_threads(1)  # tiny models gain nothing from more, and tests run side by side
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = os.environ.get("ROLLWISE_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("ROLLWISE_TEST_DATA does not name a folder of public data")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """Returns the folder of a tiny random model of the given family."""
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(family="llama"):
+        if not (root / family).exists():
+            tiny.save_model(family, root / family)
+        return str(root / family)
+
+    return folder

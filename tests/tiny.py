@@ -1,0 +1,112 @@
+"""Tiny random models, random trees, and the plain references that the tuned path is checked against."""
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from rollwise.tree import Author, Segment
+
+SPECIAL = ["<unk>", "<s>", "</s>", "<user>", "<bot>", "<system>"]
+VOCABULARY = SPECIAL + list("0123456789abcdefghijklmnopqrstuvwxyz+-*/=:,.? \n")
+EOS = VOCABULARY.index("</s>")
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+    "{% if add_generation_prompt %}<bot>{% if enable_thinking %}think:{% endif %}{% endif %}"
+)
+FAMILIES = {
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {"head_dim": 16},
+    "mistral": {"sliding_window": 7},
+    "gemma2": {
+        "head_dim": 8,
+        "sliding_window": 5,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+    },
+    "granite": {"logits_scaling": 2.0, "attention_multiplier": 0.3},
+    "phi": {},  # a bias in the head, and partial rotary embeddings
+    "lfm2": {"layer_types": ["conv", "full_attention"]},  # hybrid
+    "mamba": {"state_size": 4},  # recurrent
+}
+TREE_FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "gemma2", "granite", "phi"]
+
+
+def tokenizer():
+    backend = Tokenizer(models.WordLevel({token: i for i, token in enumerate(VOCABULARY)}, unk_token="<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.Split("", "isolated")
+    backend.decoder = decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        unk_token="<unk>",
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",  # as in many real models; it must not hide the stop token from the loss
+        extra_special_tokens=SPECIAL[3:],
+        chat_template=TEMPLATE,
+    )
+
+
+def save_model(family, folder, **changes):
+    sizes = {
+        "vocab_size": len(VOCABULARY),
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 20_000,
+        "initializer_range": 0.15,  # large enough for context to matter
+        "bos_token_id": 1,
+        "eos_token_id": EOS,
+        "pad_token_id": None,
+    }
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **sizes | FAMILIES[family] | changes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def stock_model(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
+
+
+def random_tokens(rng, count):
+    return rng.integers(len(SPECIAL), len(VOCABULARY), count, dtype=np.int32)
+
+
+def random_tree(rng, depth, longest=40):
+    """Policy and environment segments of any length and temperature, under a prompt."""
+    root = Segment(random_tokens(rng, rng.integers(1, longest)))
+    layer = [root]
+    for level in range(depth):
+        layer = [
+            Segment(
+                random_tokens(rng, rng.integers(1, longest)),
+                parent,
+                Author.ENVIRONMENT if level and rng.random() < 0.2 else Author.POLICY,
+                temperature=float(rng.choice([0.7, 1.0, 1.3])),
+            )
+            for index, parent in enumerate(layer)
+            for _ in range(rng.integers(0 if index else 2, 3 if level else 5))
+        ]
+    return root
+
+
+def flat_logprobs(model, segment):
+    """A segment's log-probs from its whole sequence, through the stock model."""
+    ids = torch.from_numpy(segment.sequence()).long()
+    logits = model(input_ids=ids[None]).logits[0, segment.start - 1 : -1]
+    return (logits / (segment.temperature or 1)).log_softmax(-1).gather(1, ids[segment.start :, None])[:, 0]
+
+
+def gradient(model):
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    return torch.cat([(torch.zeros_like(w) if w.grad is None else w.grad).flatten() for w in weights])
+
+
+def relative_error(found, expected):
+    assert expected.norm() > 0
+    return float((found - expected).norm() / expected.norm())
