@@ -5,18 +5,20 @@ import functools
 import inspect
 import math
 import numbers
+import re
 import reprlib
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rollwise.errors import RollwiseError, suggest
 from rollwise.rewards.base import Failed, Log, Outcome, Response, RewardError, TrainerState
 from rollwise.rewards.calls import Caller
-from rollwise.tasks.problem import Problem
+from rollwise.tasks.problem import Message, Problem
 
 _TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+_MESSAGE_LISTS = re.compile(r"(?:(?:typing\.)?list\[){2}[^|]*\]\]", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -68,24 +70,28 @@ class _Function:
         return RewardError(f"The reward '{self.name}'{source} returned {returned}.")
 
 
+@dataclass(frozen=True)
 class TrlFunction(_Function):
     """Called once a batch, by keyword, with one list entry a response."""
 
+    _columns: set[str] = field(default_factory=set)
+    """All that were seen, since a batch may lack a column that only some rows have."""
+
     def check(self, problems: Sequence[Problem]) -> None:
         if problems:
-            self._require([*_TRL_ARGUMENTS, *_column_names(problems)])
+            names = _column_names(problems)
+            self._require([*_TRL_ARGUMENTS, *names])
+            self._columns.update(names)
 
     def score(self, responses: Sequence[Response], state: TrainerState) -> list[Outcome]:
         problems = [response.problem for response in responses]
+        self._columns.update(_column_names(problems))
         arguments: dict[str, Any] = {
-            name: [_column(problem, name) for problem in problems] for name in _column_names(problems)
+            name: [_column(problem, name) for problem in problems] for name in sorted(self._columns)
         }
         arguments.update(
             prompts=[copy.deepcopy(problem.prompt) for problem in problems],
-            completions=[
-                r.text if isinstance(r.problem.prompt, str) else [{"role": "assistant", "content": r.text}]
-                for r in responses
-            ],
+            completions=[self._completion(response) for response in responses],
             completion_ids=[list(response.token_ids) for response in responses],
             trainer_state=state,
             log_metric=self.log.metric,
@@ -100,6 +106,14 @@ class TrlFunction(_Function):
         if len(values) != len(responses):
             raise self._broken(f"a list of length {len(values)} for {len(responses)} completions")
         return [self._outcome(value, response) for value, response in zip(values, responses, strict=True)]
+
+    def _completion(self, response: Response) -> str | list[Message]:
+        """Text for a text prompt, as in TRL, unless the function's annotation admits messages alone."""
+        parameter = self._parameters.get("completions")
+        wants_messages = parameter and _MESSAGE_LISTS.fullmatch(str(parameter.annotation))
+        if isinstance(response.problem.prompt, str) and not wants_messages:
+            return response.text
+        return [{"role": "assistant", "content": response.text}]
 
 
 class VerlFunction(_Function):
@@ -132,7 +146,7 @@ def adapt(name: str, function: Callable[..., Any], caller: Caller, log: Log) -> 
 
 
 def _column_names(problems: Sequence[Problem]) -> list[str]:
-    names = [name for problem in problems for name in problem.columns]
+    names = [str(name) for problem in problems for name in problem.columns]
     if any(problem.answer is not None for problem in problems):
         names += ["answer", "solution"]
     return list(dict.fromkeys(names))

@@ -28,6 +28,7 @@ class Rule:
         return [self.read_gold is not None and not self.read_gold(p.answer or "") for p in problems]
 
     def score(self, responses: Sequence[Response], state: TrainerState) -> list[Outcome]:
+        self.check([response.problem for response in responses])
         return [Outcome(float(self.grade(r.problem, r.text)), self.extract(r.text)) for r in responses]
 
 

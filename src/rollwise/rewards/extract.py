@@ -6,12 +6,14 @@ by side are all returned, and must then be right together.
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 from rollwise.rewards.markup import Span, answer_tags, boxes, conclusion, to_latex
 
 _WINDOW = 1000  # characters that one statement may take; bounds the work of the patterns below
 _MARKER = re.compile(
-    r"\banswer\b\**\ {0,2}(?:(?:is|would\ be|should\ be|must\ be)\b\**:?|[:=])\**"
+    r"\b(?:answer|correct\ option|correct\ choice)\b\**\ {0,2}"
+    r"(?:(?:is|would\ be|should\ be|must\ be)\b\**:?|[:=])\**"
     r"| \bfinal\ answer\b\**(?=\ ?\n) | (?-i:^A:) | \#{4}(?=\ ?[-$\\.]{0,3}\d)(?!\ ?\d{1,2}[.)]\ \S)",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
@@ -22,7 +24,8 @@ _JOINER = re.compile(
     re.IGNORECASE,
 )
 _MATH = re.compile(
-    r"\$\$([^$]+)\$\$ | \\\((.+?)\\\) | \\\[(.+?)\\\] | (?<!\\)\$(?!\s)((?:\\\$|[^$\n])+?)(?<![\s\\])\$(?!\d)",
+    r"\$\$([^$]+)\$\$ | \\\((.+?)\\\) | \\\[(.+?)\\\]"
+    r"| (?<!\\)\$(?!\s)((?:\\\$|[^$\n])+?)(?<![\s\\])\$(?!\d)",  # but not "$5 and $7"
     re.DOTALL | re.VERBOSE,
 )
 _NUMBER = re.compile(
@@ -38,6 +41,8 @@ _OPERATOR = re.compile(r"\)? *(?:[-+*/x^]|\\times|\\cdot|\\div) *\(?")
 _PROSE = re.compile(r"(?<![\\A-Za-z{])(?!sqrt|sin|cos|tan|log|exp|and\b)[A-Za-z]{3,}|\b(?:is|of|in|to|so)\b")
 _NEGATION = re.compile(r"(?:\bnot|n't|\bnever)(?: be| equal(?: to)?)? *$", re.IGNORECASE)
 _SENTENCE_END = re.compile(r"\n|\.(?=\s|$)(?! +[Oo]r\b)")
+_WORKING = re.compile(r"^[A-Za-z]+,? [A-Za-z]+ |=")
+_AFTERTHOUGHT = re.compile(r"(?<=\d)(?: \([\d +*/=.-]*\)?)?[^\w)\]}%|]*$")  # `19!`, `19 (12 + 7)`
 _LATEX = re.compile(r"\\(?![$%,])|\^")
 
 
@@ -57,10 +62,18 @@ def side_by_side(text: str, spans: Sequence[Span]) -> list[str]:
     return [span.content for span in spans[first:]]
 
 
-def statements(text: str) -> list[str]:
-    """The rest of the sentence after `The answer is`, `Answer:` or `####`: the last few, latest first."""
-    rests = [text[marker.end() :][:_WINDOW].lstrip() for marker in list(_MARKER.finditer(text))[:-4:-1]]
-    return [sentence for rest in rests if (sentence := _first_sentence(rest))]
+def statements(text: str) -> list[Span]:
+    """The rest of the sentence after `The answer is`, `Answer:` or `####`: the last three, latest first."""
+    found = []
+    for marker in reversed(list(_MARKER.finditer(text))[-3:]):
+        rest = text[marker.end() : marker.end() + _WINDOW]
+        start = len(rest) - len(rest.lstrip())
+        formula = _MATH.match(rest, start)
+        stop = _SENTENCE_END.search(rest, formula.end() if formula else start)
+        end = stop.start() if stop else len(rest)
+        if sentence := rest[start:end].replace("**", "").strip(" *_`"):
+            found.append(Span(sentence, marker.start(), marker.end() + end))
+    return found
 
 
 def _find(text: str, bare: bool) -> list[str]:
@@ -79,21 +92,26 @@ def _find(text: str, bare: bool) -> list[str]:
 
 def _stated(text: str) -> list[str]:
     for statement in statements(text):
-        if answers := _read_statement(statement):
+        if not _opens_working(text, statement) and (answers := _read_statement(statement.content)):
             return answers
     return []
 
 
-def _first_sentence(text: str) -> str:
-    formula = _MATH.match(text)
-    end = _SENTENCE_END.search(text, formula.end() if formula else 0)
-    return text[: end.start() if end else None].replace("**", "").strip(" *_`")
+def _opens_working(text: str, statement: Span) -> bool:
+    """Whether `Answer:` heads a whole solution, as in `Answer: We add 12 and 7. That makes 19.`"""
+    before = text[max(0, statement.start - 6) : statement.start]
+    return (
+        text.startswith(("Answer:", "A:"), statement.start)
+        and before.lower() != "final "
+        and bool(_WORKING.search(statement.content))
+        and any(map(str.isdigit, text[statement.end :]))
+    )
 
 
 def _read_statement(text: str) -> list[str]:
     """The value in `19 apples for 3 days`, `12 + 7 = 19`, `$x^2$, as shown` or `yes`."""
     if not _PROSE.search(_MATH.sub("", text)) and not _MATH.search(text):
-        return [text]
+        return [_AFTERTHOUGHT.sub("", text)]
     values = _values(text)
     if not values:
         word = re.match(r"(?:yes|no|true|false)\b(?! or)", text, re.IGNORECASE)
@@ -115,7 +133,7 @@ def _last_value(text: str) -> list[str]:
     text = text[max(0, end - _WINDOW) : end + _WINDOW // 4]
     if not (values := _values(text)) or _NEGATION.search(text, 0, values[-1].start):
         return []
-    gaps = [text[a.end : b.start] for a, b in zip(values, values[1:], strict=False)]
+    gaps = [text[a.end : b.start] for a, b in pairwise(values)]
     if gaps and (_OPERATOR.fullmatch(gaps[-1]) or gaps[-1] == ":"):
         return []  # `12 + 7` is a sum still to be done, and does not say 7
     count = 0

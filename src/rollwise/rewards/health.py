@@ -32,8 +32,9 @@ class Health:
             )
         if self._failed_batches >= self.settings.patience:
             raise RewardError(
-                f"The reward '{self.name}' failed {self._failed_batches} batches in a row (--rewards.patience), "
-                f"the last on {len(faults)} of {len(outcomes)} responses.\n{faults[-1].detail}"
+                f"The reward '{self.name}' failed {self._failed_batches} batches in a row "
+                f"(--rewards.patience), the last on {len(faults)} of {len(outcomes)} responses.\n"
+                + faults[-1].detail
             )
         for outcome in outcomes:
             if outcome.failure and outcome.failure not in self._reported:

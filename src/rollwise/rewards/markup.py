@@ -7,6 +7,7 @@ import re
 import unicodedata
 from dataclasses import dataclass
 
+TEXT_MACRO = re.compile(r"\\(?:text(?:bf|rm|it|normal)?|math(?:rm|bf)|mbox) ?\{([^{}]*)\}")
 _OPEN = re.compile(r"<(?:think|thinking|reasoning)>")
 _CLOSE = re.compile(r"</(?:think|thinking|reasoning)>")
 _ANSWER = re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.DOTALL)

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 
 from rollwise.rewards.base import Failed, Outcome, Response, TrainerState, golds, require_golds
 from rollwise.rewards.extract import final_answers, tidy
-from rollwise.rewards.markup import boxes, to_latex
+from rollwise.rewards.markup import TEXT_MACRO, boxes, to_latex
 from rollwise.rewards.numeric import Number, read_number, same_number
 from rollwise.rewards.pool import Pool
 from rollwise.tasks.problem import Problem
 
 _LONGEST = 5000  # characters of an answer
-_TEXT = re.compile(r"\\(?:text(?:bf|rm|it|normal)?|math(?:rm|bf)|mbox) ?\{([^{}]*)\}")
 _LAYOUT = re.compile(r"\\(?:left|right|displaystyle)(?![A-Za-z])|(?<!\\)\\[,;:! ]|\s")
 _EQUALS = re.compile(r"(?<![<>!])=")
 _SEVERAL = re.compile(r"[,;<>](?!\d{3}\b)|\b(?:or|and)\b|\\(?:[lgn]eq?|lor|vee|pm)\b")
@@ -37,6 +36,7 @@ class Math:
         return [not known[text] for text in texts]
 
     def score(self, responses: Sequence[Response], state: TrainerState) -> list[Outcome]:
+        self.check([response.problem for response in responses])
         answers = [final_answers(response.text) for response in responses]
         pairs = [
             [(_gold(gold), answer) for gold in golds(response.problem)]
@@ -63,14 +63,14 @@ def judge(gold: str, answers: Sequence[str]) -> bool | None:
 
 
 def _judge_one(gold: str, answer: str) -> bool | None:
-    if _squeeze(gold) == _squeeze(answer) and read_number(gold) is None:
-        return True
     if (number := read_number(gold)) is not None:
         if (given := _value(answer)) is not None:
             return same_number(number, given)
         # What is left without LaTeX is prose, a list or undone arithmetic. To accept `12 + 7` for 19
         # would pay a policy for copying the question.
-        return None if _SYMBOLIC.search(answer) else gold == answer
+        return None if _SYMBOLIC.search(answer) else False
+    if _squeeze(gold) == _squeeze(answer):
+        return True
     if (words := _words(gold)) is not None:
         return words == _words(answer, known=True)  # as algebra, "no" would equal "on"
     return None
@@ -86,10 +86,10 @@ def _value(answer: str) -> Number | None:
 
 def _words(text: str, known: bool = False) -> str | None:
     """The letters of an answer such as `Yes`, `\\text{east}` or `\\text{(C)}`; None for a formula."""
-    plain = _TEXT.sub(r"\1", text).strip()
+    plain = TEXT_MACRO.sub(r"\1", text).strip()
     if not re.fullmatch(r"\([A-Za-z]\)|[A-Za-z][A-Za-z '.-]*", plain):
         return None
-    formula = not re.search(r"[A-Za-z]{3}|^no$", plain, re.IGNORECASE) and not _TEXT.fullmatch(text)
+    formula = not re.search(r"[A-Za-z]{3}|^no$", plain, re.IGNORECASE) and not TEXT_MACRO.fullmatch(text)
     return None if formula and not known else re.sub("[^a-z]", "", plain.lower())
 
 

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from fractions import Fraction
 
+from rollwise.rewards.markup import TEXT_MACRO
+
 DECIMALS = 6
 """A decimal stands for any value that rounds to it at this many places, as in Math-Verify."""
 RELATIVE_ERROR = 1e-3
@@ -13,13 +15,12 @@ _LONGEST = 400  # characters; keeps the arithmetic on a response's digits instan
 _SEPARATOR = re.compile(r"(?<=\d)(?:,\\!\s?|\{,\}|\\,)(?=\d{3})")
 _DECORATION = re.compile(r"\\?\$|[€£¥₹]|\\(?:left|right|displaystyle|!)|\^\s*\{?\\circ\}?|\\degree")
 _SPACE = re.compile(r"(?:\\[,;: ]|\\q?quad|~|\s)+")
-_TEXT = re.compile(r"\\(?:text(?:bf|rm|it|normal)?|math(?:rm|bf)|mbox) ?\{([^{}]*)\}")
 _NOT_A_UNIT = r"(?!(?:pi|sqrt|squared|cubed|factorial|or|not|plus|minus|times|percent|[ie])\b)"
 _DECIMAL = r"(?:[1-9]\d{0,2}(?:[, ]\d{3})+|\d+)(?:\.\d*)?|\.\d+"
 _NUMBER = re.compile(
     rf"""(?P<sign>[-+]?)\ ?
     (?: (?:(?P<whole>\d+)(?:\ |(?=\\)))?
-        (?: (?P<top>\d+)\ ?/\ ?(?P<bottom>\d+)
+        (?: (?P<top>\d+)\.?\ ?/\ ?(?P<bottom>\d+)
           | \\[dt]?frac\ ?(?P<over>\d|\{{-?\d+\}})\ ?(?P<under>\d|\{{\d+\}}) )
       | (?P<decimal>{_DECIMAL})
         (?: [eE](?P<exponent>[-+]?\d{{1,3}})
@@ -43,11 +44,11 @@ class Number:
 
 
 def read_number(text: str) -> Number | None:
-    """The value of `1,250`, `\\$4.50`, `3 2/5`, `\\frac{1}{2}`, `6e-3`, `65\\%` or `12 \\text{ cm}`; else None."""
+    r"""The value of `1,250`, `\$4.50`, `3 2/5`, `\frac{1}{2}`, `6e-3`, `65\%` or `12 \text{ cm}`."""
     if len(text) > _LONGEST:
         return None
     text = _DECORATION.sub("", _SEPARATOR.sub(",", text))
-    text = _SPACE.sub(" ", _TEXT.sub(_mark_unit, text)).strip()
+    text = _SPACE.sub(" ", TEXT_MACRO.sub(_mark_unit, text)).strip()
     if not (match := _NUMBER.fullmatch(text)):
         return None
     if decimal := match["decimal"]:

@@ -67,7 +67,6 @@ class Scorer:
     def score(self, responses: Sequence[Response], state: TrainerState = _BEFORE_TRAINING) -> list[Score]:
         if not responses:
             return []
-        self.check([response.problem for response in responses])
         with self._lock:
             outcomes = {name: self._run(name, responses, state) for name in self.names}
         return [

@@ -21,7 +21,7 @@ class RewardSettings(Settings):
     timeout: float | None = Field(None, gt=0)
     """Seconds for one call of your own function: a batch in TRL's style, a response in verl's."""
     concurrency: int | None = Field(None, ge=1)
-    """Calls of your own functions in flight at once. By default 1 for plain functions and 32 for async ones."""
+    """Calls of your own function in flight at once. By default 1 if it is plain and 32 if it is async."""
     tolerance: float = Field(0.5, ge=0, le=1)
     """A reward fails a batch when it raises or times out on more than this share of it."""
     patience: int = Field(3, ge=1)

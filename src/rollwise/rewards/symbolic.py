@@ -16,6 +16,7 @@ _LATEX = LatexExtractionConfig(
     boxed_match_priority=0,
     normalization_config=dataclasses.replace(LatexExtractionConfig().normalization_config, units=False),
 )
+_OPTIONS: dict[str, Any] = {"allow_set_relation_comp": True, "timeout_seconds": None, "raise_on_error": True}
 _UNIT = re.compile(r"(?<=[\w})])(?:\\[,; ]|[ ~])*\\(?:text|mbox) ?\{[A-Za-z ./]+\}(?:\^\{?\d\}?)?$")
 _REWRITES = [
     (re.compile(r",? ?(?:\\q?quad ?)?(?:\\text ?\{ ?(?:or|and) ?\}|\b(?:or|and)\b)(?: ?\\q?quad)?"), ","),
@@ -49,9 +50,6 @@ def _equal(gold: str, answer: str) -> bool:
             except Exception:  # SymPy raises on things that cannot be compared, and those differ
                 continue
     return False
-
-
-_OPTIONS: dict[str, Any] = {"allow_set_relation_comp": True, "timeout_seconds": None, "raise_on_error": True}
 
 
 @functools.lru_cache(maxsize=1024)

@@ -7,16 +7,16 @@ from collections import Counter
 
 from rollwise.rewards.base import golds
 from rollwise.rewards.extract import side_by_side, statements
-from rollwise.rewards.markup import answer_tags, boxes, conclusion, reasoning_tags
+from rollwise.rewards.markup import TEXT_MACRO, answer_tags, boxes, conclusion, reasoning_tags
 from rollwise.tasks.problem import Problem
 
-_TEXT = re.compile(r"\\(?:text(?:bf|rm|it)?|math(?:rm|bf))\s?\{([^{}]*)\}")
 _LABEL = r"[(\[]?(?:[A-Z]|\d{1,2})(?![\w'])[)\]]?"
 _OPTION = re.compile(
     rf"(?i:(?:option|choice) )?(?!I [a-z]|A (?!or |and |is |because )[a-z])({_LABEL}|\(?[a-z](?=[).]|$))"
 )
 _ANOTHER = re.compile(
-    r"(?:\b(?:or|and|maybe|perhaps) (?i:option )?|^ ?[,/&;]? ?)(?:[(\[][A-Z\d][)\]]|(?![AI] [a-z])[A-Z]\b|\d$)"
+    r"(?:\b(?:or|and|maybe|perhaps) (?i:option )?|^ ?[,/&;]? ?)"
+    r"(?:[(\[][A-Z\d][)\]]|(?![AI] [a-z])[A-Z]\b|\d$)"
 )
 _CLOSED_ANSWERS = ("yes", "no", "noanswer")
 
@@ -38,7 +38,7 @@ def chosen_option(text: str) -> str | None:
 
 def option(text: str) -> str | None:
     """The label in `B`, `(b)`, `\\text{B}` or `B. Mars`. None for `B or C`."""
-    text = re.sub(r"[*$`]|\\[() ]", "", _TEXT.sub(r"\1", unicodedata.normalize("NFKC", text))).strip()
+    text = re.sub(r"[*$`]|\\[() ]", "", TEXT_MACRO.sub(r"\1", unicodedata.normalize("NFKC", text))).strip()
     match = _OPTION.match(text)
     return None if not match or _ANOTHER.search(text[match.end() :]) else match[1].strip("()[]").upper()
 
@@ -55,7 +55,7 @@ def f1(problem: Problem, text: str) -> float:
 def short_answer(text: str) -> str | None:
     """The marked answer, or else all that follows the reasoning, normalised."""
     text = conclusion(text)
-    answers = [normalise(_TEXT.sub(r"\1", answer)) for answer in _marked(text, names=True) or [text]]
+    answers = [normalise(TEXT_MACRO.sub(r"\1", answer)) for answer in _marked(text, names=True) or [text]]
     return " ".join(dict.fromkeys(answers)) or None
 
 
@@ -82,7 +82,8 @@ def _marked(text: str, names: bool = False) -> list[str]:
     if found := boxes(text):
         return side_by_side(text, found)
     # A name such as "John F. Kennedy" does not end at its first full stop.
-    return statements(re.sub(r"\b([A-Z][a-z]?)\. ", r"\1 ", text) if names else text)[:1]
+    stated = statements(re.sub(r"\b([A-Z][a-z]?)\. ", r"\1 ", text) if names else text)
+    return [statement.content for statement in stated[:1]]
 
 
 def _overlap(answer: str, gold: str) -> float:

@@ -1,0 +1,91 @@
+"""`rollwise grade`: score a file of responses."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rollwise.cli.flags import add_flags, given
+from rollwise.rewards.settings import RewardSettings
+from rollwise.settings import Settings
+from rollwise.tasks.settings import DataSettings
+
+if TYPE_CHECKING:
+    from rollwise.rewards.scorer import Score
+
+logger = logging.getLogger(__name__)
+
+_BATCH = 256
+
+
+class GradeSettings(Settings):
+    reward: tuple[str, ...] = ("math",)
+    """A built-in reward, FILE.py:FUNCTION, or a FILE.py with verl's compute_score. Repeat it for several."""
+    response: str | None = None
+    """The column that holds the responses, where it is not `response` or `completion`."""
+    chat: bool = False
+    """Give TRL functions chat messages, although the file holds plain text."""
+    rewards: RewardSettings = RewardSettings()
+    dataset: DataSettings = DataSettings()
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="rows with an `answer` and a `response`")
+    parser.add_argument("--json", action="store_true", help="print a line of JSON for each row")
+    add_flags(parser, GradeSettings)
+
+
+def run(args: argparse.Namespace) -> None:
+    from rollwise.rewards.responses import read_responses
+    from rollwise.rewards.scorer import Scorer
+
+    settings = GradeSettings.read(given(args))
+    responses = read_responses(args.file, settings.dataset, settings.response, chat=settings.chat)
+    problems = [response.problem for response in responses]
+    with _prints_to_stderr(), Scorer(settings.reward, settings.rewards) as scorer:
+        scorer.check(problems)
+        if unreadable := scorer.unreadable(problems):
+            logger.warning(
+                "The reward cannot read the gold of %d of %d rows (first: %s, %.60r).",
+                *(len(unreadable), len(problems), unreadable[0].where, unreadable[0].answer),
+            )
+        batches = (responses[start : start + _BATCH] for start in range(0, len(responses), _BATCH))
+        scores = [score for batch in batches for score in scorer.score(batch)]
+    if args.json:
+        for score in scores:
+            print(json.dumps(dataclasses.asdict(score)))
+    else:
+        _summarise(scores, scorer.take_metrics())
+
+
+def _summarise(scores: Sequence["Score"], metrics: Mapping[str, float]) -> None:
+    correct = sum(score.correct for score in scores)
+    rewards = [score.reward for score in scores if score.reward is not None]
+    print(f"{correct:,} of {len(scores):,} responses are correct ({correct / len(scores):.1%}).")
+    if len(rewards) < len(scores):
+        print(f"{len(scores) - len(rewards):,} were skipped by every reward.")
+    lines = ({"reward": sum(rewards) / len(rewards)} if rewards else {}) | dict(sorted(metrics.items()))
+    width = max(map(len, lines))
+    for name, value in lines.items():
+        print(f"  {name:<{width}}  {value:g}")
+
+
+@contextlib.contextmanager
+def _prints_to_stderr() -> Iterator[None]:
+    """Keep what a user's function prints, or a program that it starts, out of the results."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

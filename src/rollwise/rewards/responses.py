@@ -1,0 +1,72 @@
+"""Reading a file of responses, each with its gold and perhaps its prompt."""
+
+import dataclasses
+import functools
+from pathlib import Path
+
+from rollwise.errors import RollwiseError
+from rollwise.rewards.base import Response
+from rollwise.tasks.columns import PROMPT_TIERS, Row, find_column, is_blank
+from rollwise.tasks.files import read_rows
+from rollwise.tasks.layout import Layout, find_layout, read_problem
+from rollwise.tasks.messages import content_text, read_prompt
+from rollwise.tasks.problem import Problem
+from rollwise.tasks.settings import DataSettings
+
+_RESPONSE_COLUMNS = ("response", "completion")
+
+
+def read_responses(
+    path: Path, settings: DataSettings, column: str | None = None, *, chat: bool = False
+) -> list[Response]:
+    responses = []
+    for where, row in read_rows(path, settings):
+        if all(map(is_blank, row.values())):
+            continue
+        try:
+            responses.append(_read(row, where, settings, column, chat))
+        except RollwiseError as error:
+            raise RollwiseError(f"{where}: {error}") from None
+    if not responses:
+        raise RollwiseError(f"{path} has no rows.")
+    return responses
+
+
+def _read(row: Row, where: str, settings: DataSettings, column: str | None, chat: bool) -> Response:
+    names = (column,) if column else _RESPONSE_COLUMNS
+    key = next(filter(None, (find_column(name, row) for name in names)), None)
+    if key is None:
+        raise RollwiseError(
+            f"there is no column '{names[0]}', only {', '.join(map(str, row))}. Name one with --response."
+        )
+    value = row[key]
+    if isinstance(value, list) and value:
+        if not isinstance(value[-1], dict):
+            raise RollwiseError(f"'{key}' holds a list. Put each response in a row of its own.")
+        messages = read_prompt(value)
+        assert not isinstance(messages, str)
+        value, chat = content_text(messages[-1]), True
+    problem = _problem({name: cell for name, cell in row.items() if name != key}, where, settings)
+    if chat and isinstance(problem.prompt, str):
+        problem = dataclasses.replace(problem, prompt=[{"role": "user", "content": problem.prompt}])
+    truncated = str(row.get("truncated")).lower() in ("true", "1")
+    return Response(problem, "" if is_blank(value) else str(value), truncated=truncated)
+
+
+def _problem(row: Row, where: str, settings: DataSettings) -> Problem:
+    """As in training, but grading can do without a prompt."""
+    prompts = _prompt_columns(tuple(row))
+    if settings.prompt or settings.template or not all(is_blank(row[name]) for name in prompts):
+        return read_problem(row, _layout(tuple(row), settings), where)
+    row = row | {"prompt": "none"}
+    return dataclasses.replace(read_problem(row, _layout(tuple(row), settings), where), prompt="")
+
+
+@functools.lru_cache(maxsize=64)
+def _prompt_columns(columns: tuple[str, ...]) -> list[str]:
+    return [found for tier in PROMPT_TIERS for name in tier if (found := find_column(name, columns))]
+
+
+@functools.lru_cache(maxsize=64)
+def _layout(columns: tuple[str, ...], settings: DataSettings) -> Layout:
+    return find_layout(columns, settings)
