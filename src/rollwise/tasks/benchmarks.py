@@ -84,7 +84,7 @@ def load_benchmark(benchmark: Benchmark, folder: Path | None) -> list[Problem]:
         problems = load_problems(_find_copy(benchmark, folder.expanduser()), DataSettings())
     if len(problems) != benchmark.size:
         log.warning(
-            "%s has %d problems here and %d as published, so its scores will not compare with published ones.",
+            "%s has %d problems here and %d as published, so scores will not compare with others'.",
             *(benchmark.name, len(problems), benchmark.size),
         )
     return [_instruct(problem, benchmark.instruction) for problem in problems]
@@ -106,7 +106,7 @@ def _find_copy(benchmark: Benchmark, folder: Path) -> Path:
     if not copies:
         raise RollwiseError(
             f"{folder} has no copy of {benchmark.name}. Save one as {benchmark.name}.jsonl or "
-            f"{benchmark.name}/test.jsonl (or in another format), or give no folder to use {benchmark.hub_id}."
+            f"{benchmark.name}/test.jsonl (any format), or give no folder to use {benchmark.hub_id}."
         )
     if len(copies) > 1:
         log.warning("%s has %d copies of %s; reading %s.", folder, len(copies), benchmark.name, copies[0])

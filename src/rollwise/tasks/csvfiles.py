@@ -46,7 +46,7 @@ def read_csv(path: Path, settings: DataSettings) -> Iterator[tuple[str, Row]]:
         if len(cells) < needed or any(cells[width:]):
             raise RollwiseError(
                 f"{where}: the header has {width} columns, but this row has {len(cells)}. "
-                f"Give it a cell for each, and put quotes around any that holds {delimiter!r} or a line break."
+                f"Give it a cell for each, and quote any that holds {delimiter!r} or a line break."
             )
         row = {name: cell for name, cell in itertools.zip_longest(header, cells, fillvalue="") if name}
         if watch_commas and (number := _decimal_comma(row, known)):

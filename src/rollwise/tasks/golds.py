@@ -10,26 +10,28 @@ from rollwise.tasks.columns import is_blank
 _AFTER_HASHES = re.compile(r"(?<!\S)####[ \t]*([^#\s].*)\Z")
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*)</answer>\Z", re.DOTALL)
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{|\s+([^\s$]+))")
+_BETWEEN_BOXES = re.compile(r"(?:[\s$,;]|and)*")  # not "or", which may restate one answer
 _BRACE = re.compile(r"\\.|[{}]")
 _THOUSANDS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 _DOLLAR = re.compile(r"(?<!\\)\$")
 
 
 def read_golds(value: Any, *, parts: bool = False) -> tuple[str, ...]:
-    """The right answers, best first. A list of texts holds alternatives, or with `parts` one answer's parts."""
+    """The right answers. A list of texts holds alternatives, or with `parts` the parts of one answer."""
     if is_blank(value):
         return ()
     if isinstance(value, str):
         gold = final_answer(value)
         return (gold,) if gold else ()
-    if isinstance(value, Mapping):
-        # Search-R1, SQuAD and TriviaQA, in that order.
-        if keys := [key for key in ("target", "text", "value", "aliases") if key in value]:
-            known = len(value) == 1 or "answer_start" in value or "aliases" in value
-            if known:
-                return tuple(dict.fromkeys(gold for key in keys for gold in read_golds(value[key])))
-    elif hasattr(value, "tolist"):
+    if hasattr(value, "tolist"):
         return read_golds(value.tolist(), parts=parts)
+    if isinstance(value, Mapping):
+        if value.keys() == {"target"}:  # Search-R1
+            return read_golds(value["target"])
+        if value.keys() == {"text", "answer_start"}:  # SQuAD
+            return read_golds(value["text"])
+        if value.keys() >= {"value", "aliases"}:  # TriviaQA
+            return read_golds([value["value"], *value["aliases"]])
     elif not isinstance(value, list | tuple):
         return (str(value),)
     elif len(value) == 1 or all(isinstance(item, str) for item in value):
@@ -47,18 +49,27 @@ def final_answer(text: str) -> str:
         text = tagged[1].strip()
     if "####" in text and (hashes := _AFTER_HASHES.search(text.rpartition("\n")[2])):
         text = hashes[1].replace(",", "") if _THOUSANDS.fullmatch(hashes[1]) else hashes[1]
-    return _last_box(text) or text if "box" in text else text
+    return (_last_boxes(text) or text) if "box" in text else text
 
 
-def _last_box(text: str) -> str | None:
-    boxes = list(_BOX.finditer(text))
-    if not boxes:
-        return None
-    box, depth = boxes[-1], 1
-    if box[1]:
-        return box[1].removesuffix(".")
-    for brace in _BRACE.finditer(text, box.end()):
+def _last_boxes(text: str) -> str:
+    """What the last box holds, with the boxes that are listed right before it."""
+    contents: list[str] = []
+    end = 0
+    while box := _BOX.search(text, end):
+        if not _BETWEEN_BOXES.fullmatch(text, end, box.start()):
+            contents.clear()
+        if (closing := box.end() if box[1] else _closing_brace(text, box.end())) is None:
+            return ""
+        contents.append(box[1].removesuffix(".") if box[1] else text[box.end() : closing].strip())
+        end = closing + 1
+    return ", ".join(dict.fromkeys(filter(None, contents)))
+
+
+def _closing_brace(text: str, start: int) -> int | None:
+    depth = 1
+    for brace in _BRACE.finditer(text, start):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if depth == 0:
-            return text[box.end() : brace.start()].strip()
+            return brace.start()
     return None

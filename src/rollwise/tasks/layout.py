@@ -1,7 +1,7 @@
 """From a row to a problem: which columns hold the prompt, the options and the gold."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rollwise.errors import RollwiseError, suggest
@@ -15,6 +15,7 @@ from rollwise.tasks.columns import (
     fold,
     is_blank,
     pick,
+    unpack,
 )
 from rollwise.tasks.golds import read_golds
 from rollwise.tasks.messages import read_prompt
@@ -24,51 +25,49 @@ from rollwise.tasks.template import fill_template, template_fields
 
 Keys = tuple[str, ...]
 
+_LIST_COLUMNS = {"finalanswer", "goldenanswers", "answers"}  # a table spells their lists as text
+
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    prompts: Sequence[Keys]
-    """Columns that may hold the prompt; where several do, they must agree."""
-    template: str | None
-    fields: Mapping[str, Keys]
-    """The template's columns."""
-    context: str | None
-    """A column without which the prompt would be incomplete, if it holds text."""
-    choices: Sequence[str]
     answers: Sequence[Sequence[Keys]]
     """Tiers of columns that may hold the gold."""
-    transcript: bool
+    prompts: Sequence[Keys] = ()
+    """Columns that may hold the prompt; where several do, they must agree."""
+    choices: Sequence[str] = ()
+    context: str | None = None
+    """A column without which the prompt would be incomplete, if it holds text."""
+    transcript: bool = False
     """Whether the prompt column holds whole conversations, the reply included."""
+    template: str | None = None
+    fields: Mapping[str, Keys] = field(default_factory=dict)
+    """The template's columns."""
 
 
 def find_layout(columns: Sequence[str], settings: DataSettings) -> Layout:
-    template, context = settings.template, None
-    prompts: list[Keys] = []
+    answers = _answer_columns(columns, settings)
+    choices = choice_columns(columns)
+    if settings.template:
+        names = template_fields(settings.template)
+        fields = {name: _require(name, columns, "--dataset.template") for name in names}
+        if not fields:
+            raise RollwiseError(
+                f"--dataset.template names no column. Put one of {_listed(columns)} in braces."
+            )
+        shown = len(choices) == 1 and (choices[0],) in fields.values()
+        return Layout(answers, choices=choices if shown else (), template=settings.template, fields=fields)
     if settings.prompt:
         prompts = [_require(settings.prompt, columns, "--dataset.prompt")]
-    elif not template:
-        prompts = next(iter(_present(PROMPT_TIERS, columns)), [])
-        if not prompts:
-            raise RollwiseError(
-                f"no column is named like a prompt; there are {_listed(columns)}. "
-                "Name one with --dataset.prompt, or combine several with --dataset.template '{a} {b}'."
-            )
-    name = fold(prompts[0][-1]) if prompts else ""
-    finished = name == "prompt" or name in PROMPT_TIERS[-1]
-    if prompts and not finished and not settings.prompt:
-        context = next(filter(None, (find_column(c, columns) for c in ("body", "context", "passage"))), None)
-    fields = {
-        field: _require(field, columns, "--dataset.template") for field in template_fields(template or "")
-    }
-    if template and not fields:
-        raise RollwiseError(f"--dataset.template names no column. Put one of {_listed(columns)} in braces.")
-    choices = [] if finished else choice_columns(columns)
-    if template and [(column,) for column in choices] not in ([keys] for keys in fields.values()):
-        choices = []
-    answers = _present(ANSWER_TIERS, columns)
-    if settings.answer:
-        answers = [[_require(settings.answer, columns, "--dataset.answer")]]
-    return Layout(prompts, template, fields, context, choices, answers, transcript=name in PROMPT_TIERS[-1])
+    elif not (prompts := next(iter(_present(PROMPT_TIERS, columns)), [])):
+        raise RollwiseError(
+            f"no column is named like a prompt; there are {_listed(columns)}. "
+            "Name one with --dataset.prompt, or combine several with --dataset.template '{a} {b}'."
+        )
+    name = fold(prompts[0][-1])
+    if name == "prompt" or name in PROMPT_TIERS[-1]:  # a finished prompt, to which nothing is added
+        return Layout(answers, prompts, transcript=name != "prompt")
+    contexts = (find_column(context, columns) for context in ("body", "context", "passage"))
+    return Layout(answers, prompts, choices, None if settings.prompt else next(filter(None, contexts), None))
 
 
 def read_problem(row: Row, layout: Layout, where: str) -> Problem:
@@ -102,11 +101,11 @@ def _prompt(row: Row, layout: Layout, choices: Choices | None) -> str | list[Mes
 
 def _fill(row: Row, layout: Layout, choices: Choices | None) -> str:
     values = {}
-    for field, keys in layout.fields.items():
+    for name, keys in layout.fields.items():
         value = choices.lines() if choices and keys[0] in layout.choices else pick(row, keys)
         if isinstance(value, list) and value and isinstance(value[0], Mapping):
-            raise RollwiseError(f"'{field}' holds messages or records, which a template cannot show.")
-        values[field] = "" if is_blank(value) else str(value)
+            raise RollwiseError(f"'{name}' holds messages or records, which a template cannot show.")
+        values[name] = "" if is_blank(value) else str(value)
     if not any(values.values()):
         raise RollwiseError(f"the prompt ({_listed(list(values))}) is empty. Fill or remove the row.")
     return fill_template(layout.template or "", values)
@@ -124,11 +123,20 @@ def _golds(row: Row, layout: Layout, choices: Choices | None) -> tuple[str, ...]
 
 
 def _read(value: Any, keys: Keys, choices: Choices | None) -> tuple[str, ...]:
+    if isinstance(value, str) and value.startswith(("['", '["')) and fold(keys[-1]) in _LIST_COLUMNS:
+        value = unpack(value)
     golds = read_golds(value, parts=isinstance(value, list) and fold(keys[-1]) == "finalanswer")
     if choices and golds:
         as_given = type(value) is int or str(value).strip() in choices.texts
         return (choices.letter(value if as_given else golds[0]),)
     return golds
+
+
+def _answer_columns(columns: Sequence[str], settings: DataSettings) -> list[list[Keys]]:
+    if settings.answer:
+        return [[_require(settings.answer, columns, "--dataset.answer")]]
+    # `label` and `output` may be anything, so they never stand in for a blank cell of a better column.
+    return _present(ANSWER_TIERS[:-1], columns) or _present(ANSWER_TIERS[-1:], columns)
 
 
 def _present(tiers: Sequence[Sequence[str]], columns: Sequence[str]) -> list[list[Keys]]:

@@ -26,7 +26,9 @@ Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # Unless doubled, JSON reads the backslash of \frac, \boxed, \times or \right as a control character.
-_EATEN_BACKSLASH = re.compile(r"\x08[a-z]|\x0crac|\t(?:imes\b|ext\{|heta\b)|\right\b")
+_EATEN_BACKSLASH = re.compile(
+    r"\x08[a-z]|\x0crac|\t(?:imes\b|ext\w*\{|heta\b|riangle\b|frac)|\r(?:ight|ho\b)"
+)
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -67,6 +69,10 @@ def _rows(source: Source, settings: DataSettings, default_split: str) -> Iterato
     is_file = extension(path) in READERS or not _HUB_ID.fullmatch(str(source)) or os.path.lexists(path)
     if isinstance(source, str) and not is_file:
         return read_hub(source, settings, default_split)
+    if settings.config or (settings.split and extension(path) != ".json"):
+        log.warning(
+            "%s is one file, so it is read whole, whatever --dataset.config and .split say.", path.name
+        )
     return read_rows(path, settings)
 
 

@@ -30,24 +30,39 @@ class Prompter:
 
     def text(self, problem: Problem) -> str:
         """The prompt as the model sees it, special tokens included."""
+        text = self._written(problem)
+        return self._bos + text if self._lacks_bos(text) else text
+
+    def encode(self, problem: Problem) -> list[int]:
+        text = self._written(problem)
+        # Added as an id: SentencePiece reads the first word differently when it follows a written `<s>`.
+        bos = [self._tokenizer.bos_token_id] if self._lacks_bos(text) else []
+        return [*bos, *self._tokenize([text])[0]]
+
+    def lengths(self, problems: Sequence[Problem]) -> Iterator[int]:
+        """`len(encode(problem))` for each, tokenised in batches."""
+        for start in range(0, len(problems), _BATCH):
+            texts = [self._written(problem) for problem in problems[start : start + _BATCH]]
+            for text, ids in zip(texts, self._tokenize(texts), strict=True):
+                yield self._lacks_bos(text) + len(ids)
+
+    def _lacks_bos(self, text: str) -> bool:
+        return self._wants_bos and not text.startswith(self._bos)
+
+    def _written(self, problem: Problem) -> str:
         try:
             text = self._render(problem)
         except RollwiseError as error:
             raise RollwiseError(f"{problem.where or 'A prompt'}: {error}") from error
-        if self._bos and (self._wants_bos or text.startswith(self._bos)):
-            while text.startswith(self._bos):
-                text = text.removeprefix(self._bos)
-            return self._bos + text
+        while self._bos and text.startswith(self._bos * 2):
+            text = text.removeprefix(self._bos)
         return text
 
-    def encode(self, problem: Problem) -> list[int]:
-        return self._tokenize([self.text(problem)])[0]
-
-    def lengths(self, problems: Sequence[Problem]) -> Iterator[int]:
-        for start in range(0, len(problems), _BATCH):
-            yield from map(len, self._tokenize([self.text(p) for p in problems[start : start + _BATCH]]))
-
     def _tokenize(self, texts: list[str]) -> list[list[int]]:
+        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        if backend is not None and not backend.truncation and not backend.padding:
+            # Skips the character offsets, which take a third of the time.
+            return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
         batch = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         return list(batch["input_ids"])
 

@@ -75,9 +75,12 @@ def _groups(problems: Sequence[Problem]) -> list[list[int]]:
 
 def _unframed(keys: list[str]) -> list[str]:
     """The keys without the words that all of them begin and end with."""
-    start = os.path.commonprefix(keys).rfind(" ") + 1
-    end = os.path.commonprefix([key[::-1] for key in keys]).rfind(" ") + 1
+    start, end = _shared_opening(keys), _shared_opening([key[::-1] for key in keys])
     return [core if len(core := key[start : len(key) - end]) >= _TELLING_LENGTH else key for key in keys]
+
+
+def _shared_opening(texts: list[str]) -> int:
+    return os.path.commonprefix(texts).rfind(" ") + 1  # noqa: RUF071 (these are texts, not paths)
 
 
 def _stable(value: Any) -> Any:

@@ -10,7 +10,7 @@ from rollwise.tasks.settings import DataSettings
 
 
 def read_lines(path: Path, settings: DataSettings, *, one_row_each: bool = True) -> Iterator[str]:
-    """Every line, with any line end turned into `\\n`. A line that is too long for a row is never read whole."""
+    """Every line, ending in `\\n`. A line that is too long for a row is never read whole."""
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rb") as binary:
         encoding = settings.encoding or json.detect_encoding(binary.read(4))

@@ -1,0 +1,91 @@
+"""`rollwise data`: a data set as the model will see it."""
+
+import argparse
+import json
+from pathlib import Path
+
+from rollwise.cli.flags import add_flags, given
+from rollwise.errors import RollwiseError
+from rollwise.settings import Settings
+from rollwise.tasks.problem import Problem
+from rollwise.tasks.settings import ChatSettings, DataSettings
+
+
+class Options(Settings):
+    model: str | None = None
+    """A model whose tokenizer and chat template show the exact text and its length in tokens."""
+    system: str | None = None
+    """A system prompt."""
+    reward: tuple[str, ...] = ()
+    """The reward that must be able to read the golds. The default is math, or a benchmark's own."""
+    eval_data: str | None = None
+    """An evaluation set, benchmark or suite to check for overlap."""
+    benchmark_dir: Path | None = None
+    """A folder with copies of the named benchmarks, in place of the Hub."""
+    trust_remote_code: bool = False
+    """Let the model's repository run its own tokenizer code."""
+    dataset: DataSettings = DataSettings()
+    chat: ChatSettings = ChatSettings()
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "data", metavar="DATA", help="A file, a folder, a Hub id, a benchmark or generated:TASK."
+    )
+    parser.add_argument("--json", action="store_true", help="Print a line of JSON for each problem.")
+    add_flags(parser, Options)
+
+
+def run(args: argparse.Namespace) -> None:
+    from rollwise.tasks import summary
+    from rollwise.tasks.prompts import Prompter
+
+    options = Options.read(given(args))
+    if not options.model and (options.system or options.chat != ChatSettings()):
+        raise RollwiseError("--system and --chat.* act on a model's chat template. Add --model.")
+    problems, reward = _load(args.data, options.dataset, options, "train")
+    prompter = None
+    if options.model:
+        from rollwise.policy.loading import load_tokenizer
+
+        tokenizer = load_tokenizer(options.model, options.trust_remote_code)
+        prompter = Prompter(tokenizer, options.system, options.chat)
+    if args.json:
+        for record in summary.records(problems, prompter):
+            print(json.dumps(record, default=str))
+        return
+
+    print(summary.example(problems[0], prompter), end="\n\n")
+    facts = summary.counts(problems) | summary.lengths(problems, prompter, options.dataset.max_prompt_tokens)
+    if answered := [problem for problem in problems if problem.answer is not None]:
+        rewards = options.reward or (reward,)
+        facts["unreadable golds"] = (
+            f"{summary.cases(_unreadable(answered, rewards))} for {', '.join(rewards)}"
+        )
+    if options.eval_data:
+        # Flags that name columns describe DATA. Another set seldom has the same, but another split does.
+        same = options.eval_data == args.data
+        settings = options.dataset.model_copy(update={"split": None}) if same else DataSettings()
+        evaluation, _ = _load(options.eval_data, settings, options, "test")
+        facts |= summary.shared(problems, evaluation, options.eval_data)
+    for label, fact in facts.items():
+        print(f"{label:<20}{fact}")
+
+
+def _load(source: str, settings: DataSettings, options: Options, split: str) -> tuple[list[Problem], str]:
+    """The problems, and the reward that suits them unless the user knows better."""
+    from rollwise.tasks.benchmarks import find_benchmarks, load_benchmark
+    from rollwise.tasks.load import load_problems
+
+    if (benchmarks := find_benchmarks(source)) and not Path(source).exists():
+        problems = [problem for each in benchmarks for problem in load_benchmark(each, options.benchmark_dir)]
+        return problems, benchmarks[0].reward
+    return load_problems(source, settings, default_split=split), "math"
+
+
+def _unreadable(problems: list[Problem], rewards: tuple[str, ...]) -> list[Problem]:
+    from rollwise.rewards.scorer import Scorer
+    from rollwise.rewards.settings import RewardSettings
+
+    with Scorer(rewards, RewardSettings()) as scorer:
+        return scorer.unreadable(problems)
