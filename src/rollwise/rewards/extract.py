@@ -6,15 +6,16 @@ by side are all returned, and must then be right together.
 
 import re
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from rollwise.rewards.markup import Span, answer_tags, boxes, conclusion, to_latex
 
 _WINDOW = 1000  # characters that one statement may take; bounds the work of the patterns below
 _MARKER = re.compile(
+    r"(?=[acf\#])(?:"  # rejects most positions at their first letter
     r"\b(?:answer|correct\ option|correct\ choice)\b\**\ {0,2}"
     r"(?:(?:is|would\ be|should\ be|must\ be)\b\**:?|[:=])\**"
-    r"| \bfinal\ answer\b\**(?=\ ?\n) | (?-i:^A:) | \#{4}(?=\ ?[-$\\.]{0,3}\d)(?!\ ?\d{1,2}[.)]\ \S)",
+    r"| \bfinal\ answer\b\**(?=\ ?\n) | (?-i:^A:) | \#{4}(?=\ ?[-$\\.]{0,3}\d)(?!\ ?\d{1,2}[.)]\ \S))",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
 _REVISION = re.compile(r"\b(?:wait|actually|correction|mistake|wrong|incorrect|instead)\b", re.IGNORECASE)
@@ -38,7 +39,11 @@ _NUMBER = re.compile(
 )
 _OR = re.compile(r"(?: [a-z]+)?[ ,.(]*\bor\b", re.IGNORECASE)
 _OPERATOR = re.compile(r"\)? *(?:[-+*/x^]|\\times|\\cdot|\\div) *\(?")
-_PROSE = re.compile(r"(?<![\\A-Za-z{])(?!sqrt|sin|cos|tan|log|exp|and\b)[A-Za-z]{3,}|\b(?:is|of|in|to|so)\b")
+_STEP = re.compile(r"(?:[-+*/=]|\bx|\\times|\\cdot|\\div) *\(?$")
+_SQUARED_UNIT = re.compile(r"(?<=\d )(?:[ck]?m|mm|in|ft|units?|m/s)\^\{?[23]\}?(?![\w^]| ?[-+=])")
+_PROSE = re.compile(
+    r"(?<![\\A-Za-z{])(?!(?:sqrt|sin|cos|tan|log|exp|and)\b)[A-Za-z]{3,}|\b(?:is|of|in|to|so)\b"
+)
 _NEGATION = re.compile(r"(?:\bnot|n't|\bnever)(?: be| equal(?: to)?)? *$", re.IGNORECASE)
 _SENTENCE_END = re.compile(r"\n|\.(?=\s|$)(?! +[Oo]r\b)")
 _WORKING = re.compile(r"^[A-Za-z]+,? [A-Za-z]+ |=")
@@ -71,7 +76,7 @@ def statements(text: str) -> list[Span]:
         formula = _MATH.match(rest, start)
         stop = _SENTENCE_END.search(rest, formula.end() if formula else start)
         end = stop.start() if stop else len(rest)
-        if sentence := rest[start:end].replace("**", "").strip(" *_`"):
+        if sentence := rest[start:end].replace("**", "").strip(' *_`"'):
             found.append(Span(sentence, marker.start(), marker.end() + end))
     return found
 
@@ -80,6 +85,7 @@ def _find(text: str, bare: bool) -> list[str]:
     if found := boxes(text):
         revision = _REVISION.search(text, found[-1].end)
         return (revision and _stated(text[revision.end() :])) or side_by_side(text, found)
+    text = _SQUARED_UNIT.sub("", text)  # the 2 of `19 cm^2` is not the last number
     if stated := _stated(text):
         return stated
     text = text.strip()
@@ -116,13 +122,13 @@ def _read_statement(text: str) -> list[str]:
     if not values:
         word = re.match(r"(?:yes|no|true|false)\b(?! or)", text, re.IGNORECASE)
         return [word[0]] if word else [text] if len(text.split()) <= 4 else []
-    first = max(
-        (i for i, value in enumerate(values) if text[: value.start].rstrip().endswith("=")), default=0
-    )
+    gaps = [text[a.end : b.start] for a, b in pairwise(values)]
+    steps = takewhile(_STEP.search, gaps)  # a calculation that opens the statement, not one that checks it
+    first = max((i + 1 for i, gap in enumerate(steps) if "=" in gap), default=0)
     if _NEGATION.search(text, 0, values[first].start):
         return [text]
     last = first
-    while last + 1 < len(values) and _joined(text[values[last].end : values[last + 1].start]):
+    while last < len(gaps) and _joined(gaps[last]):
         last += 1
     return [value.content for value in values[first : last + 1]]
 

@@ -17,7 +17,7 @@ _LAYOUT = re.compile(r"\\(?:left|right|displaystyle)(?![A-Za-z])|(?<!\\)\\[,;:! 
 _EQUALS = re.compile(r"(?<![<>!])=")
 _SEVERAL = re.compile(r"[,;<>](?!\d{3}\b)|\b(?:or|and)\b|\\(?:[lgn]eq?|lor|vee|pm)\b")
 _SYMBOLIC = re.compile(r"\\(?!times|cdot|div|[$%])|[\^!]|\b(?:sqrt|log|ln|exp|sin|cos|tan)")
-_SYMBOL_UNIT = re.compile(r"(?<=\d) [mgshLJNWVK]$")
+_SYMBOL_UNIT = re.compile(r"(?<=\d) [mgshLJNWVK](?:\^\{?[23]\}?)?$")
 
 
 @dataclass(frozen=True, slots=True)

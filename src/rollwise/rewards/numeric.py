@@ -47,6 +47,8 @@ def read_number(text: str) -> Number | None:
     r"""The value of `1,250`, `\$4.50`, `3 2/5`, `\frac{1}{2}`, `6e-3`, `65\%` or `12 \text{ cm}`."""
     if len(text) > _LONGEST:
         return None
+    if text.isascii() and text.isdigit():
+        return Number(Fraction(int(text)))
     text = _DECORATION.sub("", _SEPARATOR.sub(",", text))
     text = _SPACE.sub(" ", TEXT_MACRO.sub(_mark_unit, text)).strip()
     if not (match := _NUMBER.fullmatch(text)):
