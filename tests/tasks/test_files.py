@@ -146,6 +146,7 @@ def test_a_float32_gold_gains_no_digits(tmp_path):
     [
         ("a.csv", "Quiz\nquestion,answer\na,1\n", "skipped 'Quiz' above it"),
         ("a.csv", "question;answer\na;3,5\n", "line 2: '3,5' is kept as written"),
+        ("a.csv", "question,answer\na,#DIV/0!\n", "a spreadsheet's error"),
         ("a.csv", "question,answer\na,1\nTotal,\n", "1 of 2 rows have no answer"),
         (
             "a.jsonl",

@@ -29,6 +29,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _EATEN_BACKSLASH = re.compile(
     r"\x08[a-z]|\x0crac|\t(?:imes\b|ext\w*\{|heta\b|riangle\b|frac)|\r(?:ight|ho\b)"
 )
+_SPREADSHEET_ERRORS = {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -90,6 +91,9 @@ def _warn_of_doubts(problems: Sequence[Problem]) -> None:
         "no answer, unlike the others": unanswered if len(unanswered) < len(problems) else [],
         "an answer that looks like a worked solution, without \\boxed{} or ####": [
             problem for problem in problems if len(problem.answer or "") > 300
+        ],
+        "a spreadsheet's error in place of an answer": [
+            problem for problem in problems if problem.answer in _SPREADSHEET_ERRORS
         ],
         "a control character where LaTeX had a backslash, which JSON needs doubled": [
             problem for problem in problems if _lost_backslash(problem)
