@@ -2,9 +2,8 @@ import os
 from pathlib import Path
 
 import pytest
-import torch
-
 import tiny
+import torch
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and tests run side by side
 

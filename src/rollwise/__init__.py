@@ -1,1 +1,21 @@
 """Reinforcement learning with verifiable rewards, on an engine where every rollout is a tree."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from rollwise.errors import RollwiseError
+
+if TYPE_CHECKING:
+    from rollwise.evaluation.command import evaluate
+    from rollwise.trainer import Trainer
+
+__all__ = ["RollwiseError", "Trainer", "evaluate"]
+
+# These import PyTorch, which takes seconds. The command line and the reward workers should not pay for that.
+_LAZY = {"Trainer": "rollwise.trainer", "evaluate": "rollwise.evaluation.command"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'rollwise' has no attribute '{name}'")
+    return getattr(importlib.import_module(_LAZY[name]), name)

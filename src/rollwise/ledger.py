@@ -9,8 +9,8 @@ from typing import Literal, get_args
 Cost = Literal[
     "tokens/generated",  # drawn from the policy as answers, whether or not they were trained on
     "tokens/discarded",  # the part of those that a filter or a redraw threw away
-    "tokens/prefilled",  # read by the sampler, again after an eviction too
-    "tokens/summary",  # read and written to summarise states
+    "tokens/prefilled",  # read by a sampler, for summaries and again after an eviction too
+    "tokens/summary",  # written to summarise states
     "tokens/trained",  # carried a loss, once for each update
     "tokens/replayed",  # the part of those that came from a buffer
     "tokens/learner",  # passed through the learner or the reference, shared prefixes once
@@ -43,10 +43,6 @@ class Ledger:
         finally:
             self._charge()
             self._stages.pop()
-
-    @property
-    def seconds(self) -> float:
-        return sum(value for name, value in self._totals.items() if name.startswith("seconds/"))
 
     def totals(self) -> dict[str, float]:
         return dict(self._totals)

@@ -5,12 +5,26 @@ import importlib
 import importlib.util
 import sys
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from rollwise.errors import RollwiseError, suggest
+
+
+def resolve(choice: str | Callable[..., Any], named: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
+    """A setting's function: given as itself, by a built-in's name, or by its place."""
+    return choice if callable(choice) else named.get(choice) or load_function(choice)
+
+
+def describe(function: Callable[..., Any]) -> str:
+    """Where a function is defined, in the form that `load_function` reads if it is at the top of a file."""
+    function = getattr(function, "func", function)  # a partial
+    module = sys.modules.get(function.__module__)
+    file = getattr(module, "__file__", None)
+    source = file if file and not getattr(module, "__package__", None) else function.__module__
+    return f"{source}:{getattr(function, '__name__', type(function).__name__)}"
 
 
 def load_function(spec: str) -> Callable[..., Any]:

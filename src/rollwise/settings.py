@@ -4,14 +4,36 @@ Each package keeps its settings in a `settings.py` that imports nothing heavy, s
 refused configuration answer at once.
 """
 
-from collections.abc import Iterator, Mapping
-from typing import Any, Self
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Annotated, Any, Self
 
 import pydantic
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from rollwise.errors import RollwiseError, suggest
+
+
+def _place(value: Any) -> Any:
+    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
+
+
+def _data(value: Any) -> Any:
+    if not isinstance(value, Iterable | os.PathLike):
+        raise ValueError("give a file, a Hub data set, a datasets.Dataset or a list of dicts.")
+    return list(value) if isinstance(value, Iterator) else _place(value)
+
+
+def _listed(value: Any) -> Any:
+    return [_place(item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+
+Place = Annotated[str, pydantic.BeforeValidator(_place), pydantic.Field(min_length=1)]
+Data = Annotated[Any, pydantic.PlainValidator(_data)]
+Function = str | Callable[..., Any]
+Functions = Annotated[list[Function], pydantic.BeforeValidator(_listed)]
 
 
 class Settings(pydantic.BaseModel):
@@ -41,6 +63,10 @@ class Settings(pydantic.BaseModel):
                 yield from field.annotation.leaves(f"{prefix}{name}.")
             else:
                 yield prefix + name, field
+
+    def values(self) -> dict[str, Any]:
+        """Every setting's value under its dotted key."""
+        return {key: functools.reduce(getattr, key.split("."), self) for key, _ in self.leaves()}
 
     @classmethod
     def unknown(cls, key: str) -> str:
@@ -76,7 +102,17 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
             key, _, rest = str(dotted).replace("-", "_").partition(".")
             if rest:
                 value = {rest: value}
-            if isinstance(value, Mapping):
+            if type(value) is dict:  # a DatasetDict is a value
                 value = merge(merged[key] if isinstance(merged.get(key), dict) else {}, value)
             merged[key] = value
     return merged
+
+
+def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
+    """The sections' members under dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in nested.items():
+        flat |= (
+            {f"{key}.{name}": item for name, item in value.items()} if type(value) is dict else {key: value}
+        )
+    return flat

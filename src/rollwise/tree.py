@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -54,6 +54,8 @@ class Segment:
     # How a leaf was judged. A reward of None takes it out of its group.
     reward: float | None = None
     correct: bool = False
+    parts: Mapping[str, float | None] = field(default_factory=dict)
+    """Each reward function's own value."""
 
     children: list[Segment] = field(default_factory=list, init=False)
     start: int = field(default=0, init=False)
@@ -121,6 +123,14 @@ class Tree:
     problem: int
     """The problem's index in its data set."""
     root: Segment
+    visit: int = 1
+    """How often the problem has been drawn, this time included."""
+    classes: dict[Segment, list[Segment]] = field(default_factory=dict)
+    """For each inner node whose state is known, all nodes in that state. Members share one list."""
+    similarity: dict[Segment, float] = field(default_factory=dict)
+    """How alike the states before and after a segment are, where that is known."""
+    moved: int = 0
+    """Children that redundant nodes gave up to novel ones."""
 
     def edges(self, origin: Origin = Origin.FRESH) -> list[Segment]:
         return [s for s in self.root.walk() if s.author is Author.POLICY and s.origin is origin]

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+import tiny
 import torch
 
-import tiny
 from rollwise.errors import RollwiseError
 from rollwise.learning.learner import Learner
 from rollwise.learning.packing import micro_batches
@@ -75,7 +75,7 @@ def test_logprobs_and_gradient_equal_the_stock_models(model_folder, family, seed
 def test_gradient_is_independent_of_budget_chunks_and_checkpointing(
     model_folder, monkeypatch, budget, checkpointing
 ):
-    monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 37 * len(tiny.VOCABULARY))
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 37 * len(tiny.VOCABULARY))
     stock = tiny.stock_model(model_folder())
     terms = random_terms(stock, seed=2)
     learner = make_learner(model_folder(), batch_tokens=budget, checkpointing=checkpointing)

@@ -4,9 +4,9 @@ import shutil
 import numpy as np
 import pytest
 import scipy.stats
+import tiny
 import torch
 
-import tiny
 from rollwise.errors import RollwiseError
 from rollwise.learning.learner import Learner
 from rollwise.learning.settings import LossSettings, OptimSettings

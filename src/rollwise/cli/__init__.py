@@ -2,9 +2,9 @@
 
 import argparse
 import importlib
+import logging
 import os
 import sys
-import traceback
 from collections.abc import Sequence
 from importlib.metadata import version
 
@@ -21,17 +21,26 @@ COMMANDS = {
 }
 
 
+class _Warnings(logging.Handler):
+    """Looks up standard error each time, since the progress bar stands in for it while it shows."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"warning: {record.getMessage()}", file=sys.stderr)
+
+
+_WARNINGS = _Warnings(logging.WARNING)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    logging.getLogger("rollwise").addHandler(_WARNINGS)
     try:
         args = _parse(list(sys.argv[1:] if argv is None else argv))
         return int(args.run(args) or 0)
     except RollwiseError as error:
-        if error.__cause__ is not None and os.environ.get("ROLLWISE_DEBUG"):
-            traceback.print_exception(error.__cause__)
         print(f"error: {error}", file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
-        return 130
+    except KeyboardInterrupt as interrupt:
+        return getattr(interrupt, "exit_code", 130)
     except BrokenPipeError:  # `rollwise data ... | head`; Python would fail again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -49,13 +49,14 @@ class Learner:
         self, updates: Sequence[Sequence[Term]], lr: float, before_change: Callable[[], None] = lambda: None
     ) -> None:
         """Take one optimiser step for each list of terms. `before_change` runs before weights move."""
-        if self._mismatched:
-            self._note_own_logprobs([term for terms in updates[1:] for term in self._needed(terms)])
         try:
-            for terms in updates:
-                self._sums["updates"] += 1
-                if self.accumulate(terms):
-                    self._step(lr, before_change)
+            with self._ledger.timed("learn"):
+                if self._mismatched:
+                    self._note_own_logprobs([term for terms in updates[1:] for term in self._needed(terms)])
+                for terms in updates:
+                    self._sums["updates"] += 1
+                    if self.accumulate(terms):
+                        self._step(lr, before_change)
         finally:
             self.optimizer.clear()
             self._own_logprobs.clear()

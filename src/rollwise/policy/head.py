@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rollwise.policy.drawing import Truncation
 
-_CHUNK_LOGITS = {"cpu": 2**24, "mps": 2**25, "cuda": 2**28}
+CHUNK_LOGITS = {"cpu": 2**24, "mps": 2**25, "cuda": 2**28}
 
 # Maps the log-probs of a slice of the targets to their summed loss.
 Loss = Callable[[Tensor, slice], Tensor]
@@ -66,7 +66,7 @@ class Head:
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
     def parts(self, hidden: Tensor) -> list[slice]:
-        size = max(1, _CHUNK_LOGITS[hidden.device.type] // self.linear.out_features)
+        size = max(1, CHUNK_LOGITS[hidden.device.type] // self.linear.out_features)
         return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 

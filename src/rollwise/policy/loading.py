@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+    name = _model_in(name)
     source = name if (Path(name) / "tokenizer_config.json").exists() else base_of(name)
     with _explained(name):
         return AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
@@ -38,6 +39,7 @@ def load_config(name: str, trust_remote_code: bool = False) -> Any:
 
 def base_of(name: str) -> str:
     """The model that an adapter's folder belongs to; any other name stands for itself."""
+    name = _model_in(name)
     adapter = Path(name) / "adapter_config.json"
     return (
         str(json.loads(adapter.read_text("utf-8"))["base_model_name_or_path"]) if adapter.exists() else name
@@ -80,20 +82,33 @@ def sampler_for(policy: Policy, truncation: Truncation, ledger: Ledger) -> Sampl
     return (FlatSampler if policy.flat else TreeSampler)(policy, truncation, ledger)
 
 
+def _model_in(name: str) -> str:
+    """A run folder stands for its final model."""
+    folder = Path(name)
+    if (folder / "model" / "config.json").exists() and not (folder / "config.json").exists():
+        return str(folder / "model")
+    if (folder / "state.json").exists() or (folder / "checkpoints").is_dir():
+        raise RollwiseError(
+            f"{name} holds no finished model. Make one with: rollwise export {name} --out DIR"
+        )
+    return name
+
+
 def _load_model(name: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     transformers.logging.disable_progress_bar()
-    base = base_of(name)
+    name, base = _model_in(name), base_of(name)
     config = load_config(name, trust_remote_code)
     # Only the eager attention of transformers applies a soft cap.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     with _explained(name):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             base,
             dtype=dtype,
             attn_implementation="eager" if capped else None,
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
         )
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise RollwiseError(
             f"{base} lacks {len(missing)} of the weights of a language model, {missing[0]} first."

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rollwise.errors import RollwiseError
 from rollwise.policy.attention import Plan
 from rollwise.policy.cache import Shape
 from rollwise.policy.head import Head
@@ -50,6 +51,14 @@ class Policy:
     def trainable(self) -> dict[str, torch.nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 
+    @torch.no_grad()
+    def set_weights(self, weights: Mapping[str, Tensor]) -> None:
+        trainable = self.trainable()
+        if odd := sorted(trainable.keys() ^ weights.keys()):
+            raise RollwiseError(f"The saved weights do not fit this model: only one of them has {odd[0]}.")
+        for name, weight in trainable.items():
+            weight.copy_(weights[name])
+
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
@@ -71,7 +80,7 @@ class Policy:
             output = self.model(
                 input_ids=tokens[None], position_ids=positions[None], use_cache=False, tree_plan=plan
             )
-        return results[0] if head else output.logits[0]  # type: ignore[no-any-return]
+        return results[0] if head else output.logits[0]
 
     def flat_logits(self, tokens: Tensor, last: int) -> Tensor:
         """The logits at the `last` positions of one plain sequence, by the stock attention."""

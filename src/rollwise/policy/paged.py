@@ -110,7 +110,9 @@ class Decode:
         keys, values = self._writer.write(key, value)
         outs, sums = zip(*(batch.attend(query, keys, values, layer) for batch in self._batches), strict=True)
         by_row = (len(query), -1)
-        out = torch.cat(outs).index_select(0, self._results).unflatten(0, by_row)  # [rows, pages, heads, dim]
+        out: Tensor = (
+            torch.cat(outs).index_select(0, self._results).unflatten(0, by_row)
+        )  # [rows, pages, heads, dim]
         shares = (
             torch.cat(sums).index_select(0, self._results).unflatten(0, by_row) + self._padding
         ).softmax(1)

@@ -60,9 +60,6 @@ class Sampler(ABC):
     def step(self) -> list[Segment]:
         """Do some work, and return the segments that it finished."""
 
-    def release(self, root: Segment) -> None:  # noqa: B027 (a sampler without a cache has nothing to do)
-        """Be told that a tree will grow no further."""
-
     def submit(self, parent: Segment, request: Request) -> Segment:
         """Attach an empty child, which has its tokens by the time `step` returns it."""
         child = Segment(

@@ -39,10 +39,6 @@ class TreeSampler(Sampler):
                 self._running.clear()
                 self._waiting.clear()
 
-    def release(self, root: Segment) -> None:
-        for segment in root.walk():
-            self._cache.drop(segment)
-
     def step(self) -> list[Segment]:
         self._admit()
         self._make_room()

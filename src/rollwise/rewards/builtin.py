@@ -8,6 +8,7 @@ from rollwise.rewards import text
 from rollwise.rewards.base import Outcome, Response, Reward, TrainerState, require_golds
 from rollwise.rewards.maths import Math
 from rollwise.rewards.pool import Pool
+from rollwise.tasks.generated import countdown, routes
 from rollwise.tasks.problem import Problem
 
 
@@ -53,6 +54,8 @@ RULES = {
     "exact": Rule(text.exact, text.normalise, text.short_answer),
     "f1": Rule(text.f1, text.normalise, text.short_answer),
     "format": Rule(text.well_formed),
+    "countdown": Rule(countdown.solved),
+    "routes": Rule(routes.solved),
 }
 NAMES = ("math", "length", *RULES)
 

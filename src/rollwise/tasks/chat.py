@@ -19,7 +19,7 @@ _CONTROL_MARK = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
 
 class ChatTemplate:
     def __init__(self, tokenizer: Any, source: str, args: dict[str, Any]) -> None:
-        self._tokenizer, self._source, self._args = tokenizer, source, args
+        self._tokenizer, self.source, self._args = tokenizer, source, args
         probe = self.render([_USER])
         self._check_args()
         if _USER["content"] not in probe:
@@ -40,7 +40,7 @@ class ChatTemplate:
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages,
-                chat_template=self._source,
+                chat_template=self.source,
                 tokenize=False,
                 add_generation_prompt=not started,
                 continue_final_message=started,
@@ -57,7 +57,7 @@ class ChatTemplate:
         return text.lstrip().startswith(self._openers)
 
     def _check_args(self) -> None:
-        names = {value for _, kind, value in jinja2.Environment().lex(self._source) if kind == "name"}
+        names = {value for _, kind, value in jinja2.Environment().lex(self.source) if kind == "name"}
         for key in self._args:
             if key not in names:
                 raise RollwiseError(

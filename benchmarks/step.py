@@ -1,0 +1,184 @@
+"""One training step of rollwise against one of TRL, on the CPU.
+
+    python benchmarks/step.py GSM8K_TRAIN.jsonl
+
+Each side runs each workload in a process of its own, in turn. Run nothing else meanwhile.
+"""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import fmean
+
+from workloads import LR, MODEL, SAMPLES, WORKLOADS, coin, rows
+
+STAGES = ("sample", "score", "learn")
+
+
+def run_rollwise(workload, data, folder, _micro_batch):
+    from rollwise import Trainer
+
+    reward = coin if workload.coin else "math"
+    shape = {"prompts": workload.prompts, "samples": SAMPLES, "max_tokens": workload.max_tokens}
+    quietly = {"order.shuffle": False, "engine.device": "cpu", "log.quiet": True}
+    metrics = Trainer(MODEL, data, reward, out=folder, lr=LR, **shape, **quietly).train().metrics
+    totals = {stage: f"seconds/{stage}" for stage in STAGES}
+    totals |= {name: f"tokens/{name}" for name in ("generated", "prefilled", "learner")}
+    return [
+        {name: row[key] - earlier[key] for name, key in totals.items()}
+        | {"step": row["step_time"], "signal": row["effective/prompts"]}
+        for earlier, row in zip(metrics, metrics[1:], strict=False)  # noqa: RUF007
+    ]
+
+
+def run_trl(workload, data, folder, micro_batch):
+    import datasets
+    import transformers
+    import trl
+
+    from rollwise.rewards.scorer import Response, Scorer
+    from rollwise.rewards.settings import RewardSettings
+    from rollwise.tasks.problem import Problem
+
+    scorer, steps = Scorer(["math"], RewardSettings()), []
+
+    def math(completions, answer, **_):  # the same verifier for both sides
+        pairs = zip(completions, answer, strict=True)
+        return [s.reward for s in scorer.score([Response(Problem("", a), c[0]["content"]) for c, a in pairs])]
+
+    def timed(function, stage):
+        def call(*args, **kwargs):
+            began, result = time.perf_counter(), function(*args, **kwargs)
+            steps[-1][stage] = time.perf_counter() - began
+            return result
+
+        return call
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            steps.append({"step": time.perf_counter()})
+
+        def on_step_end(self, *_, **__):
+            row = steps[-1]
+            row["step"] = time.perf_counter() - row["step"]
+            row["learn"] = row["step"] - row["sample"] - row["score"]
+
+        def on_log(self, *_, logs, **__):
+            if "reward" in logs:
+                steps[-1]["generated"] = logs["completions/mean_length"] * workload.prompts * SAMPLES
+                steps[-1]["signal"] = 1 - logs["frac_reward_zero_std"]
+
+    config = trl.GRPOConfig(
+        output_dir=folder,
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        optim="adamw_torch_fused",
+        model_init_kwargs={"dtype": "float32"},
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=workload.prompts * SAMPLES // micro_batch,
+        num_generations=SAMPLES,
+        max_completion_length=workload.max_tokens,
+        max_steps=len(data) // workload.prompts,
+        learning_rate=LR,
+        lr_scheduler_type="constant",
+        loss_type="grpo",
+        beta=0.0,
+        shuffle_dataset=False,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    reward = coin if workload.coin else math
+    trainer = trl.GRPOTrainer(MODEL, reward, config, datasets.Dataset.from_list(data), callbacks=[Clock()])
+    trainer._generate = timed(trainer._generate, "sample")
+    trainer._calculate_rewards = timed(trainer._calculate_rewards, "score")
+    trainer.train()
+    return steps[1:]
+
+
+def matmul_rate():
+    """The best float32 rate, in FLOP/s, that this machine reaches on the model's shapes."""
+    import torch
+
+    rates = []
+    for count in (256, 1024):
+        x, weight = torch.randn(count, 576), torch.randn(3072, 576)
+        for _ in range(100):
+            began = time.perf_counter()
+            torch.nn.functional.linear(x, weight)
+            rates.append(2 * count * weight.numel() / (time.perf_counter() - began))
+    return max(rates)
+
+
+def flop_per_token():
+    import torch
+    import transformers
+
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(MODEL))
+    return 2 * sum(module.weight.numel() for module in model.modules() if isinstance(module, torch.nn.Linear))
+
+
+def measure(side, name, args):
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, __file__, *sys.argv[1:], "--worker", side, name, folder]
+        if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+            sys.exit(f"{side} failed on '{name}':\n{done.stderr}")
+        return json.loads(Path(folder, "result.json").read_text())
+
+
+def work(side, name, folder, args):
+    workload = WORKLOADS[name]
+    data = list(rows(workload, args.gsm8k, ((args.steps or workload.steps) + 1) * workload.prompts))
+    micro_batch = args.trl_micro_batch or TRL_MICRO_BATCH[name]
+    steps = {"rollwise": run_rollwise, "TRL": run_trl}[side](workload, data, f"{folder}/run", micro_batch)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    result = {key: fmean(step[key] for step in steps) for key in steps[0]} | {"gib": peak / 2**30}
+    Path(folder, "result.json").write_text(json.dumps(result))
+
+
+TRL_MICRO_BATCH = {"live": 8, "real reward": 8, "long prompt": 8}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("gsm8k", help="train.jsonl from github.com/openai/grade-school-math")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--sides", nargs="+", choices=["rollwise", "TRL"], default=["rollwise", "TRL"])
+    parser.add_argument("--steps", type=int, help="timed steps, in place of the workload's own number")
+    parser.add_argument("--trl-micro-batch", type=int, help="in place of the fastest one that was found")
+    parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.worker:
+        return work(*args.worker, args)
+
+    rate, flop = matmul_rate(), flop_per_token()
+    print(
+        f"Matrix products reach {rate / 1e9:.0f} GFLOP/s here; a token takes {flop / 1e9:.2f} GFLOP forward."
+    )
+    for name in args.workloads:
+        print(f"\n{name:12}  step s  sample   score   learn  peak GiB  tokens  groups with a gradient")
+        results = {}
+        for side in args.sides:
+            r = results[side] = measure(side, name, args)
+            times = "".join(f"{r[key]:8.1f}" for key in ("step", *STAGES))
+            print(f"  {side:10}{times}{r['gib']:10.1f}{r['generated']:8.0f}  {r['signal']:.0%}", flush=True)
+        if ours := results.get("rollwise"):
+            limit = flop * (ours["generated"] + ours["prefilled"] + 3 * ours["learner"]) / rate
+            print(f"  The limit is {limit:.1f} s: rollwise runs at {limit / ours['step']:.0%} of it.")
+        if ours and (theirs := results.get("TRL")):
+            print(
+                f"  {theirs['step'] / ours['step']:.2f}x as fast, in {ours['gib'] / theirs['gib']:.0%} of the memory."
+            )
+    return None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""The three workloads of the step benchmark, the same for rollwise and for TRL."""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SAMPLES, LR = 8, 1e-6
+INSTRUCTION = "Please reason step by step, and put your final answer within \\boxed{}."
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: int
+    max_tokens: int
+    shots: int
+    coin: bool
+    """Reward by a coin toss, so that nearly every group has a gradient; or else by the answer."""
+    steps: int
+    """Timed steps, after one for warming up."""
+
+
+WORKLOADS = {
+    "live": Workload(prompts=4, max_tokens=128, shots=0, coin=True, steps=2),
+    "real reward": Workload(prompts=4, max_tokens=128, shots=0, coin=False, steps=4),
+    "long prompt": Workload(prompts=2, max_tokens=32, shots=4, coin=True, steps=2),
+}
+
+
+def rows(workload, gsm8k, count):
+    """Chat prompts from GSM8K's training file, in its order. Each prompt has its own worked examples."""
+    problems = map(json.loads, Path(gsm8k).read_text("utf-8").splitlines())
+    for _ in range(count):
+        *shots, problem = (next(problems) for _ in range(workload.shots + 1))
+        text = "".join(f"Question: {shot['question']}\nAnswer: {shot['answer']}\n\n" for shot in shots)
+        text += (
+            f"Question: {problem['question']}\nAnswer:" if shots else f"{problem['question']}\n{INSTRUCTION}"
+        )
+        gold = problem["answer"].rpartition("#### ")[2].replace(",", "")
+        yield {"prompt": [{"role": "user", "content": text}], "answer": gold}
+
+
+def coin(completions, **_):
+    return [float(random.random() < 0.5) for _ in completions]

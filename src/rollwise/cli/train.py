@@ -1,0 +1,49 @@
+"""`rollwise train`"""
+
+import argparse
+
+from rollwise.cli.flags import add_flags, given
+from rollwise.config import Config, read_recipe
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "recipe", nargs="?", metavar="RECIPE.yaml", help="Settings in YAML. Flags override them."
+    )
+    parser.add_argument(
+        "--dry-run", action="store_true", help="Check everything, estimate peak memory, and stop."
+    )
+    add_flags(parser, Config)
+
+
+def run(args: argparse.Namespace) -> None:
+    config = Config.build(given(args), read_recipe(args.recipe) if args.recipe else None)
+    if args.dry_run:
+        _dry_run(config)
+    else:
+        from rollwise.trainer import train
+
+        train(config)
+
+
+def _dry_run(config: Config) -> None:
+    from pathlib import Path
+
+    from rollwise.policy.memory import GIB, choose_device, total_bytes
+    from rollwise.runs.folder import RunFolder
+    from rollwise.runs.identity import check_same_run
+    from rollwise.training.estimate import estimate_memory
+    from rollwise.training.job import prepare
+
+    with prepare(config) as job:
+        if config.out and (earlier := RunFolder(Path(config.out)).find(config.resume)[0]):
+            check_same_run(config.out, earlier, job.record())
+        print(*job.summary(), sep="\n")
+        estimate, total = estimate_memory(job), total_bytes(choose_device(config.engine))
+    print(
+        f"Estimated peak memory: {estimate.peak / GIB:.1f} of {total / GIB:.1f} GiB. That is "
+        f"{estimate.resident / GIB:.1f} for weights, optimiser and runtime, and the larger of "
+        f"{estimate.sampling / GIB:.1f} for sampling and {estimate.learning / GIB:.1f} for learning."
+    )
+    if estimate.peak > total:
+        print("That will not fit. Try --lora.rank 16, or lower --engine.batch-tokens and --engine.cache-gb.")

@@ -1,0 +1,139 @@
+"""The configuration of a training run: from a recipe, flags or Python, and back to YAML."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import yaml
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from rollwise.errors import RollwiseError
+from rollwise.evaluation.settings import HeldOutSettings
+from rollwise.learning.settings import LossSettings
+from rollwise.methods.named import METHODS
+from rollwise.methods.settings import MethodSettings
+from rollwise.plugins import describe
+from rollwise.policy.settings import LoraSettings
+from rollwise.rewards.settings import RewardSettings
+from rollwise.runs.settings import CheckpointSettings, LogSettings, OrderSettings, StopSettings
+from rollwise.settings import Data, Functions, Place, flatten, merge
+from rollwise.tasks.settings import ChatSettings, DataSettings
+
+FORMAT = 1
+PLACES = ("model", "data", "out", "eval.data", "chat.template", "graph.embedder", "graph.summariser")
+FUNCTIONS = ("reward", "credit.rule", "replay.strategy", "graph.state")
+
+
+class Config(MethodSettings):
+    model: Place
+    """A Hub name or a folder."""
+    data: Data
+    """A file, a Hub data set or generated:TASK."""
+    out: Place | None = None
+    """The run folder; by default a new one under runs/."""
+    method: Literal["grpo", "dr-grpo", "dapo", "repo", "eframe", "graphpo", "tree"] = "grpo"
+    """A named choice of the stages below."""
+    reward: Functions = Field(["math"])
+    """A built-in's name or FILE.py:FUNCTION; repeat it for several."""
+    steps: PositiveInt | None = None
+    """Stop after this many steps; see also stop.*. The first rule that is met ends the run."""
+    lr: PositiveFloat | None = None
+    """The peak learning rate; by default 1e-6, or 1e-5 with LoRA."""
+    system: str | None = None
+    """A system prompt, for training and evaluation alike."""
+    checkpoint_every: PositiveInt | None = None
+    """Steps between checkpoints. There is always one at the end."""
+    resume: bool = False
+    """Continue the run in `out`, or start it if there is none."""
+    dataset: DataSettings = DataSettings()
+    chat: ChatSettings = ChatSettings()
+    rewards: RewardSettings = RewardSettings()
+    eval: HeldOutSettings = HeldOutSettings()
+    loss: LossSettings = LossSettings()
+    lora: LoraSettings = LoraSettings()
+    stop: StopSettings = StopSettings()
+    order: OrderSettings = OrderSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    log: LogSettings = LogSettings()
+
+    @classmethod
+    def build(cls, given: Mapping[str, Any], recipe: Mapping[str, Any] | None = None) -> Self:
+        """The method's own settings, then the recipe's, then the given ones."""
+        given, recipe = merge(given), flatten(merge(recipe or {}))
+        method = given.get("method", recipe.get("method", "grpo"))
+        if method != recipe.get("method", method):  # or the recipe's stages would stay under the new name
+            recipe = {
+                key: value for key, value in recipe.items() if not any(key in m for m in METHODS.values())
+            }
+        return cls.read(METHODS.get(str(method), {}), recipe, given)
+
+    @property
+    def learning_rate(self) -> float:
+        return self.lr or (1e-5 if self.lora.rank else 1e-6)
+
+    def plain(self) -> dict[str, Any]:
+        """Every setting under its dotted key, as YAML can hold it, with paths that work from anywhere."""
+        values = {key: _plain(value) for key, value in self.values().items() if key != "resume"}
+        values |= {key: _absolute(values[key]) for key in PLACES}
+        values |= {key: _absolute_function(values[key]) for key in FUNCTIONS}
+        return values | {"lr": self.learning_rate}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.loss.kl and (self.sampling.top_k or self.sampling.top_p < 1):
+            raise ValueError("loss.kl needs untruncated sampling. Unset sampling.top_k and sampling.top_p.")
+        if self.resume and self.out is None:
+            raise ValueError("resume needs `out`, the run folder.")
+        return self
+
+
+def to_yaml(plain: Mapping[str, Any]) -> str:
+    nested = sorted(merge(plain).items(), key=lambda item: isinstance(item[1], dict))
+    return yaml.safe_dump({"format": FORMAT, **dict(nested)}, sort_keys=False, allow_unicode=True)
+
+
+def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        recipe = yaml.load(Path(path).read_bytes(), _RecipeLoader)
+    except (OSError, yaml.YAMLError) as error:
+        raise RollwiseError(f"Cannot read the recipe {path}: {error}") from error
+    if not isinstance(recipe, dict):
+        raise RollwiseError(f"The recipe {path} should hold settings, one `key: value` a line.")
+    if (version := recipe.pop("format", FORMAT)) != FORMAT:
+        raise RollwiseError(
+            f"{path} has format {version}, and this rollwise reads format {FORMAT}. Upgrade it."
+        )
+    return recipe
+
+
+class _RecipeLoader(yaml.SafeLoader):
+    """Refuses a repeated key, of which YAML would take the last without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for place, (key, _) in enumerate(node.value):
+            if key.value in keys[:place]:
+                raise yaml.MarkedYAMLError(
+                    problem=f"'{key.value}' is given twice", problem_mark=key.start_mark
+                )
+        return super().construct_mapping(node, deep)
+
+
+def _plain(value: Any) -> Any:
+    if callable(value):
+        return describe(value)
+    if isinstance(value, list | tuple) and not any(isinstance(item, Mapping) for item in value):
+        return [_plain(item) for item in value]
+    return value if isinstance(value, str | int | float | dict | None) else "<rows given in Python>"
+
+
+def _absolute(place: Any) -> Any:
+    return str(Path(place).resolve()) if isinstance(place, str) and os.access(place, os.F_OK) else place
+
+
+def _absolute_function(spec: Any) -> Any:
+    if isinstance(spec, list):
+        return [_absolute_function(item) for item in spec]
+    file, suffix, function = spec.partition(".py:" if ".py:" in spec else ".py")
+    return _absolute(f"{file}.py") + suffix[3:] + function if suffix else spec

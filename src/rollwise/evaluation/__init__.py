@@ -1,0 +1,1 @@
+"""Measuring a model on held-out problems and on benchmarks."""

@@ -1,0 +1,162 @@
+"""`rollwise eval` and `rollwise.evaluate`: one model or two, on data or on named benchmarks."""
+
+import functools
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from rollwise.errors import RollwiseError
+from rollwise.evaluation.measure import FORMAT, Protocol, measure, report, subset, units
+from rollwise.evaluation.settings import EvalConfig
+from rollwise.evaluation.statistics import Outcomes, paired
+from rollwise.policy.loading import load_config, load_policy, load_tokenizer
+from rollwise.policy.model import Policy
+from rollwise.policy.saving import weights_fingerprint
+from rollwise.rewards.scorer import Scorer
+from rollwise.runs.files import Journal
+from rollwise.runs.folder import locked
+from rollwise.settings import Function
+from rollwise.task import Task, check_golds, make_task, room_for_prompts
+from rollwise.tasks.benchmarks import Benchmark, find_benchmarks, load_benchmark
+from rollwise.tasks.load import Source, load_problems
+from rollwise.tasks.problem import Problem
+from rollwise.tree import stream
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Set:
+    name: str
+    problems: Sequence[Problem]
+    scorer: Scorer
+    protocol: Protocol
+
+
+def evaluate(
+    model: str | os.PathLike[str],
+    data: Source,
+    reward: Function | Sequence[Function] | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """What `rollwise eval --json` prints. Settings are named as its flags; a group of them is a dict."""
+    return run_evaluation(EvalConfig.read(settings, {"model": model, "data": data, "reward": reward}))
+
+
+def run_evaluation(
+    config: EvalConfig, on_progress: Callable[[str, int, int], None] = lambda name, total, done: None
+) -> dict[str, Any]:
+    with ExitStack() as stack:
+        sets = list(_sets(config, stack))
+        models = [config.model, *filter(None, [config.against])]
+        tasks = [_tasks(config, model, sets) for model in models]  # every check comes before any model loads
+        if any([task.problems for task in other] != [task.problems for task in tasks[0]] for other in tasks):
+            raise RollwiseError(
+                "The two models drop different overlong prompts, so their results do not pair."
+            )
+        if config.out:
+            stack.enter_context(locked(Path(config.out)))
+        results = [
+            _run(config, model, sets, own, on_progress) for model, own in zip(models, tasks, strict=True)
+        ]
+
+    reports = {each.name: summary for each, (_, summary) in zip(sets, results[0], strict=True)}
+    if config.against:
+        for each, task, (first, _), (second, other) in zip(sets, tasks[0], *results, strict=True):
+            comparison = paired(first, second, units(task.problems))
+            reports[each.name]["against"] = {
+                "model": config.against,
+                "accuracy": other["accuracy"],
+                **comparison,
+            }
+    if len(sets) == 1:
+        return {**reports[sets[0].name], "name": sets[0].name}
+    return {
+        "accuracy": fmean(summary["accuracy"] for summary in reports.values()),
+        "problems": sum(summary["problems"] for summary in reports.values()),
+        "benchmarks": reports,
+    }
+
+
+def _sets(config: EvalConfig, stack: ExitStack) -> Iterator[_Set]:
+    benchmarks: Sequence[Benchmark | None] = _benchmarks(config.data)
+    for benchmark in benchmarks or [None]:
+        if benchmark:
+            name = benchmark.name
+            problems = load_benchmark(benchmark, Path(config.benchmark_dir) if config.benchmark_dir else None)
+        else:
+            name = Path(config.data).name if isinstance(config.data, str) else "data"
+            problems = load_problems(config.data, config.dataset, default_split="test")
+        problems = subset(problems, config.limit, config.seed)
+        rewards = config.reward or [benchmark.reward if benchmark else "math"]
+        scorer = stack.enter_context(Scorer(rewards, config.rewards, config.max_tokens))
+        check_golds(scorer, problems)
+        yield _Set(name, problems, scorer, _protocol(config, benchmark))
+
+
+def _benchmarks(data: Any) -> list[Benchmark]:
+    if not isinstance(data, str) or data.startswith("generated:") or os.access(data, os.F_OK):
+        return []
+    found = {name: find_benchmarks(name) for name in data.split(",")}
+    if any(found.values()) and (unknown := [name for name in found if not found[name]]):
+        raise RollwiseError(f"'{unknown[0]}' is not the name of a benchmark or a suite.")
+    return list(dict.fromkeys(benchmark for named in found.values() for benchmark in named))
+
+
+def _protocol(config: EvalConfig, benchmark: Benchmark | None) -> Protocol:
+    temperature = config.temperature
+    samples = config.samples or (benchmark.samples if benchmark and temperature != 0 else 1)
+    if temperature is None:
+        temperature = benchmark.temperature if benchmark else float(samples > 1)
+    if samples > 1 and not temperature:
+        log.warning("At temperature 0 all %d samples of a problem are the same.", samples)
+    top_p = config.top_p or (benchmark.top_p if benchmark and temperature else 1)
+    return Protocol(samples, temperature, top_p, config.max_tokens, config.seed)
+
+
+def _tasks(config: EvalConfig, model: str, sets: Sequence[_Set]) -> list[Task]:
+    trust = config.engine.trust_remote_code
+    room, tokenizer = (
+        room_for_prompts(load_config(model, trust), config.max_tokens),
+        load_tokenizer(model, trust),
+    )
+    return [
+        make_task(s.problems, s.scorer, tokenizer, config.system, config.chat, config.dataset, room)
+        for s in sets
+    ]
+
+
+def _run(
+    config: EvalConfig,
+    model: str,
+    sets: Sequence[_Set],
+    tasks: Sequence[Task],
+    on_progress: Callable[..., None],
+) -> list[tuple[Outcomes, dict[str, Any]]]:
+    policy = load_policy(model, config.engine, stop_tokens=config.stop_tokens)
+    results = []
+    for each, task in zip(sets, tasks, strict=True):
+        journal = Journal(Path(config.out, _file_name(policy, each, task))) if config.out else None
+        progress = functools.partial(on_progress, each.name, len(task.problems))
+        outcomes = measure(policy, task, each.protocol, journal, on_progress=progress)
+        extras = asdict(each.protocol) | ({"responses": str(journal.path)} if journal else {})
+        results.append((outcomes, report(task, outcomes) | extras))
+    return results
+
+
+def _file_name(policy: Policy, each: _Set, task: Task) -> str:
+    """It follows from all that decides the responses, so saved ones are never taken for another model's."""
+    prompts = stream(*(task.prompter.text(problem) for problem in task.problems))
+    weights = weights_fingerprint(policy, torch.float32)
+    key = stream(
+        FORMAT, weights, str(policy.dtype), str(sorted(policy.stop_ids)), prompts, str(each.protocol)
+    )
+    return re.sub(r"[^\w-]", "_", each.name) + f"-{key:016x}.jsonl"

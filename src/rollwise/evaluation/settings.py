@@ -1,0 +1,76 @@
+"""Settings of evaluation during training, and of `rollwise eval`."""
+
+from typing import Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from rollwise.policy.settings import EngineSettings
+from rollwise.rewards.settings import RewardSettings
+from rollwise.settings import Data, Functions, Place, Settings
+from rollwise.tasks.settings import ChatSettings, DataSettings
+
+
+class HeldOutSettings(Settings):
+    data: Data | None = None
+    """Held-out problems: a second file or data set."""
+    split: str | None = None
+    """The split of eval.data, if it has several; by default test."""
+    holdout: PositiveFloat | None = None
+    """Or set aside this many of the training problems; below 1, this share."""
+    seed: int = Field(0, ge=0)
+    """Seeds that choice and the samples, so that runs with different seeds share them."""
+    limit: PositiveInt | None = None
+    """Use only this many held-out problems, chosen at random."""
+    every: PositiveInt | None = None
+    """Steps between evaluations. There is always one at the start and one at the end."""
+    samples: PositiveInt = 1
+    """Answers for each held-out problem."""
+    temperature: float = Field(0, ge=0)
+    """Their temperature; 0 is greedy."""
+    max_tokens: PositiveInt | None = None
+    """Their length limit; by default that of training."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.data is not None and self.holdout:
+            raise ValueError("give either eval.data or eval.holdout, not both.")
+        if self.data is None and not self.holdout and (self.every or self.limit or self.split):
+            raise ValueError("there is nothing to evaluate on. Give eval.data or eval.holdout.")
+        if self.samples > 1 and not self.temperature:
+            raise ValueError("greedy samples are all the same. Raise eval.temperature, or take one sample.")
+        return self
+
+
+class EvalConfig(Settings):
+    model: Place
+    """A Hub name, a model or adapter folder, or a run folder."""
+    data: Data
+    """A file, a Hub data set, generated:TASK, or benchmarks and suites by name, separated by commas."""
+    reward: Functions | None = None
+    """A built-in's name or FILE.py:FUNCTION; repeat it for several. By default math, or a benchmark's own."""
+    samples: PositiveInt | None = None
+    """Answers for each problem; by default 1, or a benchmark's own number."""
+    temperature: float | None = Field(None, ge=0)
+    """By default 0 (greedy) for one sample and 1 for several, or a benchmark's own."""
+    top_p: float | None = Field(None, gt=0, le=1)
+    """By default 1, or a benchmark's own."""
+    max_tokens: PositiveInt = 1024
+    """The length limit of an answer."""
+    system: str | None = None
+    """A system prompt."""
+    stop_tokens: list[str] = Field([])
+    """A token that ends an answer, besides the model's own; repeat it for several."""
+    seed: int = Field(0, ge=0)
+    """Seeds the samples, and the choice that `limit` makes."""
+    limit: PositiveInt | None = None
+    """Use only this many problems of each set, chosen at random."""
+    benchmark_dir: Place | None = None
+    """A folder with local copies of the named benchmarks; by default they come from the Hub."""
+    against: Place | None = None
+    """A second model, to compare with on the same problems."""
+    out: Place | None = None
+    """A folder for the responses. With it, the same command continues an interrupted evaluation."""
+    dataset: DataSettings = DataSettings()
+    chat: ChatSettings = ChatSettings()
+    rewards: RewardSettings = RewardSettings()
+    engine: EngineSettings = EngineSettings()

@@ -1,0 +1,94 @@
+"""Accuracy and its uncertainty. The unit is the problem: samples of one problem are not independent."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import scipy.stats
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    reward: float | None
+    correct: bool
+    extracted: str | None
+    length: int
+    truncated: bool
+    failed: bool
+
+
+Outcomes = Sequence[Sequence[Sample]]  # for each problem, its samples
+
+
+def summarise(outcomes: Outcomes, units: Sequence[Any]) -> dict[str, Any]:
+    """Problems with the same unit are copies of one, and count once in the interval."""
+    samples, k = [sample for problem in outcomes for sample in problem], len(outcomes[0])
+    rewards = [sample.reward for sample in samples if sample.reward is not None]
+    accuracy = fmean(shares(outcomes))
+    low, high = interval(accuracy, _by_unit(shares(outcomes), units))
+    summary = {"accuracy": accuracy, "low": low, "high": high, "problems": len(outcomes), "samples": k}
+    if k > 1:
+        right = [sum(sample.correct for sample in problem) for problem in outcomes]
+        for j in sorted({2**power for power in range(k.bit_length())} | {k}):
+            summary[f"pass@{j}"] = fmean(pass_at(j, k, correct) for correct in right)
+        if any(sample.extracted for sample in samples):
+            summary["majority"] = fmean(map(majority, outcomes))
+    return summary | {
+        "reward": fmean(rewards) if rewards else None,
+        "mean_length": fmean(sample.length for sample in samples),
+        "truncated": fmean(sample.truncated for sample in samples),
+        "unscored": len(samples) - len(rewards),
+        "verifier_failures": sum(sample.failed for sample in samples),
+    }
+
+
+def shares(outcomes: Outcomes) -> list[float]:
+    return [fmean(sample.correct for sample in problem) for problem in outcomes]
+
+
+def pass_at(k: int, samples: int, correct: int) -> float:
+    """The unbiased estimate of the chance that one of k samples is right."""
+    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
+
+
+def majority(samples: Sequence[Sample]) -> float:
+    """How often the most frequent answer is right. A tie counts as a draw by lot."""
+    votes = Counter(sample.extracted for sample in samples if sample.extracted)
+    most = max(votes.values(), default=0)
+    return fmean([s.correct for s in samples if s.extracted and votes[s.extracted] == most] or [0])
+
+
+def interval(mean: float, values: Sequence[float]) -> tuple[float, float]:
+    """Wilson's 95% interval, at the sample size that the values' own variance implies.
+
+    For values of 0 and 1 that is the usual interval. It keeps a width when all are 0, unlike a normal one.
+    """
+    count, spread, widest = len(values), float(np.var(values)), fmean(values) * (1 - fmean(values))
+    # One more value of the greatest variance keeps a few that happen to agree from claiming certainty.
+    n = count * (count + 1) * widest / (count * spread + widest) if widest else count
+    z2 = 1.959964**2
+    centre, half = mean + z2 / (2 * n), math.sqrt(z2 * (mean * (1 - mean) + z2 / (4 * n)) / n)
+    return max((centre - half) / (1 + z2 / n), 0), min((centre + half) / (1 + z2 / n), 1)
+
+
+def paired(first: Outcomes, second: Outcomes, units: Sequence[Any]) -> dict[str, Any]:
+    """The first model's accuracy less the second's, with a 95% t interval over paired problems."""
+    differences = [a - b for a, b in zip(shares(first), shares(second), strict=True)]
+    values, mean = _by_unit(differences, units), fmean(differences)
+    n = len(values)
+    error = float(scipy.stats.t.ppf(0.975, n - 1) * scipy.stats.sem(values)) if n > 1 else 2
+    if np.ptp(values) < 1e-12:  # all agree, so there is no spread to go by: bound the share that would not
+        error = (1 + abs(mean)) * (1 - 0.025 ** (1 / n))
+    low, high = max(mean - error, -1), min(mean + error, 1)
+    return {"difference": mean, "low": low, "high": high, "within_noise": low <= 0 <= high}
+
+
+def _by_unit(values: Sequence[float], units: Sequence[Any]) -> list[float]:
+    groups: dict[Any, list[float]] = {}
+    for value, unit in zip(values, units, strict=True):
+        groups.setdefault(unit, []).append(value)
+    return [fmean(group) for group in groups.values()]

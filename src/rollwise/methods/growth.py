@@ -1,0 +1,22 @@
+"""How a tree of whole answers grows."""
+
+from collections.abc import Callable, Sequence
+
+from rollwise.methods.rollout import batched, extend
+from rollwise.policy.sampler import Request
+from rollwise.tree import Segment, Tree
+
+# Sets each leaf's reward, and returns whether it is correct.
+Judge = Callable[[list[tuple[Tree, Segment]]], Sequence[bool]]
+
+
+async def group(tree: Tree, judge: Judge, count: int, request: Request) -> bool:
+    """Add and score `count` answers. Returns whether any is correct."""
+    leaves = await extend([(tree.root, request)] * count)
+    return any(await batched(judge, [(tree, leaf) for leaf in leaves]))
+
+
+async def explore(tree: Tree, judge: Judge, count: int, request: Request, more: int, hotter: Request) -> None:
+    """A group; and a larger, hotter one if the prompt is hard, by correctness and not by reward."""
+    if not await group(tree, judge, count, request):
+        await group(tree, judge, more, hotter)

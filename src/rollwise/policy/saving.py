@@ -1,0 +1,34 @@
+"""Writing a policy as a folder that transformers, peft and vLLM load."""
+
+import copy
+import hashlib
+from pathlib import Path
+
+import torch
+
+from rollwise.policy.model import Policy
+
+
+def save_model(policy: Policy, folder: Path, template: str | None, *, merge: bool = True) -> None:
+    """An adapter is merged into a float32 copy: in place or in bfloat16, that would move the frozen weights."""
+    model = policy.model
+    if policy.adapter is not None and merge:
+        model = copy.deepcopy(policy.adapter).to("cpu", torch.float32).merge_and_unload()
+    model.generation_config.eos_token_id = sorted(policy.stop_ids)
+    if policy.adapter is not None and not merge:
+        policy.adapter.save_pretrained(folder, save_embedding_layers=False)
+        model.generation_config.save_pretrained(folder)
+    else:
+        model.save_pretrained(folder)
+    policy.tokenizer.chat_template = template
+    policy.tokenizer.save_pretrained(folder)
+
+
+def weights_fingerprint(policy: Policy, dtype: torch.dtype = torch.bfloat16) -> str:
+    """A hash of a sample of every weight but an adapter's. In bfloat16, it is the same however they were loaded."""
+    digest = hashlib.sha256()
+    for name, weight in policy.model.named_parameters():
+        if "lora_" not in name:
+            sample = weight.detach().flatten()[:: weight.numel() // 4096 | 1]
+            digest.update(sample.to(dtype).float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]

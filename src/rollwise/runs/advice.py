@@ -1,0 +1,89 @@
+"""Saying in words when a run cannot learn, and which setting to change."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from rollwise.config import Config
+from rollwise.methods.settings import Stage
+from rollwise.runs.progress import Budget
+from rollwise.tasks.order import Order
+
+log = logging.getLogger(__name__)
+
+_WINDOW, _REPEAT = 3, 50  # steps without signal before a warning, and steps between repeats of one
+
+
+def warn_of_idle_settings(config: Config) -> None:
+    for name, stage in config:
+        if isinstance(stage, Stage) and not stage.enabled:
+            idle = [f"{name}.{key}" for key in stage.model_dump(exclude_defaults=True)]
+            if idle and name != "filter":  # the filter's rule also decides what is rehearsed
+                log.warning("%s will have no effect, since %s.enabled is false.", ", ".join(idle), name)
+    if not config.lora.rank and config.lora.model_dump(exclude_defaults=True):
+        log.warning("The lora settings will have no effect, since lora.rank is 0.")
+    if config.samples == 1:
+        log.warning("With samples 1 a group has nothing to compare, so its advantage is 0. Raise samples.")
+    if config.graph.enabled and config.graph.state == "none" and config.method == "graphpo":
+        log.warning("With graph.state none nothing merges, so this is the method tree.")
+
+
+def replay_outlook(config: Config, order: Order, budget: Budget) -> Iterator[str]:
+    """What share of the run will replay. A run in which none will gets a warning instead."""
+    steps = budget.most_steps(config.prompts)
+    if config.rehearse.enabled and steps and steps < config.rehearse.every:
+        log.warning(
+            "The run ends before its first rehearsal. Lower rehearse.every (%d).", config.rehearse.every
+        )
+    if not config.replay.enabled:
+        return
+    visit = max(2, config.replay.start_epoch)
+    if steps is None:
+        sweeps, repeats = divmod(visit - 1, order.visits)
+        first = sweeps * order.sweep + repeats * min(order.block or order.size, order.size)
+        yield f"Replay starts at step {first // config.prompts + 1:,}, if the budget lasts that long."
+        return
+    draws = range(0, int(min(steps * config.prompts, budget.draws)))
+    if share := fmean(order[drawn][1] >= visit for drawn in draws[:: len(draws) // 10_000 | 1]):
+        yield f"{share:.0%} of this run's prompts will have earlier answers to replay."
+    else:
+        log.warning(
+            "0%% of this run will replay: it ends before any prompt has its visit number %d. "
+            "Set order.revisit to bring prompts back within that many steps, or train for longer.",
+            visit,
+        )
+
+
+class Advisor:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._recent: deque[Mapping[str, Any]] = deque(maxlen=_WINDOW)
+        self._said: dict[str, int] = {}
+
+    def observe(self, row: Mapping[str, Any], last: bool) -> None:
+        self._recent.append(row)
+        for message in self._diagnose(list(self._recent), settled=last or len(self._recent) == _WINDOW):
+            if row["step"] >= self._said.get(message, -_REPEAT) + _REPEAT:
+                self._said[message] = row["step"]
+                log.warning("%s", message)
+
+    def _diagnose(self, rows: Sequence[Mapping[str, Any]], settled: bool) -> Iterator[str]:
+        config, stalled = self._config, settled and not any(row["effective/step"] for row in rows)
+        if all(row["completions/clipped_ratio"] == 1 for row in rows):
+            yield f"Every answer is truncated at {config.max_tokens} tokens. Raise --max-tokens."
+        elif settled and all(row.get("graph/mean_depth", 2) < 1.1 for row in rows):
+            yield "Answers end within their first edge, so the graph does not branch. Lower --graph.edge-tokens."
+        if not stalled:
+            return
+        opening = "Nothing is being learned:"
+        if any(row["frac_reward_zero_std"] < 1 for row in rows):
+            yield f"{opening} the stages leave no advantage. See --resample.enabled, --filter.rule, --credit.rule."
+        elif all(row["accuracy"] == 1 for row in rows):
+            yield f"{opening} every answer is right, so all rewards are equal. Use harder --data."
+        else:
+            yield (
+                f"{opening} in every group all rewards are equal, so no answer is better than another. Check "
+                "--reward against samples.jsonl; or use easier --data, more --samples or --method eframe."
+            )

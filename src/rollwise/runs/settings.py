@@ -1,0 +1,41 @@
+"""Settings of a run's length, order, checkpoints and logs."""
+
+from typing import Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from rollwise.settings import Settings
+
+
+class StopSettings(Settings):
+    epochs: PositiveFloat | None = None
+    """Stop after drawing this many times the number of problems. With no rule at all, one sweep of the data."""
+    tokens: PositiveInt | None = None
+    """Stop after generating this many tokens, discarded ones and summaries included."""
+    minutes: PositiveFloat | None = None
+    """Stop after this much training time, without evaluation and saving."""
+
+
+class OrderSettings(Settings):
+    shuffle: bool = True
+    """Shuffle the problems anew for each sweep."""
+    revisit: PositiveInt | None = None
+    """Bring each prompt back after this many steps, so that a large data set has something to replay."""
+    visits: int = Field(3, ge=2)
+    """With order.revisit, how often a prompt is drawn before the run moves on."""
+
+
+class CheckpointSettings(Settings):
+    minutes: PositiveFloat | None = 15
+    """Also save when this much time has passed since the last checkpoint."""
+    keep: PositiveInt = 2
+    """How many of the latest checkpoints stay. The one with the best held-out accuracy stays too."""
+
+
+class LogSettings(Settings):
+    to: list[Literal["tensorboard", "wandb"]] = Field([])
+    """Where metrics go besides metrics.jsonl."""
+    samples: int = Field(4, ge=0)
+    """Answers of each step to write to samples.jsonl."""
+    quiet: bool = False
+    """Print nothing but warnings."""

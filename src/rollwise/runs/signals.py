@@ -1,0 +1,51 @@
+"""Ctrl-C and SIGTERM end a run at once, except while its state is half changed."""
+
+import logging
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, number: int) -> None:
+        super().__init__(signal.Signals(number).name)
+        self.exit_code = 128 + number
+
+
+class Interrupts:
+    def __init__(self) -> None:
+        self.held = False
+        """Whether the state is half changed, and must not be saved."""
+        self._received: int | None = None
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        numbers = (
+            (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        )
+        earlier = {number: signal.signal(number, self._receive) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
+
+    def hold(self) -> None:
+        self.held = True
+
+    def release(self) -> None:
+        """Act on a signal that was held back, or that a reward function swallowed."""
+        self.held = False
+        if self._received:
+            raise Interrupted(self._received)
+
+    def _receive(self, number: int, frame: Any) -> None:
+        insists = self._received == number == signal.SIGINT
+        self._received = number
+        if not self.held or insists:
+            raise Interrupted(number)
+        log.warning("Stopping once the update or save in hand is whole. Ctrl-C again quits without it.")

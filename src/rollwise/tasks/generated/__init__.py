@@ -1,0 +1,47 @@
+"""Tasks that need no download, named as `generated:TASK[,KEY=NUMBER...]`."""
+
+import inspect
+import random
+from collections.abc import Callable
+from dataclasses import replace
+
+from rollwise.errors import RollwiseError, suggest
+from rollwise.tasks.generated import countdown, routes, words
+from rollwise.tasks.problem import Problem
+
+GENERATORS: dict[str, Callable[..., Problem]] = {
+    "words": words.problem,
+    "countdown": countdown.problem,
+    "routes": routes.problem,
+}
+STATE_KEYS = {"countdown": countdown.state, "routes": routes.state}
+
+
+def generate(spec: str) -> list[Problem]:
+    """Up to `count` different problems: fewer only where the task has no more."""
+    name, *pairs = (part.strip() for part in spec.split(","))
+    if name not in GENERATORS:
+        raise RollwiseError(
+            f"There is no generated task '{name}'.{suggest(name, GENERATORS)} There are {', '.join(GENERATORS)}."
+        )
+    known = ["count", "seed", *list(inspect.signature(GENERATORS[name]).parameters)[1:]]
+    options = {}
+    for key, _, value in (pair.partition("=") for pair in pairs):
+        least = {"seed": 0, "count": 1}.get(key, 2)
+        if key not in known or not value.isdecimal() or int(value) < least:
+            raise RollwiseError(
+                f"generated:{name} cannot take '{key}={value}'. Its options are whole numbers: {', '.join(known)}."
+            )
+        options[key] = int(value)
+
+    count, rng = options.pop("count", 2048), random.Random(options.pop("seed", 0))
+    problems: dict[str, Problem] = {}
+    for _ in range(20 * count):
+        problem = GENERATORS[name](rng, **options)
+        problems.setdefault(str(problem.prompt), problem)
+        if len(problems) == count:
+            break
+    return [
+        replace(problem, where=f"generated:{name}, problem {number}")
+        for number, problem in enumerate(problems.values(), 1)
+    ]

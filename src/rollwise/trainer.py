@@ -1,0 +1,110 @@
+"""The training loop: problems -> grow -> score -> credit -> replay -> learn."""
+
+import logging
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollwise.config import Config, read_recipe
+from rollwise.learning.optimizer import lr_factor
+from rollwise.runs.folder import RunFolder, new_folder
+from rollwise.runs.signals import Interrupts
+from rollwise.settings import Function
+from rollwise.tasks.load import Source
+from rollwise.training.job import Job, prepare
+from rollwise.training.recorder import Recorder, open_run
+from rollwise.training.state import State
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    model: Path
+    metrics: list[dict[str, Any]]
+    """The lines of `metrics.jsonl`."""
+
+
+class Trainer:
+    """Takes the settings of `rollwise train` under the same names; a group of them is a dict.
+
+    >>> Trainer("HuggingFaceTB/SmolLM2-135M-Instruct", "problems.jsonl", lora={"rank": 8}).train()
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        data: Source | None = None,
+        reward: Function | Sequence[Function] | None = None,
+        method: str | None = None,
+        *,
+        recipe: str | os.PathLike[str] | None = None,
+        **settings: Any,
+    ) -> None:
+        named = {"model": model, "data": data, "reward": reward, "method": method}
+        settings |= {name: value for name, value in named.items() if value is not None}
+        self._config = Config.build(settings, read_recipe(recipe) if recipe else None)
+
+    def train(self) -> Result:
+        return train(self._config)
+
+
+def train(config: Config) -> Result:
+    with prepare(config) as job:
+        folder, interrupts = RunFolder(Path(config.out) if config.out else new_folder()), Interrupts()
+        with open_run(job, folder) as (state, recorder), interrupts.installed():
+            try:
+                _loop(job, state, recorder, interrupts)
+            except BaseException:
+                if not interrupts.held:
+                    interrupts.hold()
+                    recorder.checkpoint()
+                    log.warning(
+                        "Step %d is saved in %s. Continue with --resume.", state.progress.step, folder.path
+                    )
+                raise
+    return Result(folder.path, folder.model, folder.metrics.read())
+
+
+def _loop(job: Job, state: State, recorder: Recorder, interrupts: Interrupts) -> None:
+    """Between `hold` and `release` the state is changing, so a signal waits and a failure saves nothing."""
+    while True:
+        if recorder.evaluation_is_due():
+            row = recorder.evaluate()
+            interrupts.hold()
+            recorder.log_evaluation(row)
+        interrupts.hold()
+        if state.spent >= 1:
+            return recorder.finish()
+        if recorder.checkpoint_is_due():
+            recorder.checkpoint()
+        interrupts.release()
+
+        with state.attempt(committed=lambda: interrupts.held):
+            recorder.log_step(_step(job, state, interrupts))
+        interrupts.release()
+
+
+def _step(job: Job, state: State, interrupts: Interrupts) -> dict[str, float]:
+    config, method, ledger, learner = job.config, job.method, job.ledger, state.learner
+    began, spent, generated = time.perf_counter(), state.spent, ledger["tokens/generated"]
+
+    with ledger.timed("credit"):  # what the stages within do not claim
+        batch = method.roll_out(state.sampler, state.draw, state.judge)
+        state.progress.step += 1
+        lr = config.learning_rate * lr_factor(
+            config.optim, spent, state.spent_after(time.perf_counter() - began)
+        )
+        learner.learn(method.updates(batch, state.progress.step), lr, before_change=interrupts.hold)
+        interrupts.hold()
+        method.remember(batch)
+        learner.learn(method.rehearsal(state.progress.step), lr)
+
+    seconds = time.perf_counter() - began
+    state.progress.seconds += seconds
+    pace = {"step_time": seconds, "tokens_per_second": (ledger["tokens/generated"] - generated) / seconds}
+    return batch.metrics | learner.take_metrics() | method.metrics() | {"learning_rate": lr} | pace

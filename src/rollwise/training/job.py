@@ -1,0 +1,124 @@
+"""Everything about a run that can be read and checked before the model loads."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from rollwise.config import Config
+from rollwise.errors import import_extra
+from rollwise.evaluation.measure import Protocol, subset
+from rollwise.ledger import Ledger
+from rollwise.methods.method import Method
+from rollwise.policy.loading import load_config, load_tokenizer
+from rollwise.policy.memory import choose_device
+from rollwise.rewards.scorer import Scorer
+from rollwise.runs.advice import replay_outlook, warn_of_idle_settings
+from rollwise.runs.loggers import check_loggers
+from rollwise.runs.progress import Budget
+from rollwise.task import Task, check_golds, make_task, room_for_prompts
+from rollwise.tasks.chat import find_template
+from rollwise.tasks.load import fingerprint, load_problems, overlap, split_problems
+from rollwise.tasks.order import Order
+from rollwise.tasks.problem import Problem
+from rollwise.tree import stream
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    model_config: Any
+    task: Task
+    held_out: Task | None
+    order: Order
+    budget: Budget
+    method: Method
+    ledger: Ledger
+
+    @property
+    def protocol(self) -> Protocol:
+        held = self.config.eval
+        return Protocol(
+            held.samples, held.temperature, 1, held.max_tokens or self.config.max_tokens, held.seed
+        )
+
+    @property
+    def template(self) -> str | None:
+        """The chat template that the trained model is saved with."""
+        template = find_template(self.task.tokenizer, self.config.chat)
+        return template.source if template else None
+
+    def record(self) -> dict[str, Any]:
+        """What makes this run the one it is, but for the model's weights."""
+        prompt = stream(*self.task.prompter.encode(self.task.problems[0]))
+        content = {"data": fingerprint(self.task.problems), "prompt": f"{prompt:016x}"}
+        return {"config": self.config.plain(), "content": content, "template": self.template}
+
+    def summary(self) -> Iterator[str]:
+        config, steps = self.config, self.budget.most_steps(self.config.prompts)
+        held = f", {len(self.held_out.problems):,} held out" if self.held_out else ""
+        yield (
+            f"{config.method} on {config.model}: {len(self.task.problems):,} problems{held}; "
+            f"{f'up to {steps:,} ' if steps else ''}steps of {config.prompts} x {config.samples} answers "
+            f"of up to {config.max_tokens:,} tokens, lr {config.learning_rate:g}, on {choose_device(config.engine)}."
+        )
+        if graph := self.method.graph:
+            edges = (
+                f"{graph.edge_tokens} tokens"
+                if graph.edge_tokens
+                else f"text up to {config.graph.delimiter!r}"
+            )
+            yield f"Graphs branch by {', '.join(map(str, graph.schedule))}, with edges of {edges}."
+        yield from replay_outlook(config, self.order, self.budget)
+
+
+@contextmanager
+def prepare(config: Config) -> Iterator[Job]:
+    warn_of_idle_settings(config)
+    check_loggers(config.log.to)
+    choose_device(config.engine)
+    if config.lora.rank:
+        import_extra("peft", "lora")
+    problems, held = _problems(config)
+    held_tokens = config.eval.max_tokens or config.max_tokens
+    with (
+        Scorer(config.reward, config.rewards, config.max_tokens) as scorer,
+        Scorer(config.reward, config.rewards.model_copy(update={"overlong": 0}), held_tokens) as held_scorer,
+    ):
+        check_golds(scorer, problems)
+        if held:
+            held_scorer.check(held)
+        model_config = load_config(config.model, config.engine.trust_remote_code)
+        tokenizer = load_tokenizer(config.model, config.engine.trust_remote_code)
+
+        def task_of(problems: list[Problem], scorer: Scorer, max_tokens: int) -> Task:
+            room = room_for_prompts(model_config, max_tokens)
+            return make_task(problems, scorer, tokenizer, config.system, config.chat, config.dataset, room)
+
+        task = task_of(problems, scorer, config.max_tokens)
+        held_out = task_of(held, held_scorer, held_tokens) if held else None
+        order, ledger = _order(config, len(task.problems)), Ledger()
+        method = Method(config, task, ledger)
+        yield Job(config, model_config, task, held_out, order, Budget.of(config, order), method, ledger)
+
+
+def _problems(config: Config) -> tuple[list[Problem], list[Problem]]:
+    problems, settings = load_problems(config.data, config.dataset), config.eval
+    if settings.data is None:
+        problems, held = split_problems(problems, settings.holdout or 0, settings.seed)
+    else:
+        dataset = config.dataset.model_copy(update={"split": settings.split})
+        held = load_problems(settings.data, dataset, default_split="test")
+        if shared := overlap(problems, held):
+            log.warning("%d of the %d held-out problems are in the training data too.", shared, len(held))
+    return problems, subset(held, settings.limit, settings.seed)
+
+
+def _order(config: Config, size: int) -> Order:
+    order = config.order
+    if order.revisit:
+        return Order(size, config.seed, order.shuffle, order.revisit * config.prompts, order.visits)
+    return Order(size, config.seed, order.shuffle)

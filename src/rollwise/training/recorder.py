@@ -1,0 +1,159 @@
+"""What a run leaves behind: metrics, sample answers, evaluations, checkpoints and the final model."""
+
+import logging
+import time
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
+from typing import Any
+
+from rollwise.evaluation.measure import measure, report
+from rollwise.policy.saving import save_model, weights_fingerprint
+from rollwise.runs.advice import Advisor
+from rollwise.runs.display import Display
+from rollwise.runs.files import Journal, atomically
+from rollwise.runs.folder import RunFolder, locked
+from rollwise.runs.identity import check_same_run
+from rollwise.runs.loggers import Logger, loggers
+from rollwise.training.job import Job
+from rollwise.training.state import State
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def open_run(job: Job, folder: RunFolder) -> Iterator[tuple[State, "Recorder"]]:
+    """Start the run in its folder, or bring both back to the latest checkpoint."""
+    display = Display(job.config.log.quiet)
+    with locked(folder.path):
+        record = job.record()
+        earlier, checkpoint = folder.find(job.config.resume)
+        if earlier:
+            check_same_run(str(folder.path), earlier, record)
+        for line in job.summary():
+            display.say(line)
+
+        state = State(job)
+        record["content"]["model"] = weights_fingerprint(state.policy)
+        record["id"] = earlier["id"] if earlier else uuid.uuid4().hex[:12]
+        record["packages"] = {name: version(name) for name in ("rollwise", "torch", "transformers")}
+        if earlier:
+            check_same_run(str(folder.path), earlier, record)
+        if checkpoint:
+            state.restore(checkpoint)
+            folder.checkpoints.set_aside_after(state.progress.step)
+            display.say(f"Resuming from step {state.progress.step}.")
+        folder.describe(record)
+        for journal in (folder.metrics, folder.samples):
+            journal.rewind(checkpoint.state["journals"][journal.path.name] if checkpoint else 0)
+
+        with loggers(job.config.log.to, folder.path, record, state.progress.step) as sinks, display.live():
+            yield state, Recorder(job, state, folder, record, display, sinks, resumed=checkpoint is not None)
+
+
+class Recorder:
+    def __init__(
+        self,
+        job: Job,
+        state: State,
+        folder: RunFolder,
+        record: Mapping[str, Any],
+        display: Display,
+        sinks: Sequence[Logger],
+        resumed: bool,
+    ) -> None:
+        self._job, self._state, self._folder, self._record = job, state, folder, record
+        self._display, self._sinks, self._advisor = display, sinks, Advisor(job.config)
+        self._saved = state.numbers() if resumed else None
+        self._saved_at = time.monotonic()
+
+    def log_step(self, metrics: Mapping[str, Any]) -> None:
+        job, state = self._job, self._state
+        row = {
+            "step": state.progress.step,
+            "epoch": state.for_rewards.epoch,
+            **metrics,
+            **job.ledger.totals(),
+        }
+        row |= {name: value for name, value in job.task.scorer.take_metrics().items() if name not in row}
+        self._write(row)
+        self._folder.samples.append(self._samples())
+        self._display.step(row, min(state.spent, 1), state.progress.seconds)
+        self._advisor.observe(row, last=state.spent >= 1)
+
+    def evaluation_is_due(self) -> bool:
+        progress, every = self._state.progress, self._job.config.eval.every
+        scheduled = not progress.step or self._state.spent >= 1 or bool(every and progress.step % every == 0)
+        return self._job.held_out is not None and scheduled and progress.evaluated != progress.step
+
+    def evaluate(self) -> dict[str, Any]:
+        task, state = self._job.held_out, self._state
+        assert task is not None
+        self._display.doing("evaluating")
+        path = self._folder.responses(state.progress.step)
+        path.parent.mkdir(exist_ok=True)
+        path.unlink(missing_ok=True)
+        summary = report(
+            task, measure(state.policy, task, self._job.protocol, Journal(path), state.for_rewards)
+        )
+        summary |= {
+            f"{source}/accuracy": each["accuracy"] for source, each in summary.pop("sources", {}).items()
+        }
+        self._display.doing("")
+        return {"step": state.progress.step} | {f"eval/{k}": v for k, v in summary.items() if v is not None}
+
+    def log_evaluation(self, row: Mapping[str, Any]) -> None:
+        progress = self._state.progress
+        self._write(row)
+        self._display.evaluation(row)
+        progress.evaluated = progress.step
+        if progress.step and row["eval/accuracy"] > progress.best_accuracy:
+            progress.best_step, progress.best_accuracy = progress.step, row["eval/accuracy"]
+
+    def checkpoint_is_due(self) -> bool:
+        config, progress = self._job.config, self._state.progress
+        by_steps = config.checkpoint_every and progress.step % config.checkpoint_every == 0
+        by_time = (
+            config.checkpoint.minutes and time.monotonic() - self._saved_at > 60 * config.checkpoint.minutes
+        )
+        return bool(progress.step and (by_steps or by_time or progress.best_step == progress.step))
+
+    def checkpoint(self) -> None:
+        state, folder = self._state, self._folder
+        if (numbers := state.numbers()) != self._saved:
+            self._display.doing("saving")
+            journals = {journal.path.name: journal.mark() for journal in (folder.metrics, folder.samples)}
+            stored = {**numbers, "journals": journals, "run": self._record}
+            folder.checkpoints.save(state.progress.step, stored, state.tensors())
+            folder.checkpoints.prune(self._job.config.checkpoint.keep, state.progress.best_step)
+            self._saved, self._saved_at = numbers, time.monotonic()
+            self._display.doing("")
+
+    def finish(self) -> None:
+        self.checkpoint()
+        with atomically(self._folder.model) as partial:
+            save_model(self._state.policy, partial, self._record["template"])
+        if not self._state.policy.version:
+            log.warning("No update was ever taken, so the saved model is the one that the run started from.")
+        self._display.say(f"The trained model is in {self._folder.model}")
+
+    def _write(self, row: Mapping[str, Any]) -> None:
+        self._folder.metrics.append([row])
+        for sink in self._sinks:
+            sink(row)
+
+    def _samples(self) -> Iterator[dict[str, Any]]:
+        task, judged = self._job.task, self._state.judged
+        extras = {
+            name: column for name, column in task.scorer.take_extras().items() if len(column) == len(judged)
+        }
+        for index, (tree, leaf) in enumerate(judged[: self._job.config.log.samples]):
+            problem = task.problems[tree.problem]
+            yield {name: column[index] for name, column in extras.items()} | {
+                "step": self._state.progress.step,
+                "prompt": problem.prompt,
+                "answer": problem.answer,
+                "response": task.text(leaf),
+                "reward": leaf.reward,
+            }

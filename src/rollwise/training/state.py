@@ -1,0 +1,110 @@
+"""All that changes during a run, and its way into a checkpoint and back."""
+
+import dataclasses
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from rollwise.learning.learner import Learner
+from rollwise.policy.drawing import Truncation
+from rollwise.policy.loading import load_policy, sampler_for
+from rollwise.rewards.scorer import TrainerState
+from rollwise.runs.checkpoints import Checkpoint
+from rollwise.runs.progress import Progress
+from rollwise.training.job import Job
+from rollwise.tree import Segment, Tree, stream
+
+
+class State:
+    """There is no random state to keep: every stream follows from the seed and the progress."""
+
+    def __init__(self, job: Job) -> None:
+        config, self._job = job.config, job
+        truncation = Truncation(config.sampling.top_k, config.sampling.top_p)
+        self.policy = load_policy(
+            config.model, config.engine, config.lora, config.sampling.stop_tokens, config.seed
+        )
+        self.sampler = sampler_for(self.policy, truncation, job.ledger)
+        self.learner = Learner(self.policy, config.loss, config.optim, truncation, job.ledger)
+        self.progress = Progress()
+        self.judged: list[tuple[Tree, Segment]] = []
+        """This step's answers, in the order in which the rewards saw them."""
+
+    @property
+    def spent(self) -> float:
+        return self._job.budget.spent(self.progress, self._job.ledger)
+
+    def spent_after(self, seconds: float) -> float:
+        """The share of the run that is done, with the seconds of the step in hand."""
+        return max(self.spent, (self.progress.seconds + seconds) / self._job.budget.seconds)
+
+    @property
+    def for_rewards(self) -> TrainerState:
+        job, progress = self._job, self.progress
+        return TrainerState(
+            progress.step, job.budget.most_steps(job.config.prompts) or 0, progress.drawn / job.order.size
+        )
+
+    @contextmanager
+    def attempt(self, committed: Callable[[], bool]) -> Iterator[None]:
+        """One step. If it fails before it is committed, it is as if it had never begun."""
+        progress, totals = dataclasses.replace(self.progress), self._job.ledger.totals()
+        self.judged = []
+        seed = stream(self._job.config.seed, "rewards", progress.step) % 2**32
+        for seed_global in (
+            random.seed,
+            np.random.seed,
+            torch.manual_seed,
+        ):  # users' functions may draw on them
+            seed_global(seed)
+        try:
+            yield
+        except BaseException:
+            if not committed():
+                self.progress = progress
+                self._job.ledger.restore(totals)
+            raise
+
+    def draw(self, count: int) -> list[Tree]:
+        """The next problems; fewer where the run's last epoch ends."""
+        job, progress = self._job, self.progress
+        drawn = [
+            job.order[at] for at in range(progress.drawn, int(min(progress.drawn + count, job.budget.draws)))
+        ]
+        progress.drawn += len(drawn)
+        return [
+            job.task.plant(i, stream(job.config.seed, progress.step, i, visit), visit) for i, visit in drawn
+        ]
+
+    def judge(self, leaves: list[tuple[Tree, Segment]]) -> list[bool]:
+        with self._job.ledger.timed("score"):
+            self._job.task.score(leaves, self.for_rewards)
+        self._job.ledger.add("calls/verifier", len(leaves))
+        self.judged += leaves
+        return [leaf.correct for _, leaf in leaves]
+
+    def numbers(self) -> dict[str, Any]:
+        progress, ledger = dataclasses.asdict(self.progress), self._job.ledger.totals()
+        return {"progress": progress, "ledger": ledger, "version": self.policy.version}
+
+    def tensors(self) -> dict[str, Mapping[str, torch.Tensor]]:
+        method = {name: torch.from_numpy(array) for name, array in self._job.method.state().items()}
+        return {
+            "weights": self.policy.trainable(),
+            "optimizer": self.learner.optimizer.state(),
+            "method": method,
+        }
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.progress = Progress(**checkpoint.state["progress"])
+        self.policy.version = checkpoint.state["version"]
+        self.policy.set_weights(checkpoint.tensors("weights"))
+        self.learner.optimizer.restore(checkpoint.tensors("optimizer"))
+        self._job.ledger.restore(checkpoint.state["ledger"])
+        self._job.method.restore(
+            {name: tensor.numpy() for name, tensor in checkpoint.tensors("method").items()}
+        )
