@@ -160,9 +160,7 @@ def main():
         return work(*args.worker, args)
 
     rate, flop = matmul_rate(), flop_per_token()
-    print(
-        f"Matrix products reach {rate / 1e9:.0f} GFLOP/s here; a token takes {flop / 1e9:.2f} GFLOP forward."
-    )
+    print(f"Matrix products reach {rate / 1e9:.0f} GFLOP/s here; a token takes {flop / 1e9:.2f} GFLOP forward.")
     for name in args.workloads:
         print(f"\n{name:12}  step s  sample   score   learn  peak GiB  tokens  groups with a gradient")
         results = {}

@@ -53,18 +53,14 @@ def graded(data: Path, repeats: int) -> None:
             agreed = [verdict == label for verdict, label in zip(verdicts, labels, strict=True)]
             print(f"{name:<12} agrees on {share(agreed)} at {rates[-1]:,.0f} responses/s")
         ratios.append(rates[0] / rates[1])
-    print(
-        f"ratio of rates: median {statistics.median(ratios):.1f}, from {min(ratios):.1f} to {max(ratios):.1f}"
-    )
+    print(f"ratio of rates: median {statistics.median(ratios):.1f}, from {min(ratios):.1f} to {max(ratios):.1f}")
 
 
 def references(data: Path) -> None:
     for name, column in SOLUTION_COLUMNS.items():
         problems = load_problems(data / f"math/{name}.jsonl", DataSettings())
         own = with_rollwise([Response(problem, problem.columns[column]) for problem in problems])
-        others = with_rollwise(
-            [Response(b, a.columns[column]) for a, b in pairwise(problems) if a.answer != b.answer]
-        )
+        others = with_rollwise([Response(b, a.columns[column]) for a, b in pairwise(problems) if a.answer != b.answer])
         print(f"{name:<12} own gold {share(own)}, the next problem's different gold {share(others)}")
 
 

@@ -63,9 +63,7 @@ class Config(MethodSettings):
         given, recipe = merge(given), flatten(merge(recipe or {}))
         method = given.get("method", recipe.get("method", "grpo"))
         if method != recipe.get("method", method):  # or the recipe's stages would stay under the new name
-            recipe = {
-                key: value for key, value in recipe.items() if not any(key in m for m in METHODS.values())
-            }
+            recipe = {key: value for key, value in recipe.items() if not any(key in m for m in METHODS.values())}
         return cls.read(METHODS.get(str(method), {}), recipe, given)
 
     @property
@@ -101,9 +99,7 @@ def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
     if not isinstance(recipe, dict):
         raise RollwiseError(f"The recipe {path} should hold settings, one `key: value` a line.")
     if (version := recipe.pop("format", FORMAT)) != FORMAT:
-        raise RollwiseError(
-            f"{path} has format {version}, and this rollwise reads format {FORMAT}. Upgrade it."
-        )
+        raise RollwiseError(f"{path} has format {version}, and this rollwise reads format {FORMAT}. Upgrade it.")
     return recipe
 
 
@@ -114,9 +110,7 @@ class _RecipeLoader(yaml.SafeLoader):
         keys = [key.value for key, _ in node.value]
         for place, (key, _) in enumerate(node.value):
             if key.value in keys[:place]:
-                raise yaml.MarkedYAMLError(
-                    problem=f"'{key.value}' is given twice", problem_mark=key.start_mark
-                )
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is given twice", problem_mark=key.start_mark)
         return super().construct_mapping(node, deep)
 
 

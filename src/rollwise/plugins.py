@@ -32,9 +32,7 @@ def load_function(spec: str) -> Callable[..., Any]:
     if not source or not name:
         raise RollwiseError(f"'{spec}' should name a function, as FILE.py:FUNCTION.")
     try:
-        module = (
-            _run_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
-        )
+        module = _run_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
     except RollwiseError:
         raise
     except Exception as error:

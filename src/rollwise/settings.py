@@ -15,6 +15,28 @@ from pydantic_core import ErrorDetails
 
 from rollwise.errors import RollwiseError, suggest
 
+_FROM_TRL = {
+    "beta": "loss.kl",
+    "chat_template_kwargs": "chat.args",
+    "epsilon": "loss.clip_low",
+    "epsilon_high": "loss.clip_high",
+    "gradient_checkpointing": "engine.checkpointing",
+    "learning_rate": "lr",
+    "loss_type": "method",
+    "lr_scheduler_type": "optim.schedule",
+    "max_completion_length": "max_tokens",
+    "max_steps": "steps",
+    "num_generations": "samples",
+    "num_iterations": "optim.passes",
+    "num_train_epochs": "stop.epochs",
+    "output_dir": "out",
+    "report_to": "log.to",
+    "reward_funcs": "reward",
+    "reward_weights": "rewards.weights",
+    "save_steps": "checkpoint_every",
+    "train_dataset": "data",
+}
+
 
 def _place(value: Any) -> Any:
     return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
@@ -40,11 +62,7 @@ class Settings(pydantic.BaseModel):
     """A frozen group of settings. A field's docstring is its help text."""
 
     model_config = pydantic.ConfigDict(
-        frozen=True,
-        extra="forbid",
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        use_attribute_docstrings=True,
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
     )
 
     @classmethod
@@ -72,7 +90,8 @@ class Settings(pydantic.BaseModel):
     def unknown(cls, key: str) -> str:
         """The message for a key that is no setting."""
         keys = [known for known, _ in cls.leaves()]
-        namesakes = [known for known in keys if known.split(".")[-1] == key.split(".")[-1]]
+        namesakes = [known for known in keys if known == _FROM_TRL.get(key)]
+        namesakes += [known for known in keys if known.split(".")[-1] == key.split(".")[-1]]
         hint = f" Did you mean '{namesakes[0]}'?" if namesakes else suggest(key, keys)
         return f"Unknown setting '{key}'.{hint}"
 
@@ -89,9 +108,7 @@ class Settings(pydantic.BaseModel):
             members = ", ".join(known for known, _ in cls.leaves() if known.startswith(f"{key}."))
             return f"'{key}' is a group of settings, not a value. It holds {members}."
         choices = error["ctx"]["expected"].split("'")[1::2] if error["type"] == "literal_error" else []
-        return (
-            f"{key} cannot be {value!r}: {error['msg'].removeprefix('Input ')}.{suggest(str(value), choices)}"
-        )
+        return f"{key} cannot be {value!r}: {error['msg'].removeprefix('Input ')}.{suggest(str(value), choices)}"
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
@@ -112,7 +129,5 @@ def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
     """The sections' members under dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in nested.items():
-        flat |= (
-            {f"{key}.{name}": item for name, item in value.items()} if type(value) is dict else {key: value}
-        )
+        flat |= {f"{key}.{name}": item for name, item in value.items()} if type(value) is dict else {key: value}
     return flat

@@ -41,9 +41,7 @@ class Task:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
 
     def response(self, tree: Tree, leaf: Segment) -> Response:
-        return Response(
-            self.problems[tree.problem], self.text(leaf), leaf.answer(), leaf.finish is Finish.LENGTH
-        )
+        return Response(self.problems[tree.problem], self.text(leaf), leaf.answer(), leaf.finish is Finish.LENGTH)
 
     def score(self, leaves: Sequence[tuple[Tree, Segment]], state: TrainerState) -> None:
         scores = self.scorer.score([self.response(tree, leaf) for tree, leaf in leaves], state)

@@ -63,9 +63,7 @@ def train(config: Config) -> Result:
                 if not interrupts.held:
                     interrupts.hold()
                     recorder.checkpoint()
-                    log.warning(
-                        "Step %d is saved in %s. Continue with --resume.", state.progress.step, folder.path
-                    )
+                    log.warning("Step %d is saved in %s. Continue with --resume.", state.progress.step, folder.path)
                 raise
     return Result(folder.path, folder.model, folder.metrics.read())
 
@@ -96,9 +94,7 @@ def _step(job: Job, state: State, interrupts: Interrupts) -> dict[str, float]:
     with ledger.timed("credit"):  # what the stages within do not claim
         batch = method.roll_out(state.sampler, state.draw, state.judge)
         state.progress.step += 1
-        lr = config.learning_rate * lr_factor(
-            config.optim, spent, state.spent_after(time.perf_counter() - began)
-        )
+        lr = config.learning_rate * lr_factor(config.optim, spent, state.spent_after(time.perf_counter() - began))
         learner.learn(method.updates(batch, state.progress.step), lr, before_change=interrupts.hold)
         interrupts.hold()
         method.remember(batch)

@@ -72,9 +72,7 @@ def test_logprobs_and_gradient_equal_the_stock_models(model_folder, family, seed
 
 @pytest.mark.parametrize("checkpointing", ["auto", "always", "never"])
 @pytest.mark.parametrize("budget", [1, 60, 200, 10**6])
-def test_gradient_is_independent_of_budget_chunks_and_checkpointing(
-    model_folder, monkeypatch, budget, checkpointing
-):
+def test_gradient_is_independent_of_budget_chunks_and_checkpointing(model_folder, monkeypatch, budget, checkpointing):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 37 * len(tiny.VOCABULARY))
     stock = tiny.stock_model(model_folder())
     terms = random_terms(stock, seed=2)
@@ -154,14 +152,10 @@ def test_samples_from_other_weights_stop_the_run(model_folder):
 
 def test_in_bfloat16_the_samplers_gap_is_a_capped_weight_and_is_never_clipped(model_folder):
     terms = random_terms(tiny.stock_model(model_folder()), seed=7)
-    learner = make_learner(
-        model_folder(), {"mismatch_cap": 1.0, "clip_low": 0.01, "clip_high": 0.01}, dtype="bfloat16"
-    )
+    learner = make_learner(model_folder(), {"mismatch_cap": 1.0, "clip_low": 0.01, "clip_high": 0.01}, dtype="bfloat16")
     for term in terms:
         term.segment.logprobs -= 0.15  # every weight is now at the cap
-    expected = tree_gradient(
-        make_learner(model_folder()), random_terms(tiny.stock_model(model_folder()), seed=7)
-    )
+    expected = tree_gradient(make_learner(model_folder()), random_terms(tiny.stock_model(model_folder()), seed=7))
     assert tiny.relative_error(tree_gradient(learner, terms), expected) < 0.08
     learner.learn([terms, terms], lr=0.0)
     assert learner.policy.version == 2 and learner.take_metrics()["clip_ratio/region_mean"] == 0

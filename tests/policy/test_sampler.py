@@ -53,9 +53,7 @@ def tokens_by_key(segments):
 
 
 def largest_gap(stock, segments):
-    return max(
-        float(np.abs(tiny.flat_logprobs(stock, s).detach().numpy() - s.logprobs).max()) for s in segments
-    )
+    return max(float(np.abs(tiny.flat_logprobs(stock, s).detach().numpy() - s.logprobs).max()) for s in segments)
 
 
 @pytest.mark.parametrize("temperature", [0.6, 1.4])
@@ -72,9 +70,7 @@ def test_greedy_output_equals_generates(model_folder, family):
     stock = tiny.stock_model(model_folder(family))
     for segment in grow(make_sampler(model_folder(family)), prompts(4), 1, temperature=0, max_tokens=40):
         ids = torch.from_numpy(segment.parent.tokens).long()[None]
-        expected = stock.generate(
-            ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=40
-        )
+        expected = stock.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=40)
         assert segment.sequence().tolist() == expected[0].tolist()
 
 
@@ -133,9 +129,7 @@ def test_an_answer_of_16000_tokens_is_sampled_and_trained(model_folder):
 def test_all_stop_ids_apply_and_no_other_generation_default_does(model_folder, tmp_path, flat):
     folder = shutil.copytree(model_folder(), tmp_path / "model")
     defaults = {"eos_token_id": [tiny.EOS, 10, 11], "do_sample": True, "top_k": 2, "repetition_penalty": 5.0}
-    (folder / "generation_config.json").write_text(
-        json.dumps(defaults | {"min_new_tokens": 9, "temperature": 0.1})
-    )
+    (folder / "generation_config.json").write_text(json.dumps(defaults | {"min_new_tokens": 9, "temperature": 0.1}))
     segments = grow(make_sampler(str(folder), flat=flat), prompts(), children=16, max_tokens=25)
 
     assert {s.tokens[-1] for s in segments if s.finish is Finish.STOP} == {tiny.EOS, 10, 11}
@@ -159,9 +153,7 @@ def test_draws_follow_the_distribution(vocabulary, varies):
 def test_truncation_keeps_the_smallest_set_that_reaches_the_mass():
     logprobs = torch.tensor([[0.1, 0.5, 0.15, 0.25]]).log()
     assert Truncation(top_p=0.7).apply(logprobs).exp()[0].tolist() == pytest.approx([0, 2 / 3, 0, 1 / 3])
-    assert Truncation(top_k=3).apply(logprobs).exp()[0].tolist() == pytest.approx(
-        [0, 5 / 9, 1.5 / 9, 2.5 / 9]
-    )
+    assert Truncation(top_k=3).apply(logprobs).exp()[0].tolist() == pytest.approx([0, 5 / 9, 1.5 / 9, 2.5 / 9])
 
 
 def test_the_start_up_check_catches_a_head_that_it_does_not_know(model_folder, monkeypatch, caplog):

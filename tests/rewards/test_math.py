@@ -191,9 +191,7 @@ def test_symbolic(scorer, gold, text, correct):
 
 
 def test_a_response_cut_anywhere_needs_no_worker():
-    text = (
-        "Wow! Tom has $12, and 3 * 4 = 12. So 12 + 7 = 19. The answer is: he has 19 (nineteen)! Answer: 19!"
-    )
+    text = "Wow! Tom has $12, and 3 * 4 = 12. So 12 + 7 = 19. The answer is: he has 19 (nineteen)! Answer: 19!"
     for end in range(len(text) + 1):
         assert judge("43.0", final_answers(text[:end])) is False
 
@@ -230,9 +228,7 @@ def test_any_text_gets_a_verdict():
         assert judge("77", final_answers(text)) is not True
 
 
-@pytest.mark.parametrize(
-    "piece", ["9", "9 ", " ", "$", r"\(", r"\boxed{", "<answer>", "answer is ", "a ", "1,"]
-)
+@pytest.mark.parametrize("piece", ["9", "9 ", " ", "$", r"\(", r"\boxed{", "<answer>", "answer is ", "a ", "1,"])
 def test_degenerate_repetition_is_wrong(scorer, piece):
     assert not score(scorer, "77", "1" + piece * 50_000 + "2").correct
 

@@ -129,10 +129,7 @@ def test_settings_name_columns_and_reach_into_them():
 def test_a_template_fills_columns_and_leaves_latex_alone():
     row = {"q": "Is {x} red?", "options": ["red", "blue"], "answer": 0}
     problem = read(row, template=r"{q}\n{{ options }}\nUse \boxed{answer} or \boxed{{}}, x \neq \frac{a}{b}.")
-    assert (
-        problem.prompt
-        == "Is {x} red?\nA) red\nB) blue\nUse \\boxed{answer} or \\boxed{}, x \\neq \\frac{a}{b}."
-    )
+    assert problem.prompt == "Is {x} red?\nA) red\nB) blue\nUse \\boxed{answer} or \\boxed{}, x \\neq \\frac{a}{b}."
     assert problem.answer == "A"
     with pytest.raises(RollwiseError, match="names 'option'"):
         read(row, template="{q} {option}")

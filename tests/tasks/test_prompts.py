@@ -28,9 +28,7 @@ def make_tokenizer(template=None, adds_bos=False):
 
 
 def text(prompt, own=TEMPLATE, system=None, **settings):
-    return Prompter(make_tokenizer(own), system, ChatSettings(**settings)).text(
-        Problem(prompt, where="row 1")
-    )
+    return Prompter(make_tokenizer(own), system, ChatSettings(**settings)).text(Problem(prompt, where="row 1"))
 
 
 def test_a_string_becomes_a_user_message_once():
@@ -53,11 +51,7 @@ def test_a_base_model_takes_text_and_messages():
 
 def test_a_template_comes_from_text_or_a_file(tmp_path):
     (tmp_path / "chat.jinja").write_text(TEMPLATE)
-    assert (
-        text("Q", own=None, template=str(tmp_path / "chat.jinja"))
-        == text("Q", None, template=TEMPLATE)
-        == text("Q")
-    )
+    assert text("Q", own=None, template=str(tmp_path / "chat.jinja")) == text("Q", None, template=TEMPLATE) == text("Q")
     assert text("Q", args={"enable_thinking": False}) == text("Q") + "!"
 
 
@@ -123,9 +117,7 @@ def test_overlong_prompts_are_refused_or_dropped_and_counted(caplog):
     prompter = Prompter(make_tokenizer(), None, ChatSettings())
     problems = [Problem("x" * (tokens - 1), where=f"row {tokens}") for tokens in (5, 30, 10, 20)]
     assert fit_prompts(problems, prompter, None, DataSettings()) == (problems, 0, 30)
-    with pytest.raises(
-        RollwiseError, match=r"2 of 4 .* 10 tokens \(first: row 30.*--max-tokens.*overlong drop"
-    ):
+    with pytest.raises(RollwiseError, match=r"2 of 4 .* 10 tokens \(first: row 30.*--max-tokens.*overlong drop"):
         fit_prompts(problems, prompter, 10, DataSettings(max_prompt_tokens=25))
     dropping = DataSettings(max_prompt_tokens=10, overlong="drop")
     assert fit_prompts(problems, prompter, 25, dropping) == (problems[::2], 2, 10)

@@ -6,14 +6,10 @@ from rollwise.errors import RollwiseError
 from rollwise.tasks.load import fingerprint, overlap, split_problems
 from rollwise.tasks.problem import Problem
 
-PROBLEMS = [
-    Problem(f"{n} sheep stand in a field and none leaves, so the count is {n}?", str(n)) for n in range(100)
-]
+PROBLEMS = [Problem(f"{n} sheep stand in a field and none leaves, so the count is {n}?", str(n)) for n in range(100)]
 
 
-@pytest.mark.parametrize(
-    ("held_out", "count"), [(0, 0), (1, 1), (10, 10), (10.0, 10), (0.25, 25), (0.001, 1)]
-)
+@pytest.mark.parametrize(("held_out", "count"), [(0, 0), (1, 1), (10, 10), (10.0, 10), (0.25, 25), (0.001, 1)])
 def test_a_split_takes_a_count_or_a_share(held_out, count):
     train, held = split_problems(PROBLEMS, held_out, seed=0)
     assert len(held) == count
@@ -21,9 +17,7 @@ def test_a_split_takes_a_count_or_a_share(held_out, count):
 
 
 def test_a_split_follows_its_seed():
-    assert (
-        split_problems(PROBLEMS, 10, 1) == split_problems(PROBLEMS, 10, 1) != split_problems(PROBLEMS, 10, 2)
-    )
+    assert split_problems(PROBLEMS, 10, 1) == split_problems(PROBLEMS, 10, 1) != split_problems(PROBLEMS, 10, 2)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -29,9 +29,7 @@ class Options(Settings):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "data", metavar="DATA", help="A file, a folder, a Hub id, a benchmark or generated:TASK."
-    )
+    parser.add_argument("data", metavar="DATA", help="A file, a folder, a Hub id, a benchmark or generated:TASK.")
     parser.add_argument("--json", action="store_true", help="Print a line of JSON for each problem.")
     add_flags(parser, Options)
 
@@ -59,9 +57,7 @@ def run(args: argparse.Namespace) -> None:
     facts = summary.counts(problems) | summary.lengths(problems, prompter, options.dataset.max_prompt_tokens)
     if answered := [problem for problem in problems if problem.answer is not None]:
         rewards = options.reward or (reward,)
-        facts["unreadable golds"] = (
-            f"{summary.cases(_unreadable(answered, rewards))} for {', '.join(rewards)}"
-        )
+        facts["unreadable golds"] = f"{summary.cases(_unreadable(answered, rewards))} for {', '.join(rewards)}"
     if options.eval_data:
         # Flags that name columns describe DATA. Another set seldom has the same, but another split does.
         same = options.eval_data == args.data

@@ -21,9 +21,7 @@ _ROOMY = 192  # tokens, for the untrained model's second chance
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="The run folder; by default a new one under runs/."
-    )
+    parser.add_argument("--out", type=Path, metavar="DIR", help="The run folder; by default a new one under runs/.")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -21,9 +21,7 @@ def run(args: argparse.Namespace) -> None:
     from rollwise.evaluation.command import run_evaluation
 
     with contextlib.redirect_stdout(sys.stderr):  # a user's reward may print
-        result = run_evaluation(
-            config, lambda name, total, done: print(f"{name}: {done:,} of {total:,} problems")
-        )
+        result = run_evaluation(config, lambda name, total, done: print(f"{name}: {done:,} of {total:,} problems"))
     print(json.dumps(result) if args.json else "\n".join(_lines(result)))
 
 
@@ -32,16 +30,11 @@ def _lines(result: Mapping[str, Any]) -> Iterator[str]:
     rows = []
     for name, report in reports.items():
         sources = report.get("sources", {})
-        rows += [
-            (name, report),
-            *((f"  {source}", each) for source, each in sources.items() if len(sources) > 1),
-        ]
+        rows += [(name, report), *((f"  {source}", each) for source, each in sources.items() if len(sources) > 1)]
     width = max(len(name) for name, _ in rows)
     yield f"{'':{width}}  accuracy    95% interval  problems   k  pass@k  majority  length  truncated"
     for name, row in rows:
-        best, vote = (
-            f"{row[key]:.1%}" if key in row else "-" for key in (f"pass@{row['samples']}", "majority")
-        )
+        best, vote = (f"{row[key]:.1%}" if key in row else "-" for key in (f"pass@{row['samples']}", "majority"))
         yield (
             f"{name:{width}}  {row['accuracy']:8.1%}  {row['low']:5.1%} - {row['high']:6.1%}  {row['problems']:8,}"
             f"  {row['samples']:2}  {best:>6}  {vote:>8}  {row['mean_length']:6.0f}  {row['truncated']:9.0%}"

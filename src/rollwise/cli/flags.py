@@ -25,9 +25,7 @@ def add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None
         if choices := [kind for kind in _kinds(field.annotation) if isinstance(kind, str)]:
             options["metavar"] = "|".join(choices)
         if bool in kinds:
-            options = (
-                {"nargs": "?", "const": True, "metavar": "BOOL"} if section else {"action": "store_true"}
-            )
+            options = {"nargs": "?", "const": True, "metavar": "BOOL"} if section else {"action": "store_true"}
         elif dict in kinds:
             options |= {"action": "append", "type": _mapping, "metavar": "KEY=VALUE"}
         elif kinds & {list, tuple}:
@@ -48,9 +46,7 @@ def add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None
 
 def given(args: argparse.Namespace) -> dict[str, Any]:
     """The settings that were given as flags, under their dotted keys. `null` unsets one."""
-    values = {
-        key.removeprefix(_PREFIX): value for key, value in vars(args).items() if key.startswith(_PREFIX)
-    }
+    values = {key.removeprefix(_PREFIX): value for key, value in vars(args).items() if key.startswith(_PREFIX)}
     for key, value in values.items():
         if isinstance(value, list) and value and isinstance(value[0], dict):
             values[key] = {name: item for mapping in value for name, item in mapping.items()}

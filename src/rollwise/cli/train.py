@@ -7,12 +7,8 @@ from rollwise.config import Config, read_recipe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "recipe", nargs="?", metavar="RECIPE.yaml", help="Settings in YAML. Flags override them."
-    )
-    parser.add_argument(
-        "--dry-run", action="store_true", help="Check everything, estimate peak memory, and stop."
-    )
+    parser.add_argument("recipe", nargs="?", metavar="RECIPE.yaml", help="Settings in YAML. Flags override them.")
+    parser.add_argument("--dry-run", action="store_true", help="Check everything, estimate peak memory, and stop.")
     add_flags(parser, Config)
 
 

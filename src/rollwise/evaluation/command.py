@@ -42,10 +42,7 @@ class _Set:
 
 
 def evaluate(
-    model: str | os.PathLike[str],
-    data: Source,
-    reward: Function | Sequence[Function] | None = None,
-    **settings: Any,
+    model: str | os.PathLike[str], data: Source, reward: Function | Sequence[Function] | None = None, **settings: Any
 ) -> dict[str, Any]:
     """What `rollwise eval --json` prints. Settings are named as its flags; a group of them is a dict."""
     return run_evaluation(EvalConfig.read(settings, {"model": model, "data": data, "reward": reward}))
@@ -59,24 +56,16 @@ def run_evaluation(
         models = [config.model, *filter(None, [config.against])]
         tasks = [_tasks(config, model, sets) for model in models]  # every check comes before any model loads
         if any([task.problems for task in other] != [task.problems for task in tasks[0]] for other in tasks):
-            raise RollwiseError(
-                "The two models drop different overlong prompts, so their results do not pair."
-            )
+            raise RollwiseError("The two models drop different overlong prompts, so their results do not pair.")
         if config.out:
             stack.enter_context(locked(Path(config.out)))
-        results = [
-            _run(config, model, sets, own, on_progress) for model, own in zip(models, tasks, strict=True)
-        ]
+        results = [_run(config, model, sets, own, on_progress) for model, own in zip(models, tasks, strict=True)]
 
     reports = {each.name: summary for each, (_, summary) in zip(sets, results[0], strict=True)}
     if config.against:
         for each, task, (first, _), (second, other) in zip(sets, tasks[0], *results, strict=True):
             comparison = paired(first, second, units(task.problems))
-            reports[each.name]["against"] = {
-                "model": config.against,
-                "accuracy": other["accuracy"],
-                **comparison,
-            }
+            reports[each.name]["against"] = {"model": config.against, "accuracy": other["accuracy"], **comparison}
     if len(sets) == 1:
         return {**reports[sets[0].name], "name": sets[0].name}
     return {
@@ -124,22 +113,12 @@ def _protocol(config: EvalConfig, benchmark: Benchmark | None) -> Protocol:
 
 def _tasks(config: EvalConfig, model: str, sets: Sequence[_Set]) -> list[Task]:
     trust = config.engine.trust_remote_code
-    room, tokenizer = (
-        room_for_prompts(load_config(model, trust), config.max_tokens),
-        load_tokenizer(model, trust),
-    )
-    return [
-        make_task(s.problems, s.scorer, tokenizer, config.system, config.chat, config.dataset, room)
-        for s in sets
-    ]
+    room, tokenizer = (room_for_prompts(load_config(model, trust), config.max_tokens), load_tokenizer(model, trust))
+    return [make_task(s.problems, s.scorer, tokenizer, config.system, config.chat, config.dataset, room) for s in sets]
 
 
 def _run(
-    config: EvalConfig,
-    model: str,
-    sets: Sequence[_Set],
-    tasks: Sequence[Task],
-    on_progress: Callable[..., None],
+    config: EvalConfig, model: str, sets: Sequence[_Set], tasks: Sequence[Task], on_progress: Callable[..., None]
 ) -> list[tuple[Outcomes, dict[str, Any]]]:
     policy = load_policy(model, config.engine, stop_tokens=config.stop_tokens)
     results = []
@@ -155,8 +134,6 @@ def _run(
 def _file_name(policy: Policy, each: _Set, task: Task) -> str:
     """It follows from all that decides the responses, so saved ones are never taken for another model's."""
     prompts = stream(*(task.prompter.text(problem) for problem in task.problems))
-    weights = weights_fingerprint(policy, torch.float32)
-    key = stream(
-        FORMAT, weights, str(policy.dtype), str(sorted(policy.stop_ids)), prompts, str(each.protocol)
-    )
+    weights = weights_fingerprint(policy, torch.float32) + policy.model.config.to_json_string()
+    key = stream(FORMAT, weights, str(policy.dtype), str(sorted(policy.stop_ids)), prompts, str(each.protocol))
     return re.sub(r"[^\w-]", "_", each.name) + f"-{key:016x}.jsonl"

@@ -60,9 +60,7 @@ def measure(
             for r, s in zip(responses, scores, strict=True)
         ]
         if journal:
-            journal.append(
-                _row(*row) for row in zip(keys, responses, samples, strict=True) if row[0] not in saved
-            )
+            journal.append(_row(*row) for row in zip(keys, responses, samples, strict=True) if row[0] not in saved)
         outcomes += [samples[at : at + k] for at in range(0, len(samples), k)]
         task.scorer.take_extras()
         on_progress(len(outcomes))
@@ -84,24 +82,16 @@ def report(task: Task, outcomes: Outcomes) -> dict[str, Any]:
         for source, indices in sources.items()
     }
     summary = task.scorer.take_metrics() | summarise(outcomes, units(task.problems))
-    return dict(sorted(summary.items(), key=lambda item: "/" in item[0])) | (
-        {"sources": by_source} if sources else {}
-    )
+    return dict(sorted(summary.items(), key=lambda item: "/" in item[0])) | ({"sources": by_source} if sources else {})
 
 
-def _sample(
-    policy: Policy, task: Task, protocol: Protocol, indices: Sequence[int]
-) -> dict[tuple[int, int], Response]:
+def _sample(policy: Policy, task: Task, protocol: Protocol, indices: Sequence[int]) -> dict[tuple[int, int], Response]:
     async def answer(tree: Tree) -> list[Segment]:
-        return await extend(
-            [(tree.root, Request(protocol.temperature, protocol.max_tokens))] * protocol.samples
-        )
+        return await extend([(tree.root, Request(protocol.temperature, protocol.max_tokens))] * protocol.samples)
 
     trees = [task.plant(index, stream(protocol.seed, "eval", index)) for index in indices]
     grow(sampler_for(policy, Truncation(top_p=protocol.top_p), Ledger()), [answer(tree) for tree in trees])
-    return {
-        (t.problem, sample): task.response(t, leaf) for t in trees for sample, leaf in enumerate(t.leaves())
-    }
+    return {(t.problem, sample): task.response(t, leaf) for t in trees for sample, leaf in enumerate(t.leaves())}
 
 
 def _row(key: tuple[int, int], response: Response, sample: Sample) -> dict[str, Any]:

@@ -39,9 +39,7 @@ class Learner:
         self._mismatched = policy.dtype != torch.float32
         self._reference = policy  # with LoRA, the same model with its adapter switched off
         if loss.kl and policy.adapter is None:
-            self._reference = dataclasses.replace(
-                policy, model=copy.deepcopy(policy.model).requires_grad_(False)
-            )
+            self._reference = dataclasses.replace(policy, model=copy.deepcopy(policy.model).requires_grad_(False))
         self._own_logprobs: dict[Segment, Tensor] = {}
         self._sums: Counter[str] = Counter()
 
@@ -88,7 +86,11 @@ class Learner:
             "replay/clipped": ("replayed/clipped", "replayed"),
         } | ({"kl": ("kl", "tokens")} if self._loss.kl else {})
         metrics = {name: sums[total] / sums[count] for name, (total, count) in means.items() if sums[count]}
-        return metrics | {"updates/taken": sums["steps"], "updates/non_finite": sums["non_finite"]}
+        return (
+            {"loss": 0, "grad_norm": 0}
+            | metrics
+            | {"updates/taken": sums["steps"], "updates/non_finite": sums["non_finite"]}
+        )
 
     def _needed(self, terms: Sequence[Term]) -> list[Term]:
         """A term without advantage has no gradient but the KL's. The others' weights already count it."""
@@ -102,9 +104,7 @@ class Learner:
         """Later updates need the learner's log-probs from before the first, apart from the sampler's."""
         fresh = {term.segment: term for term in terms if term.segment.version == self.policy.version}
         for _, run in self._passes(list(fresh.values())):
-            self._own_logprobs.update(
-                zip(run.segments, run.logprobs(self.policy).split(run.lengths), strict=True)
-            )
+            self._own_logprobs.update(zip(run.segments, run.logprobs(self.policy).split(run.lengths), strict=True))
 
     def _backward(self, terms: Sequence[Term]) -> Counter[str]:
         sums: Counter[str] = Counter()
@@ -113,9 +113,7 @@ class Learner:
             sampled = torch.from_numpy(np.concatenate([s.logprobs for s in run.segments])).to(policy.device)
             before = sampled
             if self._own_logprobs:
-                before = torch.cat(
-                    list(map(self._own_logprobs.get, run.segments, sampled.split(run.lengths)))
-                )
+                before = torch.cat(list(map(self._own_logprobs.get, run.segments, sampled.split(run.lengths))))
             loss = ClippedLoss(
                 self._loss,
                 advantages=run.spread([term.advantage for term in batch.terms]),
@@ -141,8 +139,8 @@ class Learner:
     def _account(self, terms: Sequence[Term], sums: Counter[str]) -> None:
         if sums["current"] and (gap := sums["gap"] / sums["current"]) > _LARGEST_GAP[self.policy.dtype]:
             raise RollwiseError(
-                f"The sampler's log-probs differ from the learner's by {gap:.2g} on average, so the answers do "
-                f"not come from the model that is being trained. engine.flat takes the stock path instead."
+                f"The sampler's log-probs differ from the learner's by {gap:.2g} on average, so the answers "
+                "do not come from the model that is being trained. engine.flat takes the stock path instead."
             )
         for segment in (term.segment for term in terms):
             sums["tokens"] += len(segment.tokens)
@@ -175,6 +173,4 @@ class Learner:
                 "or leave engine.checkpointing at auto."
             ) from error
         self.budget = max(1, min(self.budget, max(b.size for b in micro_batches(terms, self.budget))) // 2)
-        log.warning(
-            "The learner ran out of memory, and tries again with engine.batch_tokens %d.", self.budget
-        )
+        log.warning("The learner ran out of memory, and tries again with engine.batch_tokens %d.", self.budget)

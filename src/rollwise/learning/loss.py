@@ -34,9 +34,7 @@ class ClippedLoss:
         ratio = (logprobs - before).clamp(-20, 20).exp()
 
         unclipped = -advantages * ratio
-        loss = torch.maximum(
-            unclipped, -advantages * ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
-        )
+        loss = torch.maximum(unclipped, -advantages * ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high))
         if settings.dual_clip:
             loss = torch.where(advantages < 0, torch.minimum(loss, -settings.dual_clip * advantages), loss)
         clipped = loss != unclipped

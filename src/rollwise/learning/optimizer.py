@@ -17,9 +17,7 @@ def lr_factor(settings: OptimSettings, before: float, after: float) -> float:
     if after < settings.warmup:
         return after / settings.warmup
     decay = min(max(before - settings.warmup, 0) / (1 - settings.warmup), 1)
-    return {"constant": 1.0, "linear": 1 - decay, "cosine": (1 + math.cos(math.pi * decay)) / 2}[
-        settings.schedule
-    ]
+    return {"constant": 1.0, "linear": 1 - decay, "cosine": (1 + math.cos(math.pi * decay)) / 2}[settings.schedule]
 
 
 class Optimizer:

@@ -17,9 +17,7 @@ from rollwise.policy.packed import Packed
 class Pass:
     """All tensors here have one entry for each token of the batch's terms, in their order."""
 
-    def __init__(
-        self, batch: MicroBatch, device: torch.device, truncation: Truncation, ledger: Ledger
-    ) -> None:
+    def __init__(self, batch: MicroBatch, device: torch.device, truncation: Truncation, ledger: Ledger) -> None:
         self.segments = [term.segment for term in batch.terms]
         self.lengths = [len(segment.tokens) for segment in self.segments]
         self._device, self._ledger = device, ledger
@@ -40,10 +38,7 @@ class Pass:
             return torch.cat([logprobs for logprobs, _ in self._sequences(policy)])
         packed = self._charged()
         return policy.forward(
-            packed.tokens,
-            packed.positions,
-            packed,
-            lambda h: policy.head.logprobs(h[self._rows], self._targets),
+            packed.tokens, packed.positions, packed, lambda h: policy.head.logprobs(h[self._rows], self._targets)
         )
 
     def backward(self, policy: Policy, loss: Loss) -> None:
@@ -53,10 +48,7 @@ class Pass:
             return
         packed = self._charged()
         policy.forward(
-            packed.tokens,
-            packed.positions,
-            packed,
-            lambda h: policy.head.loss(h[self._rows], self._targets, loss),
+            packed.tokens, packed.positions, packed, lambda h: policy.head.loss(h[self._rows], self._targets, loss)
         ).backward()
 
     def _charged(self) -> Packed:

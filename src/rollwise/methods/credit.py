@@ -50,9 +50,7 @@ def advantages(leaves: Iterable[Segment], rule: Rule) -> Advantages:
     rewards = np.array([leaf.reward for leaf in group], np.float64)
     values = np.asarray(rule(rewards, np.array([len(leaf.tokens) for leaf in group])), np.float64)
     if values.shape != rewards.shape or not np.isfinite(values).all():
-        raise RollwiseError(
-            f"credit.rule must give one finite number for each reward. For {rewards} it gave {values}."
-        )
+        raise RollwiseError(f"credit.rule must give one finite number for each reward. For {rewards} it gave {values}.")
     return dict(zip(group, values.tolist(), strict=True))
 
 

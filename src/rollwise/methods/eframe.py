@@ -82,11 +82,7 @@ class EntropyController:
     @property
     def temperature(self) -> float:
         coolest, hottest = self.settings.temperatures
-        usual = (
-            min(max(self.usual_temperature, coolest), hottest)
-            if self.settings.target
-            else self.usual_temperature
-        )
+        usual = min(max(self.usual_temperature, coolest), hottest) if self.settings.target else self.usual_temperature
         return float(np.interp(self.level, (-1, 0, 1), (coolest, usual, hottest)))
 
     @property

@@ -54,7 +54,7 @@ class Method:
         self.graph = None
         if config.graph.enabled:
             states = state_function(config.graph, task, config.engine, ledger)
-            self.graph = GraphGrowth(config, self._request, task.tokenizer, states)
+            self.graph = GraphGrowth(config, self._request, task.tokenizer, states, ledger)
 
     def roll_out(self, sampler: Sampler, draw: Callable[[int], list[Tree]], judge: growth.Judge) -> Batch:
         """Grow and credit a step's trees. With resampling, go on until enough of them carry signal."""
@@ -62,12 +62,8 @@ class Method:
         most = math.ceil(wanted * resample.limit) if resample.enabled else wanted
         batch = Batch([], [])
         while len(batch.lessons) < wanted and len(batch.trees) < most:
-            share = (len(batch.lessons) + 1) / (
-                len(batch.trees) + 1
-            )  # that carry signal, by hopeful estimate
-            trees = draw(
-                min(math.ceil((wanted - len(batch.lessons)) / share), wanted, most - len(batch.trees))
-            )
+            share = (len(batch.lessons) + 1) / (len(batch.trees) + 1)  # that carry signal, by hopeful estimate
+            trees = draw(min(math.ceil((wanted - len(batch.lessons)) / share), wanted, most - len(batch.trees)))
             if not trees:
                 break
             with self._ledger.timed("sample"):
@@ -106,32 +102,19 @@ class Method:
         return [self._weigh(self._rehearsal.lessons(records[first::count])) for first in range(count)]
 
     def metrics(self) -> dict[str, float]:
-        metrics = {
-            f"{name}/{k}": v
-            for name, store in self._stores.items()
-            for k, v in store.buffer.metrics().items()
-        }
+        metrics = {f"{name}/{k}": v for name, store in self._stores.items() for k, v in store.buffer.metrics().items()}
         if self._config.entropy.target:
-            metrics |= {
-                "explore/temperature": self._controller.temperature,
-                "rehearse/volume": self._controller.volume,
-            }
+            metrics |= {"explore/temperature": self._controller.temperature, "rehearse/volume": self._controller.volume}
         return metrics
 
     def state(self) -> dict[str, NDArray[Any]]:
-        state = {
-            f"{name}/{k}": v for name, store in self._stores.items() for k, v in store.buffer.state().items()
-        }
-        return state | {
-            "controller": np.array([self._controller.integral, self._controller.level], np.float64)
-        }
+        state = {f"{name}/{k}": v for name, store in self._stores.items() for k, v in store.buffer.state().items()}
+        return state | {"controller": np.array([self._controller.integral, self._controller.level], np.float64)}
 
     def restore(self, state: Mapping[str, NDArray[Any]]) -> None:
         self._controller.integral, self._controller.level = state["controller"].tolist()
         for name, store in self._stores.items():
-            store.buffer.restore(
-                {k.removeprefix(f"{name}/"): v for k, v in state.items() if k.startswith(name)}
-            )
+            store.buffer.restore({k.removeprefix(f"{name}/"): v for k, v in state.items() if k.startswith(name)})
 
     def _growth(self, tree: Tree, judge: growth.Judge) -> Growth[Any]:
         config = self._config
@@ -146,9 +129,7 @@ class Method:
     def _credit(self, tree: Tree) -> Lesson:
         if self.graph:
             return Lesson(tree, graph_advantages(tree, self._config.graph))
-        first, second = (
-            advantages(tree.leaves(origin), self._rule) for origin in (Origin.FRESH, Origin.EXPLORED)
-        )
+        first, second = (advantages(tree.leaves(origin), self._rule) for origin in (Origin.FRESH, Origin.EXPLORED))
         return Lesson(tree, first | second)
 
     def _is_wanted(self, lesson: Lesson) -> bool:
@@ -166,9 +147,7 @@ class Method:
         if config.explore.enabled or config.filter.enabled or config.rehearse.enabled:
             metrics |= category_metrics(batch.lessons, config.filter.rule)
         for lesson in batch.lessons:
-            batch.to_store += [
-                (s.buffer, s.records(lesson.tree, lesson.fresh)) for s in self._stores.values()
-            ]
+            batch.to_store += [(s.buffer, s.records(lesson.tree, lesson.fresh)) for s in self._stores.values()]
             if self._replay:
                 batch.recalled += self._replay.recall(lesson)
             if config.filter.enabled:

@@ -42,12 +42,7 @@ def signal_metrics(lessons: Sequence[Lesson], prompts: int) -> dict[str, float]:
 
 
 def category_metrics(lessons: Sequence[Lesson], rule: str) -> dict[str, float]:
-    counts = Counter(
-        category(s, advantage, rule) for lesson in lessons for s, advantage in lesson.fresh.items()
-    )
+    counts = Counter(category(s, advantage, rule) for lesson in lessons for s, advantage in lesson.fresh.items())
     hard = sum(not any(leaf.correct for leaf in lesson.tree.leaves()) for lesson in lessons)
     rescued = sum(any(leaf.correct for leaf in lesson.tree.leaves(Origin.EXPLORED)) for lesson in lessons)
-    return {f"samples/{name}": counts[name] for name in CATEGORIES} | {
-        "prompts/hard": hard,
-        "prompts/rescued": rescued,
-    }
+    return {f"samples/{name}": counts[name] for name in CATEGORIES} | {"prompts/hard": hard, "prompts/rescued": rescued}

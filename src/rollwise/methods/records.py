@@ -11,20 +11,8 @@ from rollwise.methods.credit import Advantages
 from rollwise.tree import Author, Origin, Segment
 
 _OVERHEAD = 900  # bytes of Python objects around a record's arrays
-_ARRAYS = {
-    "tokens": "int32",
-    "logprobs": "float32",
-    "parents": "int32",
-    "lengths": "int32",
-    "advantages": "float64",
-}
-_SCALARS = {
-    "problem": "int64",
-    "version": "int64",
-    "temperature": "float64",
-    "reward": "float64",
-    "used": "bool",
-}
+_ARRAYS = {"tokens": "int32", "logprobs": "float32", "parents": "int32", "lengths": "int32", "advantages": "float64"}
+_SCALARS = {"problem": "int64", "version": "int64", "temperature": "float64", "reward": "float64", "used": "bool"}
 
 
 @dataclass(eq=False, slots=True)

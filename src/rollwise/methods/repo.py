@@ -53,7 +53,5 @@ class Replay:
         if not all(isinstance(i, int | np.integer) and 0 <= i < len(stored) for i in picks) or (
             len(set(picks)) < len(picks)
         ):
-            raise RollwiseError(
-                f"replay.strategy must give different indices below {len(stored)}, not {picks}."
-            )
+            raise RollwiseError(f"replay.strategy must give different indices below {len(stored)}, not {picks}.")
         return [stored[index] for index in picks]

@@ -14,9 +14,7 @@ def _named_or_own(*names: str) -> AfterValidator:
     def check(value: Any) -> Any:
         if callable(value) or value in names or ":" in value:
             return value
-        raise ValueError(
-            f"'{value}' is none of {', '.join(names)} or FILE.py:FUNCTION.{suggest(value, names)}"
-        )
+        raise ValueError(f"'{value}' is none of {', '.join(names)} or FILE.py:FUNCTION.{suggest(value, names)}")
 
     return AfterValidator(check)
 
@@ -39,9 +37,7 @@ class ResampleSettings(Stage):
 
 
 class ReplaySettings(Stage):
-    strategy: Annotated[Function, _named_or_own("full", "recency", "reward", "variance", "random")] = (
-        "recency"
-    )
+    strategy: Annotated[Function, _named_or_own("full", "recency", "reward", "variance", "random")] = "recency"
     """Which records come back: full, recency, reward, variance, random, or FILE.py:FUNCTION."""
     samples: PositiveInt | None = None
     """Records to retrieve for each prompt; by default `samples` answers, or one whole graph."""

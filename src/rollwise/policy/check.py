@@ -48,10 +48,7 @@ def _compare(policy: Policy, windowed: bool) -> str | None:
     policy.model.set_attn_implementation(IMPLEMENTATION)
     plan = _Observed([root, *leaves], policy.device)
     found = policy.forward(
-        plan.tokens,
-        plan.positions,
-        plan,
-        lambda hidden: policy.head.logprobs(hidden[-len(tokens) :], targets),
+        plan.tokens, plan.positions, plan, lambda hidden: policy.head.logprobs(hidden[-len(tokens) :], targets)
     )
     if not plan.shapes:
         return "it does not use the attention interface of transformers"

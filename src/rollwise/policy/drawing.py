@@ -35,11 +35,7 @@ class Truncation:
 
 
 def draw(
-    logits: Tensor,
-    temperatures: Sequence[float],
-    keys: Sequence[int],
-    positions: Sequence[int],
-    truncation: Truncation,
+    logits: Tensor, temperatures: Sequence[float], keys: Sequence[int], positions: Sequence[int], truncation: Truncation
 ) -> list[tuple[int, float, float]]:
     """Each row's token, its log-prob and the row's entropy. Temperature 0 takes the likeliest token.
 

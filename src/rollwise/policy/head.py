@@ -75,13 +75,7 @@ class _FusedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        head: Head,
-        targets: Targets,
-        loss: Loss,
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, targets: Targets, loss: Loss
     ) -> Tensor:
         total = torch.zeros((), device=hidden.device)
         d_hidden = torch.empty_like(hidden)

@@ -41,9 +41,7 @@ def base_of(name: str) -> str:
     """The model that an adapter's folder belongs to; any other name stands for itself."""
     name = _model_in(name)
     adapter = Path(name) / "adapter_config.json"
-    return (
-        str(json.loads(adapter.read_text("utf-8"))["base_model_name_or_path"]) if adapter.exists() else name
-    )
+    return str(json.loads(adapter.read_text("utf-8"))["base_model_name_or_path"]) if adapter.exists() else name
 
 
 def load_policy(
@@ -69,9 +67,7 @@ def load_policy(
 
     named = [model.generation_config.eos_token_id, getattr(model.config, "eos_token_id", None)]
     named += [tokenizer.eos_token_id, extra_stops]
-    stop_ids = frozenset(
-        i for ids in named if ids is not None for i in ([ids] if isinstance(ids, int) else ids)
-    )
+    stop_ids = frozenset(i for ids in named if ids is not None for i in ([ids] if isinstance(ids, int) else ids))
     policy = Policy(model, tokenizer, stop_ids, dtype, settings, adapter)
     if not settings.flat and (reason := enable_tree_attention(policy)):
         log.warning("%s takes the flat path, which is slower and shares no prefix: %s.", name, reason)
@@ -88,9 +84,7 @@ def _model_in(name: str) -> str:
     if (folder / "model" / "config.json").exists() and not (folder / "config.json").exists():
         return str(folder / "model")
     if (folder / "state.json").exists() or (folder / "checkpoints").is_dir():
-        raise RollwiseError(
-            f"{name} holds no finished model. Make one with: rollwise export {name} --out DIR"
-        )
+        raise RollwiseError(f"{name} holds no finished model. Make one with: rollwise export {name} --out DIR")
     return name
 
 
@@ -110,9 +104,7 @@ def _load_model(name: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
         )
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
-        raise RollwiseError(
-            f"{base} lacks {len(missing)} of the weights of a language model, {missing[0]} first."
-        )
+        raise RollwiseError(f"{base} lacks {len(missing)} of the weights of a language model, {missing[0]} first.")
     if base != name:
         model = import_extra("peft", "lora").PeftModel.from_pretrained(model, name).merge_and_unload()
         model.name_or_path = name
@@ -150,10 +142,6 @@ def _explained(name: str) -> Iterator[None]:
         yield
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):
-            raise RollwiseError(
-                f"{name} comes with its own code. To run it, set engine.trust_remote_code."
-            ) from error
+            raise RollwiseError(f"{name} comes with its own code. To run it, set engine.trust_remote_code.") from error
         cause = str(error).strip().splitlines()[0]
-        raise RollwiseError(
-            f"Cannot load the model '{name}' from a folder or from the Hub: {cause}"
-        ) from error
+        raise RollwiseError(f"Cannot load the model '{name}' from a folder or from the Hub: {cause}") from error

@@ -13,9 +13,7 @@ GIB = 2**30
 
 def choose_device(settings: EngineSettings) -> torch.device:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    device = torch.device(
-        next(k for k in present if present[k]) if settings.device == "auto" else settings.device
-    )
+    device = torch.device(next(k for k in present if present[k]) if settings.device == "auto" else settings.device)
     if not present[device.type]:
         raise RollwiseError(f"engine.device is {settings.device}, but PyTorch finds no such device here.")
     return device
@@ -53,7 +51,5 @@ def batch_tokens(settings: EngineSettings, config: Any, device: torch.device) ->
     if settings.batch_tokens:
         return settings.batch_tokens
     budget = total_bytes(device) // 4 if device.type == "cuda" else min(2 * GIB, total_bytes(device) // 6)
-    per_token = (
-        activation_bytes(config, choose_dtype(settings, device)) * config.get_text_config().num_hidden_layers
-    )
+    per_token = activation_bytes(config, choose_dtype(settings, device)) * config.get_text_config().num_hidden_layers
     return int(min(max(budget // per_token, 512), 32768))

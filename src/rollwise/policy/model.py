@@ -77,23 +77,17 @@ class Policy:
             return hidden[..., :0]
 
         with self.autocast(), forwards({self.head.linear: divert} if head else {}):
-            output = self.model(
-                input_ids=tokens[None], position_ids=positions[None], use_cache=False, tree_plan=plan
-            )
+            output = self.model(input_ids=tokens[None], position_ids=positions[None], use_cache=False, tree_plan=plan)
         return results[0] if head else output.logits[0]
 
     def flat_logits(self, tokens: Tensor, last: int) -> Tensor:
         """The logits at the `last` positions of one plain sequence, by the stock attention."""
         trims = "logits_to_keep" in inspect.signature(self.model.forward).parameters
         with self.autocast():
-            output = self.model(
-                input_ids=tokens[None], use_cache=False, **({"logits_to_keep": last} if trims else {})
-            )
+            output = self.model(input_ids=tokens[None], use_cache=False, **({"logits_to_keep": last} if trims else {}))
         return output.logits[0, -last:]  # type: ignore[no-any-return]
 
     def recomputing(self, enabled: bool) -> AbstractContextManager[None]:
         """Activation checkpointing. The model's own needs training mode, which would bring dropout too."""
-        layers = (
-            [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)] if enabled else []
-        )
+        layers = [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)] if enabled else []
         return forwards({m: functools.partial(checkpoint, m.forward, use_reentrant=False) for m in layers})

@@ -65,9 +65,7 @@ class Packed:
             yield bias(related & within(window, self.positions[queries], self.positions[keys]), dtype)
 
 
-def _blocks(
-    positions: NDArray[np.int64], horizon: NDArray[np.int64]
-) -> Iterator[tuple[int, NDArray[np.int64]]]:
+def _blocks(positions: NDArray[np.int64], horizon: NDArray[np.int64]) -> Iterator[tuple[int, NDArray[np.int64]]]:
     """Each block's number of queries, and its keys: the path to its first token, then its own tokens."""
     start, keys = 0, np.empty(0, np.int64)
     while start < len(positions):

@@ -43,16 +43,12 @@ class Prefill:
         self._counts = [len(span.tokens) for span in spans]
         # Along a path, the index of a slot is the position of its token.
         paths = [np.concatenate([_slots(e) for e in s.path])[: s.position + len(s.tokens)] for s in spans]
-        self._writer = _Writer(
-            cache, np.concatenate([p[-n:] for p, n in zip(paths, self._counts, strict=True)])
-        )
+        self._writer = _Writer(cache, np.concatenate([p[-n:] for p, n in zip(paths, self._counts, strict=True)]))
         self._paths = [torch.from_numpy(np.stack(np.divmod(p, PAGE))).to(cache.device) for p in paths]
         self._masks: dict[int | None, list[Tensor]] = {}
         self._positions = [torch.arange(len(path), device=cache.device) for path in paths]
         self.positions = torch.cat([p[-n:] for p, n in zip(self._positions, self._counts, strict=True)])
-        self.tokens = (
-            torch.from_numpy(np.concatenate([span.tokens for span in spans])).long().to(cache.device)
-        )
+        self.tokens = torch.from_numpy(np.concatenate([span.tokens for span in spans])).long().to(cache.device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         keys, values = self._writer.write(key, value)
@@ -110,12 +106,8 @@ class Decode:
         keys, values = self._writer.write(key, value)
         outs, sums = zip(*(batch.attend(query, keys, values, layer) for batch in self._batches), strict=True)
         by_row = (len(query), -1)
-        out: Tensor = (
-            torch.cat(outs).index_select(0, self._results).unflatten(0, by_row)
-        )  # [rows, pages, heads, dim]
-        shares = (
-            torch.cat(sums).index_select(0, self._results).unflatten(0, by_row) + self._padding
-        ).softmax(1)
+        out: Tensor = torch.cat(outs).index_select(0, self._results).unflatten(0, by_row)  # [rows, pages, heads, dim]
+        shares = (torch.cat(sums).index_select(0, self._results).unflatten(0, by_row) + self._padding).softmax(1)
         return out.float().mul_(shares.unsqueeze(3)).sum(1).to(query.dtype)
 
 

@@ -10,7 +10,7 @@ from rollwise.policy.model import Policy
 
 
 def save_model(policy: Policy, folder: Path, template: str | None, *, merge: bool = True) -> None:
-    """An adapter is merged into a float32 copy: in place or in bfloat16, that would move the frozen weights."""
+    """An adapter is merged into a float32 copy. In place or in bfloat16, frozen weights would move."""
     model = policy.model
     if policy.adapter is not None and merge:
         model = copy.deepcopy(policy.adapter).to("cpu", torch.float32).merge_and_unload()
@@ -25,8 +25,8 @@ def save_model(policy: Policy, folder: Path, template: str | None, *, merge: boo
 
 
 def weights_fingerprint(policy: Policy, dtype: torch.dtype = torch.bfloat16) -> str:
-    """A hash of a sample of every weight but an adapter's. In bfloat16, it is the same however they were loaded."""
-    digest = hashlib.sha256()
+    """A hash of a sample of every weight but an adapter's. In bfloat16, it is the same on every device."""
+    digest = hashlib.sha256(policy.model.config.model_type.encode())
     for name, weight in policy.model.named_parameters():
         if "lora_" not in name:
             sample = weight.detach().flatten()[:: weight.numel() // 4096 | 1]

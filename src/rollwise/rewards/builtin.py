@@ -66,7 +66,5 @@ def builtin(name: str, pool: Pool, max_tokens: int | None) -> Reward:
     if name != "length":
         return RULES[name]
     if not max_tokens:
-        raise RollwiseError(
-            "The reward 'length' needs tokens and a length limit, as in training or evaluation."
-        )
+        raise RollwiseError("The reward 'length' needs tokens and a length limit, as in training or evaluation.")
     return Length(max_tokens)

@@ -41,9 +41,7 @@ _OR = re.compile(r"(?: [a-z]+)?[ ,.(]*\bor\b", re.IGNORECASE)
 _OPERATOR = re.compile(r"\)? *(?:[-+*/x^]|\\times|\\cdot|\\div) *\(?")
 _STEP = re.compile(r"(?:[-+*/=]|\bx|\\times|\\cdot|\\div) *\(?$")
 _SQUARED_UNIT = re.compile(r"(?<=\d )(?:[ck]?m|mm|in|ft|units?|m/s)\^\{?[23]\}?(?![\w^]| ?[-+=])")
-_PROSE = re.compile(
-    r"(?<![\\A-Za-z{])(?!(?:sqrt|sin|cos|tan|log|exp|and)\b)[A-Za-z]{3,}|\b(?:is|of|in|to|so)\b"
-)
+_PROSE = re.compile(r"(?<![\\A-Za-z{])(?!(?:sqrt|sin|cos|tan|log|exp|and)\b)[A-Za-z]{3,}|\b(?:is|of|in|to|so)\b")
 _NEGATION = re.compile(r"(?:\bnot|n't|\bnever)(?: be| equal(?: to)?)? *$", re.IGNORECASE)
 _SENTENCE_END = re.compile(r"\n|\.(?=\s|$)(?! +[Oo]r\b)")
 _WORKING = re.compile(r"^[A-Za-z]+,? [A-Za-z]+ |=")

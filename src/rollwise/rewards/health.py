@@ -27,14 +27,11 @@ class Health:
         failed = len(faults) > self.settings.tolerance * len(outcomes)
         self._failed_batches = self._failed_batches + 1 if failed else 0
         if failed and not self._has_worked:
-            raise RewardError(
-                f"The reward '{self.name}' failed on all of its first batch.\n{faults[0].detail}"
-            )
+            raise RewardError(f"The reward '{self.name}' failed on all of its first batch.\n{faults[0].detail}")
         if self._failed_batches >= self.settings.patience:
             raise RewardError(
                 f"The reward '{self.name}' failed {self._failed_batches} batches in a row "
-                f"(--rewards.patience), the last on {len(faults)} of {len(outcomes)} responses.\n"
-                + faults[-1].detail
+                f"(--rewards.patience), the last on {len(faults)} of {len(outcomes)} responses.\n" + faults[-1].detail
             )
         for outcome in outcomes:
             if outcome.failure and outcome.failure not in self._reported:

@@ -46,10 +46,7 @@ class Math:
         verdicts = {pair: judge(*pair) for row in pairs for pair in row}
         asked = [pair for pair, verdict in verdicts.items() if verdict is None]
         verdicts.update(zip(asked, self.pool.map([("matches", *pair) for pair in asked]), strict=True))
-        return [
-            _outcome([verdicts[pair] for pair in row], answer)
-            for row, answer in zip(pairs, answers, strict=True)
-        ]
+        return [_outcome([verdicts[pair] for pair in row], answer) for row, answer in zip(pairs, answers, strict=True)]
 
 
 def judge(gold: str, answers: Sequence[str]) -> bool | None:

@@ -83,7 +83,5 @@ def same_number(a: Number, b: Number) -> bool:
 
 def _close(a: Fraction, b: Fraction, rounded: bool) -> bool:
     return a == b or (
-        rounded
-        and round(a, DECIMALS) == round(b, DECIMALS)
-        and abs(a - b) / max(abs(a), abs(b)) <= RELATIVE_ERROR
+        rounded and round(a, DECIMALS) == round(b, DECIMALS) and abs(a - b) / max(abs(a), abs(b)) <= RELATIVE_ERROR
     )

@@ -113,9 +113,7 @@ class Scorer:
                 f"rewards.weights has {len(settings.weights)} entries. Give one for each reward: {names}."
             )
         if settings.correct_by not in (None, *self.names):
-            raise RollwiseError(
-                f"rewards.correct_by is '{settings.correct_by}', but the rewards are: {names}."
-            )
+            raise RollwiseError(f"rewards.correct_by is '{settings.correct_by}', but the rewards are: {names}.")
         if settings.overlong and not self._max_tokens:
             raise RollwiseError("rewards.overlong needs tokens and a length limit, as in training.")
 

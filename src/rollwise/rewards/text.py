@@ -62,9 +62,7 @@ def short_answer(text: str) -> str | None:
 def normalise(text: str) -> str:
     """SQuAD's rule: lower case, no punctuation, no articles, single spaces."""
     text = unicodedata.normalize("NFKC", text).lower()
-    words = "".join(
-        c for c in text if c not in string.punctuation and unicodedata.category(c)[0] != "P"
-    ).split()
+    words = "".join(c for c in text if c not in string.punctuation and unicodedata.category(c)[0] != "P").split()
     return " ".join([word for word in words if word not in ("a", "an", "the")] or words)
 
 

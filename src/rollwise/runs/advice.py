@@ -34,9 +34,7 @@ def replay_outlook(config: Config, order: Order, budget: Budget) -> Iterator[str
     """What share of the run will replay. A run in which none will gets a warning instead."""
     steps = budget.most_steps(config.prompts)
     if config.rehearse.enabled and steps and steps < config.rehearse.every:
-        log.warning(
-            "The run ends before its first rehearsal. Lower rehearse.every (%d).", config.rehearse.every
-        )
+        log.warning("The run ends before its first rehearsal. Lower rehearse.every (%d).", config.rehearse.every)
     if not config.replay.enabled:
         return
     visit = max(2, config.replay.start_epoch)

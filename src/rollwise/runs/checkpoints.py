@@ -63,17 +63,13 @@ class Checkpoints:
         with atomically(path) as partial:
             partial.mkdir(parents=True)
             for name, tensors in files.items():
-                save_file(
-                    {k: v.detach().contiguous() for k, v in tensors.items()}, partial / f"{name}.safetensors"
-                )
+                save_file({k: v.detach().contiguous() for k, v in tensors.items()}, partial / f"{name}.safetensors")
             (partial / "state.json").write_text(_document(partial, state), "utf-8")
 
     def prune(self, keep: int, best: int | None) -> None:
         for path in self._paths()[keep:]:
             if _step(path) != best:
-                remove(
-                    path.rename(path.with_name(f".{path.name}.old"))
-                )  # never half a checkpoint by its name
+                remove(path.rename(path.with_name(f".{path.name}.old")))  # never half a checkpoint by its name
         for leftover in self._folder.glob(".step-*"):
             remove(leftover)
 

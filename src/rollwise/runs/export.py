@@ -36,9 +36,7 @@ def export(
     except RollwiseError as error:
         raise RollwiseError(f"{error} If the run's initial model has moved, name it with --model.") from error
     if weights_fingerprint(policy) != record["content"]["model"]:
-        raise RollwiseError(
-            f"{name} is not the model that this run started from. Name that one with --model."
-        )
+        raise RollwiseError(f"{name} is not the model that this run started from. Name that one with --model.")
     policy.set_weights(checkpoint.tensors("weights"))
     expected = _logprobs(policy)
 
@@ -48,9 +46,7 @@ def export(
         del policy
         gap = float((_logprobs(load_policy(str(partial), engine)) - expected).abs().max())
         if not gap <= _TOLERANCE:
-            raise RollwiseError(
-                f"Loaded again, the export's log-probs are off by {gap:.2g}, so it was not kept."
-            )
+            raise RollwiseError(f"Loaded again, the export's log-probs are off by {gap:.2g}, so it was not kept.")
     return checkpoint, gap
 
 

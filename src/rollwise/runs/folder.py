@@ -25,9 +25,7 @@ def locked(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
     except filelock.Timeout:
-        raise RollwiseError(
-            f"Another process is using {folder}. Wait for it, or choose another --out."
-        ) from None
+        raise RollwiseError(f"Another process is using {folder}. Wait for it, or choose another --out.") from None
     except OSError as error:
         raise RollwiseError(f"Cannot use {folder} as a folder for output: {error}.") from error
     with lock:
@@ -57,21 +55,15 @@ class RunFolder:
         if not present:
             return None, None
         if "run.json" not in present:
-            raise RollwiseError(
-                f"{self.path} has {present[0]}, which a run would overwrite. Choose another --out."
-            )
+            raise RollwiseError(f"{self.path} has {present[0]}, which a run would overwrite. Choose another --out.")
         if not resume:
-            raise RollwiseError(
-                f"{self.path} holds a run. Continue it with --resume, or choose another --out."
-            )
+            raise RollwiseError(f"{self.path} holds a run. Continue it with --resume, or choose another --out.")
         try:
             record = json.loads((self.path / "run.json").read_bytes())
         except ValueError as error:
             raise RollwiseError(f"{self.path / 'run.json'} is damaged: {error}.") from error
         if record["format"] != FORMAT:
-            raise RollwiseError(
-                f"{self.path} has format {record['format']}; this rollwise reads {FORMAT}. Upgrade it."
-            )
+            raise RollwiseError(f"{self.path} has format {record['format']}; this rollwise reads {FORMAT}. Upgrade it.")
         checkpoint = self.checkpoints.latest()
         if checkpoint is None and "model" in present:
             raise RollwiseError(f"{self.path} has a finished model and no checkpoint to continue from.")

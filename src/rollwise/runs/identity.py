@@ -44,13 +44,9 @@ def check_same_run(folder: str, then: Mapping[str, Any], now: Mapping[str, Any])
     for name, fingerprint in now["content"].items():
         if fingerprint != then["content"][name] and not refused:
             key = name if name in now["config"] else "model"
-            refused.append(
-                f"{_BY_CONTENT[name]} differ ({key} was {then['config'][key]}, is {now['config'][key]})"
-            )
+            refused.append(f"{_BY_CONTENT[name]} differ ({key} was {then['config'][key]}, is {now['config'][key]})")
     if refused:
-        raise RollwiseError(
-            f"Cannot resume {folder}: {'; '.join(refused[:4])}. Undo that, or choose another --out."
-        )
+        raise RollwiseError(f"Cannot resume {folder}: {'; '.join(refused[:4])}. Undo that, or choose another --out.")
     if changes and "model" in now["content"]:
         log.warning("The run goes on with changes: %s.", "; ".join(changes.values()))
 

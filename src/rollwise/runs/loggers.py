@@ -16,9 +16,7 @@ def check_loggers(names: Sequence[str]) -> None:
 
 
 @contextmanager
-def loggers(
-    names: Sequence[str], folder: Path, record: Mapping[str, Any], step: int
-) -> Iterator[list[Logger]]:
+def loggers(names: Sequence[str], folder: Path, record: Mapping[str, Any], step: int) -> Iterator[list[Logger]]:
     """`step` is where the run goes on from."""
     kinds = {"tensorboard": _tensorboard, "wandb": _wandb}
     with ExitStack() as stack:
@@ -41,8 +39,6 @@ def _tensorboard(folder: Path, record: Mapping[str, Any], step: int) -> Iterator
 @contextmanager
 def _wandb(folder: Path, record: Mapping[str, Any], step: int) -> Iterator[Logger]:
     wandb = import_extra("wandb", "wandb")
-    with wandb.init(
-        id=record["id"], name=folder.name, dir=folder, config=record["config"], resume="allow"
-    ) as run:
+    with wandb.init(id=record["id"], name=folder.name, dir=folder, config=record["config"], resume="allow") as run:
         run.define_metric("*", step_metric="step")  # its own counter cannot go back to a checkpoint
         yield lambda row: run.log(dict(row))

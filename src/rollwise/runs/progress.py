@@ -30,12 +30,7 @@ class Budget:
     @classmethod
     def of(cls, config: Config, order: Order) -> "Budget":
         stop = config.stop
-        limits = [
-            config.steps,
-            stop.epochs and math.ceil(stop.epochs * order.size),
-            stop.tokens,
-            stop.minutes,
-        ]
+        limits = [config.steps, stop.epochs and math.ceil(stop.epochs * order.size), stop.tokens, stop.minutes]
         steps, draws, tokens, minutes = (limit or math.inf for limit in limits)
         return cls(steps, draws if any(limits) else order.sweep, tokens, 60 * minutes)
 

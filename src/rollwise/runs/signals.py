@@ -24,9 +24,7 @@ class Interrupts:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        numbers = (
-            (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        )
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         earlier = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             yield

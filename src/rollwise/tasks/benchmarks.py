@@ -69,17 +69,13 @@ def find_benchmarks(name: str) -> list[Benchmark]:
     for suite, members in SUITES.items():
         if fold(name) == fold(suite):
             return list(members)
-    return [
-        benchmark for benchmark in BENCHMARKS if fold(name) in map(fold, (benchmark.name, *benchmark.files))
-    ]
+    return [benchmark for benchmark in BENCHMARKS if fold(name) in map(fold, (benchmark.name, *benchmark.files))]
 
 
 def load_benchmark(benchmark: Benchmark, folder: Path | None) -> list[Problem]:
     """Its problems with the instruction added, from a copy somewhere under `folder`, or else from the Hub."""
     if folder is None:
-        problems = load_problems(
-            benchmark.hub_id, DataSettings(config=benchmark.config, split=benchmark.split)
-        )
+        problems = load_problems(benchmark.hub_id, DataSettings(config=benchmark.config, split=benchmark.split))
     else:
         problems = load_problems(_find_copy(benchmark, folder.expanduser()), DataSettings())
     if len(problems) != benchmark.size:

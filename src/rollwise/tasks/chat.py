@@ -23,9 +23,7 @@ class ChatTemplate:
         probe = self.render([_USER])
         self._check_args()
         if _USER["content"] not in probe:
-            raise RollwiseError(
-                "The chat template leaves out the user's message. Give another in --chat.template."
-            )
+            raise RollwiseError("The chat template leaves out the user's message. Give another in --chat.template.")
         try:
             with_system = self.render([_SYSTEM, _USER])
             self.system_fault = None if _SYSTEM["content"] in with_system else "drops"
@@ -73,9 +71,7 @@ def find_template(tokenizer: Any, settings: ChatSettings) -> ChatTemplate | None
     if source := _source(tokenizer, settings.template):
         return ChatTemplate(tokenizer, source, settings.args)
     if settings.args:
-        raise RollwiseError(
-            f"No chat template is in use to read {', '.join(settings.args)}. Remove --chat.args."
-        )
+        raise RollwiseError(f"No chat template is in use to read {', '.join(settings.args)}. Remove --chat.args.")
     return None
 
 
@@ -89,6 +85,4 @@ def _source(tokenizer: Any, given: str | None) -> str | None:
     try:
         return Path(os.path.expanduser(given)).read_text(encoding="utf-8-sig")  # noqa: PTH111
     except (OSError, UnicodeError) as error:
-        raise RollwiseError(
-            f"--chat.template should be a Jinja file, Jinja text or none: {error}."
-        ) from error
+        raise RollwiseError(f"--chat.template should be a Jinja file, Jinja text or none: {error}.") from error

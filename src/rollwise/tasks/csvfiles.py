@@ -50,9 +50,7 @@ def read_csv(path: Path, settings: DataSettings) -> Iterator[tuple[str, Row]]:
             )
         row = {name: cell for name, cell in itertools.zip_longest(header, cells, fillvalue="") if name}
         if watch_commas and (number := _decimal_comma(row, known)):
-            log.warning(
-                "%s: '%s' is kept as written. If that is a decimal comma, use a point.", where, number
-            )
+            log.warning("%s: '%s' is kept as written. If that is a decimal comma, use a point.", where, number)
             watch_commas = False
         yield where, row
 

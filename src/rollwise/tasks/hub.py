@@ -34,9 +34,7 @@ def read_hub(name: str, settings: DataSettings, default_split: str) -> Iterator[
         raise RollwiseError(f"Cannot load {what} '{name}': {error} {fix}".strip()) from error
 
 
-def read_objects(
-    rows: Any, name: str, settings: DataSettings, default_split: str
-) -> Iterator[tuple[str, Row]]:
+def read_objects(rows: Any, name: str, settings: DataSettings, default_split: str) -> Iterator[tuple[str, Row]]:
     """Rows of a `Dataset`, a `DatasetDict` or any iterable of mappings."""
     if isinstance(rows, Mapping) and rows and all(hasattr(split, "features") for split in rows.values()):
         rows = rows[choose_split(rows, name, settings, default_split)]
@@ -54,9 +52,7 @@ def choose_split(splits: Collection[Any], name: str, settings: DataSettings, def
     names = [str(split) for split in splits]
     wanted = settings.split or (names[0] if len(names) == 1 else default)
     if wanted not in names:
-        raise RollwiseError(
-            f"{name} has no split '{wanted}'. Choose with --dataset.split: {', '.join(names)}."
-        )
+        raise RollwiseError(f"{name} has no split '{wanted}'. Choose with --dataset.split: {', '.join(names)}.")
     if not settings.split and len(names) > 1:
         log.info("%s: reading the split '%s'.", name, wanted)
     return wanted

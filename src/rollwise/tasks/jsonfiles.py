@@ -78,9 +78,7 @@ def read_json(path: Path, settings: DataSettings) -> Iterator[tuple[str, Row]]:
 
 def _unwrap(document: Row, name: str, settings: DataSettings) -> list[Any] | None:
     """The rows in `{"data": [...]}` or `{"train": [...], "test": [...]}`; None if the object is a row."""
-    keys = [
-        key for key, value in document.items() if isinstance(value, list) and fold(key) in _WRAPPERS | _SPLITS
-    ]
+    keys = [key for key, value in document.items() if isinstance(value, list) and fold(key) in _WRAPPERS | _SPLITS]
     if settings.split in keys:
         keys = [settings.split]
     if len(keys) > 1:

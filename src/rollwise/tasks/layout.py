@@ -51,9 +51,7 @@ def find_layout(columns: Sequence[str], settings: DataSettings) -> Layout:
         names = template_fields(settings.template)
         fields = {name: _require(name, columns, "--dataset.template") for name in names}
         if not fields:
-            raise RollwiseError(
-                f"--dataset.template names no column. Put one of {_listed(columns)} in braces."
-            )
+            raise RollwiseError(f"--dataset.template names no column. Put one of {_listed(columns)} in braces.")
         shown = len(choices) == 1 and (choices[0],) in fields.values()
         return Layout(answers, choices=choices if shown else (), template=settings.template, fields=fields)
     if settings.prompt:
@@ -141,9 +139,7 @@ def _answer_columns(columns: Sequence[str], settings: DataSettings) -> list[list
 
 def _present(tiers: Sequence[Sequence[str]], columns: Sequence[str]) -> list[list[Keys]]:
     """The tiers as far as the data has them. `answer` and `Answer` both count, so that they must agree."""
-    found = [
-        [keys for name in tier for column in columns if (keys := find_path(name, [column]))] for tier in tiers
-    ]
+    found = [[keys for name in tier for column in columns if (keys := find_path(name, [column]))] for tier in tiers]
     return [tier for tier in found if tier]
 
 

@@ -26,9 +26,7 @@ Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # Unless doubled, JSON reads the backslash of \frac, \boxed, \times or \right as a control character.
-_EATEN_BACKSLASH = re.compile(
-    r"\x08[a-z]|\x0crac|\t(?:imes\b|ext\w*\{|heta\b|riangle\b|frac)|\r(?:ight|ho\b)"
-)
+_EATEN_BACKSLASH = re.compile(r"\x08[a-z]|\x0crac|\t(?:imes\b|ext\w*\{|heta\b|riangle\b|frac)|\r(?:ight|ho\b)")
 _SPREADSHEET_ERRORS = {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
@@ -71,9 +69,7 @@ def _rows(source: Source, settings: DataSettings, default_split: str) -> Iterato
     if isinstance(source, str) and not is_file:
         return read_hub(source, settings, default_split)
     if settings.config or (settings.split and extension(path) != ".json"):
-        log.warning(
-            "%s is one file, so it is read whole, whatever --dataset.config and .split say.", path.name
-        )
+        log.warning("%s is one file, so it is read whole, whatever --dataset.config and .split say.", path.name)
     return read_rows(path, settings)
 
 
@@ -99,16 +95,12 @@ def _warn_of_doubts(problems: Sequence[Problem]) -> None:
             problem for problem in problems if _lost_backslash(problem)
         ],
         "pictures, which the model will not see": [
-            problem
-            for problem in problems
-            if not is_blank(problem.columns.get("images", problem.columns.get("image")))
+            problem for problem in problems if not is_blank(problem.columns.get("images", problem.columns.get("image")))
         ],
     }
     for doubt, cases in doubts.items():
         if cases:
-            log.warning(
-                "%d of %d rows have %s (first: %s).", len(cases), len(problems), doubt, cases[0].where
-            )
+            log.warning("%d of %d rows have %s (first: %s).", len(cases), len(problems), doubt, cases[0].where)
 
 
 def _lost_backslash(problem: Problem) -> bool:

@@ -119,11 +119,7 @@ def fit_prompts(
         f"{problems[over[0]].where or f'problem {over[0] + 1}'}, with {lengths[over[0]]:,}; "
         f"longest: {max(lengths):,})."
     )
-    room = (
-        "Lower --max-tokens to leave more of the context"
-        if most == limit
-        else "Raise --dataset.max-prompt-tokens"
-    )
+    room = "Lower --max-tokens to leave more of the context" if most == limit else "Raise --dataset.max-prompt-tokens"
     if len(over) == len(problems):
         raise RollwiseError(f"{finding} {room}.")
     if settings.overlong == "error":
@@ -140,9 +136,7 @@ def _text_only(message: Message) -> Message:
         return message
     for part in content:
         if isinstance(part, Mapping) and part.get("type", "text") != "text":
-            raise RollwiseError(
-                f"the prompt has a part of type '{part['type']}', and only text is supported."
-            )
+            raise RollwiseError(f"the prompt has a part of type '{part['type']}', and only text is supported.")
     return {**message, "content": content_text(message)}
 
 

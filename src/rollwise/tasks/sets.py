@@ -56,9 +56,7 @@ def fingerprint(problems: Sequence[Problem]) -> str:
     digest = hashlib.sha256()
     encode = json.JSONEncoder(sort_keys=True, default=_stable).encode
     for problem in problems:
-        digest.update(
-            encode([problem.prompt, problem.answer, problem.alternatives, problem.columns]).encode()
-        )
+        digest.update(encode([problem.prompt, problem.answer, problem.alternatives, problem.columns]).encode())
     return digest.hexdigest()[:16]
 
 

@@ -6,14 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rollwise.policy.head import CHUNK_LOGITS
-from rollwise.policy.memory import (
-    GIB,
-    activation_bytes,
-    batch_tokens,
-    cache_bytes,
-    choose_device,
-    choose_dtype,
-)
+from rollwise.policy.memory import GIB, activation_bytes, batch_tokens, cache_bytes, choose_device, choose_dtype
 from rollwise.training.job import Job
 
 _RUNTIME = 0.5 * GIB
@@ -38,9 +31,7 @@ def estimate_memory(job: Job) -> Estimate:
     device = choose_device(config.engine)
     dtype = choose_dtype(config.engine, device)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
-            job.model_config, trust_remote_code=config.engine.trust_remote_code
-        )
+        model = AutoModelForCausalLM.from_config(job.model_config, trust_remote_code=config.engine.trust_remote_code)
     count, head = model.num_parameters(), model.get_output_embeddings()
     linears = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
     adapter = config.lora.rank * sum(m.in_features + m.out_features for m in linears if m is not head)
@@ -52,31 +43,16 @@ def estimate_memory(job: Job) -> Estimate:
     path = job.task.longest_prompt + config.max_tokens
     tokens = config.prompts * (job.task.longest_prompt + answers * config.max_tokens)
     heads = getattr(text, "num_attention_heads", 1)
-    width = (getattr(text, "head_dim", None) or text.hidden_size // heads) * getattr(
-        text, "num_key_value_heads", heads
-    )
-    cache = min(
-        tokens * text.num_hidden_layers * 2 * width * dtype.itemsize, cache_bytes(config.engine, device)
-    )
-    copies = (
-        0 if adapter and dtype != torch.float32 else sum(m.weight.numel() for m in linears) * dtype.itemsize
-    )
+    width = (getattr(text, "head_dim", None) or text.hidden_size // heads) * getattr(text, "num_key_value_heads", heads)
+    cache = min(tokens * text.num_hidden_layers * 2 * width * dtype.itemsize, cache_bytes(config.engine, device))
+    copies = 0 if adapter and dtype != torch.float32 else sum(m.weight.numel() for m in linears) * dtype.itemsize
 
-    budget, layer = (
-        batch_tokens(config.engine, job.model_config, device),
-        activation_bytes(job.model_config, dtype),
-    )
+    budget, layer = (batch_tokens(config.engine, job.model_config, device), activation_bytes(job.model_config, dtype))
     batch = max(min(budget, tokens), path)
-    recomputed = config.engine.checkpointing == "always" or (
-        config.engine.checkpointing == "auto" and path > budget
-    )
+    recomputed = config.engine.checkpointing == "always" or (config.engine.checkpointing == "auto" and path > budget)
     per_token = (
-        2 * layer + text.num_hidden_layers * text.hidden_size * 4
-        if recomputed
-        else layer * text.num_hidden_layers
+        2 * layer + text.num_hidden_layers * text.hidden_size * 4 if recomputed else layer * text.num_hidden_layers
     )
     masks = batch * path * dtype.itemsize / 2
-    logits = 4 * (
-        3 * min(CHUNK_LOGITS[device.type], batch * head.out_features) + head.weight.numel() * (not adapter)
-    )
+    logits = 4 * (3 * min(CHUNK_LOGITS[device.type], batch * head.out_features) + head.weight.numel() * (not adapter))
     return Estimate(resident, copies + cache, trained + batch * per_token + masks + logits)

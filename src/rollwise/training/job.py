@@ -41,9 +41,7 @@ class Job:
     @property
     def protocol(self) -> Protocol:
         held = self.config.eval
-        return Protocol(
-            held.samples, held.temperature, 1, held.max_tokens or self.config.max_tokens, held.seed
-        )
+        return Protocol(held.samples, held.temperature, 1, held.max_tokens or self.config.max_tokens, held.seed)
 
     @property
     def template(self) -> str | None:
@@ -66,11 +64,7 @@ class Job:
             f"of up to {config.max_tokens:,} tokens, lr {config.learning_rate:g}, on {choose_device(config.engine)}."
         )
         if graph := self.method.graph:
-            edges = (
-                f"{graph.edge_tokens} tokens"
-                if graph.edge_tokens
-                else f"text up to {config.graph.delimiter!r}"
-            )
+            edges = f"{graph.edge_tokens} tokens" if graph.edge_tokens else f"text up to {config.graph.delimiter!r}"
             yield f"Graphs branch by {', '.join(map(str, graph.schedule))}, with edges of {edges}."
         yield from replay_outlook(config, self.order, self.budget)
 

@@ -70,12 +70,7 @@ class Recorder:
 
     def log_step(self, metrics: Mapping[str, Any]) -> None:
         job, state = self._job, self._state
-        row = {
-            "step": state.progress.step,
-            "epoch": state.for_rewards.epoch,
-            **metrics,
-            **job.ledger.totals(),
-        }
+        row = {"step": state.progress.step, "epoch": state.for_rewards.epoch, **metrics, **job.ledger.totals()}
         row |= {name: value for name, value in job.task.scorer.take_metrics().items() if name not in row}
         self._write(row)
         self._folder.samples.append(self._samples())
@@ -91,15 +86,12 @@ class Recorder:
         task, state = self._job.held_out, self._state
         assert task is not None
         self._display.doing("evaluating")
+        state.seed_globals("evaluation")
         path = self._folder.responses(state.progress.step)
         path.parent.mkdir(exist_ok=True)
         path.unlink(missing_ok=True)
-        summary = report(
-            task, measure(state.policy, task, self._job.protocol, Journal(path), state.for_rewards)
-        )
-        summary |= {
-            f"{source}/accuracy": each["accuracy"] for source, each in summary.pop("sources", {}).items()
-        }
+        summary = report(task, measure(state.policy, task, self._job.protocol, Journal(path), state.for_rewards))
+        summary |= {f"{source}/accuracy": each["accuracy"] for source, each in summary.pop("sources", {}).items()}
         self._display.doing("")
         return {"step": state.progress.step} | {f"eval/{k}": v for k, v in summary.items() if v is not None}
 
@@ -114,9 +106,7 @@ class Recorder:
     def checkpoint_is_due(self) -> bool:
         config, progress = self._job.config, self._state.progress
         by_steps = config.checkpoint_every and progress.step % config.checkpoint_every == 0
-        by_time = (
-            config.checkpoint.minutes and time.monotonic() - self._saved_at > 60 * config.checkpoint.minutes
-        )
+        by_time = config.checkpoint.minutes and time.monotonic() - self._saved_at > 60 * config.checkpoint.minutes
         return bool(progress.step and (by_steps or by_time or progress.best_step == progress.step))
 
     def checkpoint(self) -> None:
@@ -145,9 +135,7 @@ class Recorder:
 
     def _samples(self) -> Iterator[dict[str, Any]]:
         task, judged = self._job.task, self._state.judged
-        extras = {
-            name: column for name, column in task.scorer.take_extras().items() if len(column) == len(judged)
-        }
+        extras = {name: column for name, column in task.scorer.take_extras().items() if len(column) == len(judged)}
         for index, (tree, leaf) in enumerate(judged[: self._job.config.log.samples]):
             problem = task.problems[tree.problem]
             yield {name: column[index] for name, column in extras.items()} | {

@@ -25,9 +25,7 @@ class State:
     def __init__(self, job: Job) -> None:
         config, self._job = job.config, job
         truncation = Truncation(config.sampling.top_k, config.sampling.top_p)
-        self.policy = load_policy(
-            config.model, config.engine, config.lora, config.sampling.stop_tokens, config.seed
-        )
+        self.policy = load_policy(config.model, config.engine, config.lora, config.sampling.stop_tokens, config.seed)
         self.sampler = sampler_for(self.policy, truncation, job.ledger)
         self.learner = Learner(self.policy, config.loss, config.optim, truncation, job.ledger)
         self.progress = Progress()
@@ -54,13 +52,7 @@ class State:
         """One step. If it fails before it is committed, it is as if it had never begun."""
         progress, totals = dataclasses.replace(self.progress), self._job.ledger.totals()
         self.judged = []
-        seed = stream(self._job.config.seed, "rewards", progress.step) % 2**32
-        for seed_global in (
-            random.seed,
-            np.random.seed,
-            torch.manual_seed,
-        ):  # users' functions may draw on them
-            seed_global(seed)
+        self.seed_globals("step")
         try:
             yield
         except BaseException:
@@ -69,16 +61,19 @@ class State:
                 self._job.ledger.restore(totals)
             raise
 
+    def seed_globals(self, purpose: str) -> None:
+        """rollwise draws on no global generator, but users' functions may, and should repeat on resume."""
+        seed = stream(self._job.config.seed, purpose, self.progress.step) % 2**32
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.manual_seed(seed)
+
     def draw(self, count: int) -> list[Tree]:
         """The next problems; fewer where the run's last epoch ends."""
         job, progress = self._job, self.progress
-        drawn = [
-            job.order[at] for at in range(progress.drawn, int(min(progress.drawn + count, job.budget.draws)))
-        ]
+        drawn = [job.order[at] for at in range(progress.drawn, int(min(progress.drawn + count, job.budget.draws)))]
         progress.drawn += len(drawn)
-        return [
-            job.task.plant(i, stream(job.config.seed, progress.step, i, visit), visit) for i, visit in drawn
-        ]
+        return [job.task.plant(i, stream(job.config.seed, progress.step, i, visit), visit) for i, visit in drawn]
 
     def judge(self, leaves: list[tuple[Tree, Segment]]) -> list[bool]:
         with self._job.ledger.timed("score"):
@@ -93,11 +88,7 @@ class State:
 
     def tensors(self) -> dict[str, Mapping[str, torch.Tensor]]:
         method = {name: torch.from_numpy(array) for name, array in self._job.method.state().items()}
-        return {
-            "weights": self.policy.trainable(),
-            "optimizer": self.learner.optimizer.state(),
-            "method": method,
-        }
+        return {"weights": self.policy.trainable(), "optimizer": self.learner.optimizer.state(), "method": method}
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.progress = Progress(**checkpoint.state["progress"])
@@ -105,6 +96,4 @@ class State:
         self.policy.set_weights(checkpoint.tensors("weights"))
         self.learner.optimizer.restore(checkpoint.tensors("optimizer"))
         self._job.ledger.restore(checkpoint.state["ledger"])
-        self._job.method.restore(
-            {name: tensor.numpy() for name, tensor in checkpoint.tensors("method").items()}
-        )
+        self._job.method.restore({name: tensor.numpy() for name, tensor in checkpoint.tensors("method").items()})

@@ -15,11 +15,7 @@ def graph_advantages(tree: Tree, settings: GraphSettings) -> Advantages:
     """A(e) = A_cor(e) + lambda * A_eff(e), parents first. An edge above no scored leaf has none."""
     values = pooled_values(tree, settings)
     correct, efficient = correctness(tree, values, settings), efficiency(tree, values, settings)
-    return {
-        edge: correct[edge] + settings.efficiency * efficient.get(edge, 0)
-        for edge in values
-        if edge in correct
-    }
+    return {edge: correct[edge] + settings.efficiency * efficient.get(edge, 0) for edge in values if edge in correct}
 
 
 def pooled_values(tree: Tree, settings: GraphSettings) -> Values:

@@ -25,9 +25,7 @@ class Embedder:
                 name, device=str(choose_device(engine)), trust_remote_code=engine.trust_remote_code
             )
         except (OSError, ValueError) as error:
-            raise RollwiseError(
-                f"Cannot load graph.embedder '{name}': {str(error).splitlines()[0]}"
-            ) from error
+            raise RollwiseError(f"Cannot load graph.embedder '{name}': {str(error).splitlines()[0]}") from error
         self._ledger = ledger
 
     def states(self, texts: list[str]) -> list[State]:
@@ -36,16 +34,12 @@ class Embedder:
             distinct = list(dict.fromkeys(texts))
             tails = [self._tail(text) for text in distinct]
             vectors = self._model.encode(tails, normalize_embeddings=True, show_progress_bar=False)
-            states = {
-                t: State(numbers(t) if t.strip() else None, v) for t, v in zip(distinct, vectors, strict=True)
-            }
+            states = {t: State(numbers(t) if t.strip() else None, v) for t, v in zip(distinct, vectors, strict=True)}
         return [states[text] for text in texts]
 
     def _tail(self, text: str) -> str:
         """The end of a text that exceeds the window. The library would keep the opening, which paths share."""
         room = self._model.max_seq_length - 8  # special tokens, and a word cut in two
-        encoded = self._model.tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
+        encoded = self._model.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         offsets = encoded["offset_mapping"]
         return text[offsets[-room][0] :] if len(offsets) > room else text

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from rollwise.errors import RollwiseError
+from rollwise.ledger import Ledger
 from rollwise.methods.graph.merging import Classes
 from rollwise.methods.graph.states import StateFunction
 from rollwise.methods.growth import Judge
@@ -19,15 +20,13 @@ from rollwise.tree import Finish, Tree
 
 class GraphGrowth:
     def __init__(
-        self, config: MethodSettings, request: Request, tokenizer: Any, states: StateFunction
+        self, config: MethodSettings, request: Request, tokenizer: Any, states: StateFunction, ledger: Ledger
     ) -> None:
         graph = config.graph
-        self._states, self._threshold = states, graph.threshold
+        self.states, self._threshold, self._ledger = states, graph.threshold, ledger
         self.schedule = tuple(graph.schedule or default_schedule(config.samples))
         layers = len(self.schedule)
-        self.edge_tokens = graph.edge_tokens or (
-            None if graph.delimiter else max(1, config.max_tokens // layers)
-        )
+        self.edge_tokens = graph.edge_tokens or (None if graph.delimiter else max(1, config.max_tokens // layers))
         if (self.edge_tokens or 1) * (layers - 1) >= config.max_tokens:
             raise RollwiseError(
                 f"{layers} layers of {self.edge_tokens or 1} tokens do not fit max_tokens {config.max_tokens}. "
@@ -42,11 +41,11 @@ class GraphGrowth:
         for children, request in zip(self.schedule, self._requests, strict=True):
             counts = share_out(children, novel)
             tree.moved += sum(count - children for count in counts if count > children)
-            nodes = await extend(
-                [(node, request) for node, n in zip(live, counts, strict=True) for _ in range(n)]
-            )
+            nodes = await extend([(node, request) for node, n in zip(live, counts, strict=True) for _ in range(n)])
             live = [node for node in nodes if node.finish is Finish.EDGE]
-            novel = list(map(classes.place, live, await self._states(tree, live)))
+            states = await self.states(tree, live)
+            with self._ledger.timed("credit"):
+                novel = list(map(classes.place, live, states))
         await batched(judge, [(tree, leaf) for leaf in tree.leaves()])
 
 

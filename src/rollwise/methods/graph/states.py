@@ -21,9 +21,7 @@ from rollwise.tree import Segment, Tree
 StateFunction = Callable[[Tree, Sequence[Segment]], Awaitable[Sequence[State]]]
 
 
-def state_function(
-    settings: GraphSettings, task: Task, engine: EngineSettings, ledger: Ledger
-) -> StateFunction:
+def state_function(settings: GraphSettings, task: Task, engine: EngineSettings, ledger: Ledger) -> StateFunction:
     if settings.state == "none":
         return _unique
     if settings.state not in ("path", "summary"):
@@ -42,9 +40,7 @@ async def _unique(tree: Tree, nodes: Sequence[Segment]) -> Sequence[State]:
     return [State(None)] * len(nodes)
 
 
-async def _exact(
-    task: Task, key: Callable[[Problem, str], Any], tree: Tree, nodes: Sequence[Segment]
-) -> list[State]:
+async def _exact(task: Task, key: Callable[[Problem, str], Any], tree: Tree, nodes: Sequence[Segment]) -> list[State]:
     keys = [key(task.problems[tree.problem], task.text(node)) for node in nodes]
     if wrong := [key for key in keys if not isinstance(key, Hashable)]:
         raise RollwiseError(f"graph.state must return something hashable, such as a tuple, not {wrong[0]!r}.")

@@ -20,9 +20,7 @@ def random_route(rng: random.Random, at: int, target: int) -> list[Step]:
     route = []
     while at != target:
         doubles = at > 1 and 2 * at <= target + 1 and rng.random() < 0.5
-        step = (
-            (at, "*", 2, 2 * at) if doubles else (at, "+", 1, at + 1) if at < target else (at, "-", 1, at - 1)
-        )
+        step = (at, "*", 2, 2 * at) if doubles else (at, "+", 1, at + 1) if at < target else (at, "-", 1, at - 1)
         route.append(step)
         at = step[3]
     return route

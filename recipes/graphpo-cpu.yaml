@@ -1,0 +1,11 @@
+# GraphPO on the task of the demo, for two cores. Answers are short, so it branches early.
+method: graphpo
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data: generated:words
+system: Answer with one short equation.
+prompts: 6
+max_tokens: 24
+lr: 3.0e-5
+steps: 12
+eval: {holdout: 128}
+graph: {schedule: [3, 2, 2], edge_tokens: 6}

@@ -1,0 +1,37 @@
+"""`rollwise probe`"""
+
+import argparse
+import contextlib
+import json
+import sys
+
+from rollwise.cli.flags import add_flags, given
+from rollwise.config import Config, read_recipe
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recipe", nargs="?", metavar="RECIPE.yaml", help="The settings of rollwise train apply.")
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    add_flags(parser, Config)
+
+
+def run(args: argparse.Namespace) -> None:
+    config = Config.build({"method": "graphpo"} | given(args), read_recipe(args.recipe) if args.recipe else None)
+    from rollwise.training.probe import probe
+
+    with contextlib.redirect_stdout(sys.stderr):  # a user's reward may print
+        found = probe(config)
+    if args.json:
+        print(json.dumps(found))
+        return
+    print(
+        f"{found['states']} states in {found['problems']} trees; {found['mixed']} trees have right and wrong answers."
+    )
+    print("threshold  merge rate  merged pairs  same outcome if merged  if not")
+    for row in found["thresholds"]:
+        within, between = ("-" if row[k] is None else f"{row[k]:.0%}" for k in ("agree_merged", "agree_apart"))
+        print(f"{row['threshold'] or 'exact':>9}{row['merge_rate']:12.0%}{row['pairs']:14}{within:>24}{between:>8}")
+    print(
+        f"Answers took {found['answer_tokens']:,} tokens. Summaries read {found['summary_prompt_tokens']:,} and "
+        f"wrote {found['summary_tokens']:,}. Embedding took {found['embed_seconds']:.1f} of {found['seconds']:.1f} s."
+    )

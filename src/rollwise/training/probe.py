@@ -1,0 +1,51 @@
+"""`rollwise probe`: one step's graphs, grown without merging and without learning."""
+
+from typing import Any
+
+from rollwise.config import Config
+from rollwise.errors import RollwiseError
+from rollwise.methods.graph.probe import THRESHOLDS, StateRecorder, agreement, merged
+from rollwise.methods.rollout import grow
+from rollwise.policy.drawing import Truncation
+from rollwise.policy.loading import load_policy, sampler_for
+from rollwise.rewards.scorer import TrainerState
+from rollwise.training.job import prepare
+from rollwise.tree import Segment, Tree, stream
+
+
+def probe(config: Config) -> dict[str, Any]:
+    with prepare(config) as job:
+        if (graph := job.method.graph) is None or config.graph.state == "none":
+            raise RollwiseError("There are no states to probe. Use --method graphpo with a --graph.state.")
+
+        def judge(leaves: list[tuple[Tree, Segment]]) -> list[bool]:
+            job.task.score(leaves, TrainerState())
+            return [leaf.correct for _, leaf in leaves]
+
+        graph.states = recorder = StateRecorder(graph.states)
+        policy = load_policy(config.model, config.engine, stop_tokens=config.sampling.stop_tokens)
+        sampler = sampler_for(policy, Truncation(config.sampling.top_k, config.sampling.top_p), job.ledger)
+        trees = [job.task.plant(job.order[i][0], stream(config.seed, "probe", i)) for i in range(config.prompts)]
+        with job.ledger.timed("sample"):
+            grow(sampler, [graph(tree, judge) for tree in trees])
+
+    embedded = config.graph.state in ("path", "summary")
+    rows = [
+        {"threshold": threshold if embedded else None}
+        | agreement([merged(tree, recorder.seen[tree], threshold) for tree in trees])
+        for threshold in (sorted({*THRESHOLDS, config.graph.threshold}) if embedded else [1.0])
+    ]
+    totals = job.ledger.totals()
+    return {
+        "problems": len(trees),
+        "mixed": sum(len({leaf.correct for leaf in tree.leaves()}) > 1 for tree in trees),
+        "states": sum(map(len, recorder.seen.values())),
+        "thresholds": rows,
+        "answer_tokens": totals["tokens/generated"],
+        "summary_tokens": totals["tokens/summary"],
+        "summary_prompt_tokens": totals["tokens/prefilled"] - sum(len(tree.root.inputs) for tree in trees)
+        if totals["tokens/summary"]
+        else 0,
+        "embed_seconds": totals.get("seconds/embed", 0),
+        "seconds": sum(value for name, value in totals.items() if name.startswith("seconds/")),
+    }
