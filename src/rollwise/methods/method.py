@@ -121,7 +121,9 @@ class Method:
         if self.graph:
             return self.graph(tree, judge)
         if config.explore.enabled:
-            hotter = Request(self._controller.temperature, config.max_tokens, origin=Origin.EXPLORED)
+            # Scored at their own temperature, hot samples would not move entropy, and the controller needs them to.
+            scored_at = self._request.temperature if config.entropy.target else None
+            hotter = Request(self._controller.temperature, config.max_tokens, origin=Origin.EXPLORED, scored_at=scored_at)
             more = config.explore.samples or 4 * config.samples
             return growth.explore(tree, judge, config.samples, self._request, more, hotter)
         return growth.group(tree, judge, config.samples, self._request)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from rollwise.errors import RollwiseError, import_extra
 from rollwise.ledger import Ledger
@@ -108,6 +108,8 @@ def _load_model(name: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     if base != name:
         model = import_extra("peft", "lora").PeftModel.from_pretrained(model, name).merge_and_unload()
         model.name_or_path = name
+        if (Path(name) / "generation_config.json").exists():  # it may have been trained with more stop ids
+            model.generation_config = GenerationConfig.from_pretrained(name)
     return model
 
 

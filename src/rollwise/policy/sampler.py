@@ -7,10 +7,12 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from rollwise.ledger import Cost, Ledger
 from rollwise.policy.drawing import Truncation, draw
+from rollwise.policy.head import Targets
 from rollwise.policy.model import Policy
 from rollwise.tree import Author, Finish, Origin, Segment
 
@@ -26,6 +28,8 @@ class Request:
     """Given the child's tokens so far, whether it ends here with its answer unfinished."""
     origin: Origin = Origin.FRESH
     cost: Cost = "tokens/generated"
+    scored_at: float | None = None
+    """Record the child as if it had been drawn at this other temperature."""
 
 
 @dataclass(eq=False, slots=True)
@@ -66,7 +70,7 @@ class Sampler(ABC):
             np.empty(0, np.int32),
             parent,
             Author.POLICY,
-            temperature=request.temperature,
+            temperature=request.scored_at or request.temperature,
             version=self.policy.version,
             origin=request.origin,
         )
@@ -83,6 +87,12 @@ class Sampler(ABC):
             [len(row.tokens) for row in rows],
             self.truncation,
         )
+        if any(row.request.scored_at for row in rows):
+            tokens = torch.tensor([token for token, _, _ in drawn], device=logits.device)
+            temperatures = torch.tensor([row.segment.temperature or 1 for row in rows], device=logits.device)
+            targets = Targets(tokens, temperatures, self.truncation)
+            scores = targets.pick(targets.logprobs(logits)).tolist()
+            drawn = [(token, score, entropy) for (token, _, entropy), score in zip(drawn, scores, strict=True)]
         for row, (token, logprob, entropy) in zip(rows, drawn, strict=True):
             row.last = token
             row.tokens.append(token)
