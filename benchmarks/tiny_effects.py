@@ -20,14 +20,14 @@ from rollwise.runs.folder import RunFolder
 COMMON = {"resume": True, "log.quiet": True, "engine.device": "cpu", "engine.threads": 1}
 
 
-def entropy(out, seeds, targets=(None, 0.25, 0.45)):
+def entropy(out, seeds, targets=(None, 0.17, 0.2, 0.24, 0.28)):
     task = "countdown,numbers=3"
     model = warm_start(task, out / "countdown", steps=1500)
     print("target  seed  entropy at the start  in the second half (sd by step)  temperature  volume  accuracy")
     for target in targets:
         for seed in seeds:
-            settings = {"steps": 200, "prompts": 16, "samples": 5, "max_tokens": 14, "lr": 5e-4, "seed": seed}
-            settings |= {"out": out / f"entropy-{target}-{seed}", "entropy.target": target}
+            settings = {"steps": 200, "prompts": 12, "samples": 3, "max_tokens": 14, "lr": 5e-4, "seed": seed}
+            settings |= {"out": out / f"entropy-{target}-{seed}", "entropy.target": target, "explore.samples": 32}
             rows = Trainer(model, f"generated:{task}", "countdown", "eframe", **settings, **COMMON).train().metrics
             first, late = fmean(row["entropy"] for row in rows[:3]), rows[len(rows) // 2 :]
             usual = {"explore/temperature": 1.2, "rehearse/volume": 1}

@@ -1,15 +1,17 @@
 import itertools
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.stats
-from looping import ROWS, starts_in_hex, train, write_rows
+from looping import ROWS, never, starts_in_hex, train, write_rows
 
 from rollwise import RollwiseError, evaluate
 from rollwise.cli import main
 from rollwise.evaluation import measure
 from rollwise.evaluation.statistics import Sample, interval, majority, paired, pass_at, summarise
+from rollwise.runs.files import Journal
 
 
 def outcomes(table):
@@ -59,22 +61,23 @@ def test_results_come_by_data_source(model_folder):
 
 
 def test_an_interrupted_evaluation_resumes_and_its_file_can_be_graded(model_folder, tmp_path, monkeypatch, capsys):
-    settings = {"samples": 4, "max_tokens": 6, "engine.max_rows": 4}
-    expected, sampled, sample = evaluate(model_folder(), ROWS, **settings), [], measure._sample
+    settings = {"samples": 4, "max_tokens": 6, "engine.max_rows": 12}
+    expected, sampled, extend = evaluate(model_folder(), ROWS, **settings), [], measure.extend
 
-    def watched(policy, task, protocol, indices):
-        sampled.append(indices)
-        if len(sampled) == 3:
+    async def watched(requests):
+        leaves = await extend(requests)
+        sampled.append(leaves)
+        if len(sampled) == 9:
             raise KeyboardInterrupt
-        return sample(policy, task, protocol, indices)
+        return leaves
 
-    monkeypatch.setattr(measure, "_sample", watched)
+    monkeypatch.setattr(measure, "extend", watched)
     with pytest.raises(KeyboardInterrupt):
         evaluate(model_folder(), ROWS, **settings, out=tmp_path)
     (path,) = tmp_path.glob("*.jsonl")
     path.write_bytes(path.read_bytes()[:-20])  # as if killed while writing
     assert evaluate(model_folder(), ROWS, **settings, out=tmp_path) == expected | {"responses": str(path)}
-    assert sampled[3:] == [[7], [8, 9, 10, 11]]
+    assert len(sampled) == 9 + 5  # seven problems were whole
 
     assert main(["grade", str(path), "--json"]) == 0
     rewards = [json.loads(line)["reward"] for line in capsys.readouterr().out.splitlines()]
@@ -110,3 +113,33 @@ def test_the_suite_runs_with_the_papers_protocol(model_folder, public_data):
     assert result["problems"] == 14
     with pytest.raises(RollwiseError, match="'aime42' is not the name of a benchmark"):
         evaluate(model_folder(), "gsm8k,aime42")
+
+
+def test_responses_outlive_a_broken_reward(model_folder, tmp_path, monkeypatch):
+    with pytest.raises(RollwiseError, match="ZeroDivisionError"):
+        evaluate(model_folder(), ROWS, lambda completions: 1 / 0, max_tokens=3, out=tmp_path)
+    monkeypatch.delattr(measure, "grow")
+    assert evaluate(model_folder(), ROWS, starts_in_hex, max_tokens=3, out=tmp_path)["problems"] == len(ROWS)
+
+
+def test_a_runs_model_is_prompted_as_it_was_trained(model_folder, tmp_path):
+    def responses(model, **settings):
+        path = evaluate(model, ROWS, max_tokens=6, out=tmp_path / "responses", **settings)["responses"]
+        return [row["response"] for row in Journal(Path(path)).read()]
+
+    prompting = {"system": "abc", "chat": {"args": {"enable_thinking": True}}}
+    run = train(model_folder(), tmp_path / "run", never, steps=1, **prompting)
+    assert responses(run.folder) == responses(run.model) == responses(model_folder(), **prompting)
+    assert responses(run.folder) != responses(run.folder, system=None)
+
+
+def test_training_evaluates_on_benchmarks_and_on_files_with_other_columns(model_folder, tmp_path, monkeypatch, caplog):
+    own = {"data": [{"text": "1+1", "gold": "2"}], "dataset": {"prompt": "text", "answer": "gold"}, "steps": 1}
+    assert train(model_folder(), tmp_path / "a", eval={"data": ROWS}, **own).metrics[0]["eval/problems"] == len(ROWS)
+    (tmp_path / "amc23").mkdir()
+    write_rows(tmp_path / "amc23/test.jsonl")
+    result = train(model_folder(), tmp_path / "b", eval={"data": "amc23", "benchmark_dir": tmp_path}, **own)
+    assert "eval/amc23/accuracy" in result.metrics[0]
+    monkeypatch.chdir(tmp_path)
+    assert evaluate(model_folder(), "amc23", max_tokens=1)["samples"] == 1
+    assert "amc23 is read from ./amc23 as plain data" in caplog.text

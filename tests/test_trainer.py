@@ -174,6 +174,10 @@ def test_seeds_differ_and_a_seed_repeats(model_folder, tmp_path):
             "truncated at 1 tokens. Raise --max-tokens",
         ),
         (starts_in_hex, {"samples": 1}, "Raise samples"),
+        (starts_in_hex, {"rewards.threshold": 1.1}, "gives credit but stays below 1.1"),
+        (lambda completions: [None] * len(completions), {}, "no answer has a reward"),
+        (starts_in_hex, {"method": "graphpo", "graph.state": lambda *_: None}, "No states merge"),
+        (starts_in_hex, {"method": "tree", "samples": 16, "max_tokens": 200}, "under half as many as --samples"),
         (starts_in_hex, {"replay.strategy": "reward"}, "replay.strategy will have no effect"),
     ],
 )

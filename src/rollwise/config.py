@@ -21,7 +21,16 @@ from rollwise.settings import Data, Functions, Place, flatten, merge
 from rollwise.tasks.settings import ChatSettings, DataSettings
 
 FORMAT = 1
-PLACES = ("model", "data", "out", "eval.data", "chat.template", "graph.embedder", "graph.summariser")
+PLACES = (
+    "model",
+    "data",
+    "out",
+    "eval.data",
+    "eval.benchmark_dir",
+    "chat.template",
+    "graph.embedder",
+    "graph.summariser",
+)
 FUNCTIONS = ("reward", "credit.rule", "replay.strategy", "graph.state")
 
 
@@ -63,7 +72,9 @@ class Config(MethodSettings):
         given, recipe = merge(given), flatten(merge(recipe or {}))
         method = given.get("method", recipe.get("method", "grpo"))
         if method != recipe.get("method", method):  # or the recipe's stages would stay under the new name
-            recipe = {key: value for key, value in recipe.items() if not any(key in m for m in METHODS.values())}
+            implied = {key: field.default for key, field in cls.leaves() if any(key in m for m in METHODS.values())}
+            implied |= METHODS.get(str(recipe["method"]), {})
+            recipe = {key: value for key, value in recipe.items() if key not in implied or value != implied[key]}
         return cls.read(METHODS.get(str(method), {}), recipe, given)
 
     @property
@@ -100,6 +111,8 @@ def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise RollwiseError(f"The recipe {path} should hold settings, one `key: value` a line.")
     if (version := recipe.pop("format", FORMAT)) != FORMAT:
         raise RollwiseError(f"{path} has format {version}, and this rollwise reads format {FORMAT}. Upgrade it.")
+    if Path(path).name == "config.yaml" and Path(path).with_name("run.json").exists():
+        recipe["out"] = str(Path(path).parent)  # a run's own, wherever the run is now
     return recipe
 
 

@@ -39,6 +39,8 @@ _FROM_TRL = {
 
 
 def _place(value: Any) -> Any:
+    if hasattr(value, "save_pretrained"):
+        raise ValueError("give a Hub name or a folder, not a loaded model. Save it with save_pretrained first.")
     return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
 
 
@@ -108,7 +110,7 @@ class Settings(pydantic.BaseModel):
             members = ", ".join(known for known, _ in cls.leaves() if known.startswith(f"{key}."))
             return f"'{key}' is a group of settings, not a value. It holds {members}."
         choices = error["ctx"]["expected"].split("'")[1::2] if error["type"] == "literal_error" else []
-        return f"{key} cannot be {value!r}: {error['msg'].removeprefix('Input ')}.{suggest(str(value), choices)}"
+        return f"{key} cannot be {value!r:.200}: {error['msg'].removeprefix('Input ')}.{suggest(str(value), choices)}"
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """The training loop: problems -> grow -> score -> credit -> replay -> learn."""
 
-import logging
 import os
 import time
 from collections.abc import Sequence
@@ -17,8 +16,6 @@ from rollwise.tasks.load import Source
 from rollwise.training.job import Job, prepare
 from rollwise.training.recorder import Recorder, open_run
 from rollwise.training.state import State
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -63,7 +60,7 @@ def train(config: Config) -> Result:
                 if not interrupts.held:
                     interrupts.hold()
                     recorder.checkpoint()
-                    log.warning("Step %d is saved in %s. Continue with --resume.", state.progress.step, folder.path)
+                recorder.say_what_is_saved()
                 raise
     return Result(folder.path, folder.model, folder.metrics.read())
 

@@ -4,8 +4,9 @@ import torch
 from looping import ROWS, always, never, starts_in_hex, steps, train, weights
 
 from rollwise.methods.credit import advantages, standard
-from rollwise.methods.eframe import CATEGORIES, keep
+from rollwise.methods.eframe import CATEGORIES, EntropyController, keep
 from rollwise.methods.method import Method
+from rollwise.methods.settings import EntropySettings
 from rollwise.tree import Finish, Origin, Segment
 
 OFF = {"explore.enabled": False, "filter.enabled": False, "rehearse.enabled": False}
@@ -111,3 +112,26 @@ def test_exploration_feeds_repos_buffer(model_folder, tmp_path, batches):
     rows = steps(train(model_folder(), tmp_path, only_when_explored, ROWS[:4], steps=2, method="repo", **explore))
     found = [leaf for lesson in batches[1].lessons for leaf, a in lesson.replayed.items() if a > 0]
     assert found and {leaf.temperature for leaf in found} == {1.2} and rows[1]["tokens/replayed"] > 0
+
+
+def test_the_controller_settles_a_drifting_plant_and_recovers_from_its_bounds():
+    controller, entropy = EntropyController(EntropySettings(target=1), 1.2), 2.0
+    for _ in range(400):
+        controller.observe(entropy)
+        assert 0.5 <= controller.temperature <= 1.5 and 0 <= controller.volume <= 4
+        entropy += 0.02 * controller.level - 0.01
+        assert entropy > 0.85
+    assert (entropy, controller.level) == pytest.approx((1, 0.5), abs=0.01)
+
+
+def test_a_higher_target_gives_more_entropy_and_one_out_of_reach_is_reported(model_folder, tmp_path, caplog):
+    def only_when_explored(completions, **_):  # or the task is soon solved, and nothing is left to explore
+        return [float(len(completions) > 8 and text < "a") for text in completions]
+
+    def late_entropy(target):
+        settings = {"steps": 55, "samples": 2, "max_tokens": 1, "explore.samples": 32, "entropy.target": target}
+        rows = steps(train(model_folder(), tmp_path / str(target), only_when_explored, method="eframe", lr=3e-3, **settings))
+        return np.mean([row["entropy"] for row in rows[-20:]])
+
+    assert late_entropy(9) > late_entropy(0.01) + 0.5
+    assert "without reaching entropy.target" in caplog.text

@@ -257,3 +257,17 @@ def test_the_probe_tells_a_telling_state_from_an_idle_one(model_folder, tmp_path
     assert telling["agree_merged"] > 0.95 and telling["agree_apart"] < 0.5 and idle["agree_merged"] < 0.75
     rates = [row["merge_rate"] for row in found["summary"]["thresholds"]]
     assert rates[0] > rates[-1] and found["summary"]["summary_tokens"] > 0 == found["idle"]["summary_tokens"]
+
+
+def test_with_a_delimiter_the_default_schedule_has_no_more_leaves_than_samples():
+    assert [default_schedule(samples, even=False) for samples in (3, 8, 12)] == [(3,), (2, 2, 2), (3, 2, 2)]
+
+
+def test_a_trees_metrics_estimate_what_a_chains_do(model_folder, tmp_path):
+    def first_step(method):
+        settings = {"steps": 1, "prompts": 12, "samples": 32, "max_tokens": 24, "graph.state": "none"}
+        return train(model_folder(), tmp_path / method, never, method=method, **settings).metrics[0]
+
+    chain, tree = first_step("grpo"), first_step("tree")
+    assert tree["completions/mean_length"] == pytest.approx(chain["completions/mean_length"], abs=1.5)
+    assert tree["completions/clipped_ratio"] == pytest.approx(chain["completions/clipped_ratio"], abs=0.1)

@@ -278,3 +278,16 @@ def test_a_function_that_never_worked_stops_at_once():
 def test_a_malformed_result_stops_at_once(function, message):
     with pytest.raises(RewardError, match=rf"test_scorer\.py, line \d+\) returned {message}"):
         make(function).score(responses("a", "b"))
+
+
+@pytest.mark.parametrize(("weight", "expected"), [(1, [3, -1, -1]), (-1, [-3, 1, -3])])
+def test_breaking_the_checker_never_beats_a_wrong_answer(weight, expected):
+    assert rewards(make(parses, weights=(weight,)), responses("3", "-1", "x")) == expected
+
+
+def test_a_reward_that_fails_on_and_off_is_reported_each_time_and_then_stops(caplog):
+    scorer = make(parses)
+    with pytest.raises(RewardError, match="failed 6 of 9 batches"):
+        for text in "1xx" * 3:
+            scorer.score(responses(text))
+    assert caplog.text.count("failed on 1 of 1 responses") == 5

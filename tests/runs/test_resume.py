@@ -15,7 +15,7 @@ import tiny
 import torch
 from looping import ROWS, starts_in_hex, timeless, train, weights, write_rows
 
-from rollwise import RollwiseError
+from rollwise import RollwiseError, evaluate
 from rollwise.cli import main
 from rollwise.learning.optimizer import Optimizer
 from rollwise.runs import checkpoints
@@ -79,8 +79,11 @@ def test_every_method_killed_at_random_ends_bit_for_bit_like_an_unbroken_run(mod
     assert {kill for fate in fates for kill in fate["kills"]} == {"save", "other"}
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_abandons_the_step_saves_and_exits(model_folder, tmp_path, unbroken, number):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_abandons_the_step_saves_and_exits(model_folder, tmp_path, unbroken, number, request):
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, earlier))
+
     def slow(completions, trainer_state, **_):
         if trainer_state.global_step == 4 and not saved_steps(tmp_path / "run"):
             os.kill(os.getpid(), number)
@@ -129,6 +132,7 @@ def test_a_run_resumes_after_it_its_model_and_its_data_have_moved(model_folder, 
     [
         ({"method": "grpo"}, "method was 'repo' and is now 'grpo'"),
         ({"seed": 1}, "seed was 0 and is now 1"),
+        ({"eval.holdout": 2}, "eval.holdout was None and is now 2"),
         ({"data": ROWS[1:]}, "the problems differ"),
         ({"chat.template": "none"}, "the prompts' tokens differ"),
         ({"model": "other"}, "the model's weights differ"),
@@ -213,3 +217,45 @@ def test_the_last_few_and_the_best_are_kept_without_pickle(model_folder, tmp_pat
         weights(tmp_path / "best"),
         weights(train(model_folder(), tmp_path / "two", peaks_at_two, steps=2, eval={"holdout": 1}).model),
     )
+
+
+def test_a_closed_pipe_does_not_end_the_run(model_folder, tmp_path, monkeypatch):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing, "w") as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        assert len(train(model_folder(), tmp_path, steps=2, **{"log.quiet": False}).metrics) == 2
+
+
+def test_a_step_that_fails_half_done_is_not_saved_and_says_so(model_folder, tmp_path, monkeypatch, caplog):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Optimizer, "step", lambda self, lr: 1 / 0)
+        train(model_folder(), tmp_path, steps=2)
+    assert saved_steps(tmp_path) == [] and "Step 1 was left half done" in caplog.text
+    train(model_folder(), tmp_path, steps=2, resume=True)
+    assert "starts again from its first step" in caplog.text
+
+
+def test_a_moved_run_continues_from_its_own_config(model_folder, tmp_path, caplog):
+    data = write_rows(tmp_path / "d.jsonl")
+    train(model_folder(), tmp_path / "here", data=data, steps=1, optim={"schedule": "cosine"}).folder.rename(
+        tmp_path / "there"
+    )
+    assert main(["train", str(tmp_path / "there/config.yaml"), "--resume", "--steps", "2"]) == 0
+    assert saved_steps(tmp_path / "there") == [1, 2] and not (tmp_path / "here").exists()
+    assert "the learning rate's schedule follows" in caplog.text
+
+
+def test_an_extended_run_does_not_offer_its_old_model_or_its_old_best(model_folder, tmp_path):
+    def fades(completions, trainer_state, **_):
+        if trainer_state.global_step == 3:
+            raise KeyboardInterrupt
+        return [float(trainer_state.global_step < 2)] * len(completions)
+
+    train(model_folder(), tmp_path, fades, steps=1, eval={"data": ROWS, "every": 1})
+    with pytest.raises(KeyboardInterrupt):
+        train(model_folder(), tmp_path, fades, steps=5, eval={"data": ROWS, "every": 1, "limit": 3}, resume=True)
+    assert checkpoints.Checkpoints(tmp_path / "checkpoints").latest().state["progress"]["best_step"] == 2
+    assert (tmp_path / "earlier-model/model.safetensors").exists()
+    with pytest.raises(RollwiseError, match="holds no finished model"):
+        evaluate(tmp_path, ROWS)

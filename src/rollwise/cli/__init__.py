@@ -1,6 +1,7 @@
 """The command line. Each command is a module with `add_arguments(parser)` and `run(args)`."""
 
 import argparse
+import contextlib
 import importlib
 import logging
 import os
@@ -25,7 +26,8 @@ class _Warnings(logging.Handler):
     """Looks up standard error each time, since the progress bar stands in for it while it shows."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"warning: {record.getMessage()}", file=sys.stderr)
+        with contextlib.suppress(OSError):  # the terminal may be gone
+            print(f"warning: {record.getMessage()}", file=sys.stderr)
 
 
 _WARNINGS = _Warnings(logging.WARNING)

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,8 +21,16 @@ def run(args: argparse.Namespace) -> None:
     config = EvalConfig.read(given(args))
     from rollwise.evaluation.command import run_evaluation
 
+    shown = time.monotonic()
+
+    def show(name: str, total: int, done: int) -> None:
+        nonlocal shown
+        if done == total or time.monotonic() > shown + 10:
+            print(f"{name}: {done:,} of {total:,} problems")
+            shown = time.monotonic()
+
     with contextlib.redirect_stdout(sys.stderr):  # a user's reward may print
-        result = run_evaluation(config, lambda name, total, done: print(f"{name}: {done:,} of {total:,} problems"))
+        result = run_evaluation(config, show)
     print(json.dumps(result) if args.json else "\n".join(_lines(result)))
 
 

@@ -22,10 +22,10 @@ from rollwise.policy.model import Policy
 from rollwise.policy.saving import weights_fingerprint
 from rollwise.rewards.scorer import Scorer
 from rollwise.runs.files import Journal
-from rollwise.runs.folder import locked
+from rollwise.runs.folder import locked, read_record
 from rollwise.settings import Function
 from rollwise.task import Task, check_golds, make_task, room_for_prompts
-from rollwise.tasks.benchmarks import Benchmark, find_benchmarks, load_benchmark
+from rollwise.tasks.benchmarks import Benchmark, load_benchmark, named_benchmarks
 from rollwise.tasks.load import Source, load_problems
 from rollwise.tasks.problem import Problem
 from rollwise.tree import stream
@@ -51,6 +51,7 @@ def evaluate(
 def run_evaluation(
     config: EvalConfig, on_progress: Callable[[str, int, int], None] = lambda name, total, done: None
 ) -> dict[str, Any]:
+    config = _prompted_as_trained(config)
     with ExitStack() as stack:
         sets = list(_sets(config, stack))
         models = [config.model, *filter(None, [config.against])]
@@ -75,8 +76,20 @@ def run_evaluation(
     }
 
 
+def _prompted_as_trained(config: EvalConfig) -> EvalConfig:
+    """A run's model gets the run's system prompt and template arguments, unless others are given."""
+    folders = [Path(model) for model in (config.model, config.against) if model]
+    records = [(folder.parent if folder.name == "model" else folder) / "run.json" for folder in folders]
+    if (record := next(filter(os.path.isfile, records), None)) is None:
+        return config
+    trained = read_record(record)["config"]
+    chat = config.chat.model_copy(update={"args": trained["chat.args"] | config.chat.args})
+    system = config.system if "system" in config.model_fields_set else trained["system"]
+    return config.model_copy(update={"system": system, "chat": chat})
+
+
 def _sets(config: EvalConfig, stack: ExitStack) -> Iterator[_Set]:
-    benchmarks: Sequence[Benchmark | None] = _benchmarks(config.data)
+    benchmarks: Sequence[Benchmark | None] = named_benchmarks(config.data)
     for benchmark in benchmarks or [None]:
         if benchmark:
             name = benchmark.name
@@ -89,15 +102,6 @@ def _sets(config: EvalConfig, stack: ExitStack) -> Iterator[_Set]:
         scorer = stack.enter_context(Scorer(rewards, config.rewards, config.max_tokens))
         check_golds(scorer, problems)
         yield _Set(name, problems, scorer, _protocol(config, benchmark))
-
-
-def _benchmarks(data: Any) -> list[Benchmark]:
-    if not isinstance(data, str) or data.startswith("generated:") or os.access(data, os.F_OK):
-        return []
-    found = {name: find_benchmarks(name) for name in data.split(",")}
-    if any(found.values()) and (unknown := [name for name in found if not found[name]]):
-        raise RollwiseError(f"'{unknown[0]}' is not the name of a benchmark or a suite.")
-    return list(dict.fromkeys(benchmark for named in found.values() for benchmark in named))
 
 
 def _protocol(config: EvalConfig, benchmark: Benchmark | None) -> Protocol:

@@ -16,9 +16,11 @@ from rollwise.rewards.scorer import Response, TrainerState
 from rollwise.runs.files import Journal
 from rollwise.task import Task
 from rollwise.tasks.problem import Problem
-from rollwise.tree import Segment, Tree, stream
+from rollwise.tree import stream
 
 FORMAT = 1
+
+Key = tuple[int, int]  # a problem's index, and which of its samples
 
 
 @dataclass(frozen=True)
@@ -44,27 +46,32 @@ def measure(
     state: TrainerState | None = None,
     on_progress: Callable[[int], None] = lambda done: None,
 ) -> Outcomes:
-    """Responses that the journal already holds are scored again, but not sampled again."""
+    """The journal gets each response as it ends, and their scores at the end. What it holds is not sampled again."""
     k, count = protocol.samples, len(task.problems)
-    saved = _saved(journal, task) if journal else {}
-    chunk = max(1, 4 * policy.settings.max_rows // k)
-    outcomes: list[Sequence[Sample]] = []
+    responses = _saved(journal, task) if journal else {}
+
+    async def answer(index: int) -> None:
+        tree = task.plant(index, stream(protocol.seed, "eval", index))
+        leaves = await extend([(tree.root, Request(protocol.temperature, protocol.max_tokens))] * k)
+        fresh = {(index, i): task.response(tree, leaf) for i, leaf in enumerate(leaves) if (index, i) not in responses}
+        responses.update(fresh)
+        if journal:
+            journal.append(_row(key, response) for key, response in fresh.items())
+        on_progress(len(responses) // k)
+
+    samples: dict[Key, Sample] = {}
+    chunk = max(1, 4 * policy.settings.max_rows // k)  # a broken reward shows after one of these
     for start in range(0, count, chunk):
         keys = [(index, sample) for index in range(start, min(start + chunk, count)) for sample in range(k)]
-        lacking = list(dict.fromkeys(index for index, sample in keys if (index, sample) not in saved))
-        fresh = _sample(policy, task, protocol, lacking) if lacking else {}
-        responses = [saved.get(key) or fresh[key] for key in keys]
-        scores = task.scorer.score(responses, state or TrainerState())
-        samples = [
-            Sample(s.reward, s.correct, s.extracted, len(r.token_ids), r.truncated, s.failure is not None)
-            for r, s in zip(responses, scores, strict=True)
-        ]
-        if journal:
-            journal.append(_row(*row) for row in zip(keys, responses, samples, strict=True) if row[0] not in saved)
-        outcomes += [samples[at : at + k] for at in range(0, len(samples), k)]
+        if lacking := dict.fromkeys(index for index, sample in keys if (index, sample) not in responses):
+            grow(sampler_for(policy, Truncation(top_p=protocol.top_p), Ledger()), [answer(i) for i in lacking])
+        batch = [responses[key] for key in keys]
+        for key, r, s in zip(keys, batch, task.scorer.score(batch, state or TrainerState()), strict=True):
+            samples[key] = Sample(s.reward, s.correct, s.extracted, len(r.token_ids), r.truncated, bool(s.failure))
         task.scorer.take_extras()
-        on_progress(len(outcomes))
-    return outcomes
+    if journal:
+        journal.replace(_row(key, responses[key], reward=s.reward, correct=s.correct) for key, s in samples.items())
+    return [[samples[index, sample] for sample in range(k)] for index in range(count)]
 
 
 def units(problems: Sequence[Problem]) -> list[str]:
@@ -85,16 +92,7 @@ def report(task: Task, outcomes: Outcomes) -> dict[str, Any]:
     return dict(sorted(summary.items(), key=lambda item: "/" in item[0])) | ({"sources": by_source} if sources else {})
 
 
-def _sample(policy: Policy, task: Task, protocol: Protocol, indices: Sequence[int]) -> dict[tuple[int, int], Response]:
-    async def answer(tree: Tree) -> list[Segment]:
-        return await extend([(tree.root, Request(protocol.temperature, protocol.max_tokens))] * protocol.samples)
-
-    trees = [task.plant(index, stream(protocol.seed, "eval", index)) for index in indices]
-    grow(sampler_for(policy, Truncation(top_p=protocol.top_p), Ledger()), [answer(tree) for tree in trees])
-    return {(t.problem, sample): task.response(t, leaf) for t in trees for sample, leaf in enumerate(t.leaves())}
-
-
-def _row(key: tuple[int, int], response: Response, sample: Sample) -> dict[str, Any]:
+def _row(key: Key, response: Response, **score: Any) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "index": key[0],
@@ -102,14 +100,13 @@ def _row(key: tuple[int, int], response: Response, sample: Sample) -> dict[str, 
         "prompt": response.problem.prompt,
         "answer": response.problem.answer,
         "response": response.text,
-        "reward": sample.reward,
-        "correct": sample.correct,
+        **score,
         "truncated": response.truncated,
         "token_ids": response.token_ids,
     }
 
 
-def _saved(journal: Journal, task: Task) -> dict[tuple[int, int], Response]:
+def _saved(journal: Journal, task: Task) -> dict[Key, Response]:
     journal.rewind()
     return {
         (row["index"], row["sample"]): Response(

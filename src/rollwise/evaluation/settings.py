@@ -12,7 +12,9 @@ from rollwise.tasks.settings import ChatSettings, DataSettings
 
 class HeldOutSettings(Settings):
     data: Data | None = None
-    """Held-out problems: a second file or data set."""
+    """Held-out problems: a second file or data set, or benchmarks by name."""
+    benchmark_dir: Place | None = None
+    """A folder with local copies of those benchmarks; by default they come from the Hub."""
     split: str | None = None
     """The split of eval.data, if it has several; by default test."""
     holdout: PositiveFloat | None = None

@@ -14,6 +14,7 @@ from rollwise.tree import Finish, Origin, Segment, Tree, stream
 
 CATEGORIES = ("regular", "no_signal", "high_quality", "low_quality")
 KEPT = ("regular", "high_quality")
+_RESET_STEPS = 15  # a steady error doubles the controller's response in this many steps
 
 
 def category(segment: Segment, advantage: float, rule: str) -> str:
@@ -92,5 +93,7 @@ class EntropyController:
     def observe(self, entropy: float) -> None:
         if self.settings.target:
             error = max(1 - entropy / self.settings.target, -1)
-            self.integral = min(max(self.integral + self.settings.gain * error, -1), 1)
-            self.level = min(max(self.integral + 10 * self.settings.gain * error, -1), 1)
+            wanted = self.integral + self.settings.gain * error
+            self.level = min(max(wanted, -1), 1)
+            if self.level == wanted:  # summing errors at a bound would only delay the way back
+                self.integral += self.settings.gain * error / _RESET_STEPS

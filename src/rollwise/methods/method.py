@@ -104,6 +104,7 @@ class Method:
     def metrics(self) -> dict[str, float]:
         metrics = {f"{name}/{k}": v for name, store in self._stores.items() for k, v in store.buffer.metrics().items()}
         if self._config.entropy.target:
+            metrics["entropy/control"] = self._controller.level
             metrics |= {"explore/temperature": self._controller.temperature, "rehearse/volume": self._controller.volume}
         return metrics
 
@@ -123,7 +124,8 @@ class Method:
         if config.explore.enabled:
             # Scored at their own temperature, hot samples would not move entropy, and the controller needs them to.
             scored_at = self._request.temperature if config.entropy.target else None
-            hotter = Request(self._controller.temperature, config.max_tokens, origin=Origin.EXPLORED, scored_at=scored_at)
+            temperature = self._controller.temperature
+            hotter = Request(temperature, config.max_tokens, origin=Origin.EXPLORED, scored_at=scored_at)
             more = config.explore.samples or 4 * config.samples
             return growth.explore(tree, judge, config.samples, self._request, more, hotter)
         return growth.group(tree, judge, config.samples, self._request)

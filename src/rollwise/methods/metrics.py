@@ -1,31 +1,43 @@
 """What a step's rollout looked like. The names are TRL's wherever the meaning is."""
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
 from rollwise.methods.credit import Lesson, all_equal
 from rollwise.methods.eframe import CATEGORIES, category
-from rollwise.tree import Finish, Origin, Tree
+from rollwise.tree import Finish, Origin, Segment, Tree
 
 
 def answer_metrics(trees: Sequence[Tree]) -> dict[str, float]:
-    """Of the first round, before any filter or redraw, so that all methods compare."""
+    """Of the first round, before any filter or redraw, so that all methods compare.
+
+    A long answer branches more often than a short one, so the children of an edge share its weight.
+    """
+    weights: dict[Segment, float] = {}
+    for edge in (edge for tree in trees for edge in tree.edges()):
+        weights[edge] = weights[edge.parent] / len(edge.parent.children) if edge.parent in weights else 1
+
+    def mean(value: Callable[[Segment], Any], segments: Collection[Segment]) -> float:
+        return float(np.average([value(s) for s in segments], weights=[weights[s] for s in segments]))
+
     groups = [tree.leaves() for tree in trees]
     leaves = [leaf for group in groups for leaf in group]
-    edges = [edge for tree in trees for edge in tree.edges()]
-    rewards = [[leaf.reward for leaf in group if leaf.reward is not None] for group in groups]
-    scored = [reward for group in rewards for reward in group]
+    scored = [leaf for leaf in leaves if leaf.reward is not None]
+    reward = mean(lambda leaf: leaf.reward, scored) if scored else np.nan
+    variance = mean(lambda leaf: ((leaf.reward or 0) - reward) ** 2, scored) if scored else 0
     return {
-        "reward": fmean(scored) if scored else np.nan,
-        "reward_std": float(np.std(scored, ddof=1)) if len(scored) > 1 else 0,
-        "accuracy": fmean(leaf.correct for leaf in leaves),
-        "frac_reward_zero_std": fmean(map(all_equal, rewards)),
-        "completions/mean_length": fmean(leaf.end - leaf.path()[0].end for leaf in leaves),
-        "completions/clipped_ratio": fmean(leaf.finish is Finish.LENGTH for leaf in leaves),
-        "entropy": sum(edge.entropy for edge in edges) / sum(len(edge.tokens) for edge in edges),
+        "reward": reward,
+        "reward_std": math.sqrt(variance * len(scored) / max(len(scored) - 1, 1)),
+        "accuracy": mean(lambda leaf: leaf.correct, leaves),
+        "frac_reward_zero_std": fmean(all_equal([s.reward for s in g if s.reward is not None]) for g in groups),
+        "completions/mean_length": mean(lambda leaf: leaf.end - leaf.path()[0].end, leaves),
+        "completions/clipped_ratio": mean(lambda leaf: leaf.finish is Finish.LENGTH, leaves),
+        "entropy": mean(lambda edge: edge.entropy, weights) / mean(lambda edge: len(edge.tokens), weights),
     }
 
 

@@ -77,12 +77,12 @@ class RehearseSettings(Stage):
 class EntropySettings(Settings):
     target: float | None = Field(None, gt=0)
     """Hold this entropy, in nats a token, by exploration temperature and rehearsal volume."""
-    temperatures: tuple[float, float] = (0.7, 2.0)
-    """The bounds on the exploration temperature."""
+    temperatures: tuple[float, float] = (0.5, 1.5)
+    """The bounds on the exploration temperature. Much hotter, it finds nothing correct to learn from."""
     max_volume: float = Field(4, ge=1)
     """The most that a rehearsal is scaled up by."""
-    gain: float = Field(0.2, gt=0)
-    """How fast the controller follows the relative error."""
+    gain: float = Field(5, gt=0)
+    """The controller goes to a bound at once when the relative error is 1 / gain."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -102,7 +102,7 @@ class GraphSettings(Stage):
     """A node's state: summary or path (embedded); an exact key (countdown, routes, FILE.py:FUNCTION); none."""
     embedder: str = "sentence-transformers/all-MiniLM-L6-v2"
     """The sentence-transformers model."""
-    threshold: float = Field(0.92, ge=-1, le=1)
+    threshold: float = Field(0.98, ge=-1, le=1)
     """States with this cosine merge, if their numbers agree. It belongs to the embedder: see rollwise probe."""
     summariser: str | None = None
     """A frozen model that writes the summaries; by default the policy does."""

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from rollwise.errors import RollwiseError, import_extra
+from rollwise.errors import RollwiseError, import_extra, suggest
 from rollwise.ledger import Ledger
 from rollwise.policy.check import enable_tree_attention
 from rollwise.policy.drawing import Truncation
@@ -29,7 +30,10 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     name = _model_in(name)
     source = name if (Path(name) / "tokenizer_config.json").exists() else base_of(name)
     with _explained(name):
-        return AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+    if not tokenizer.encode("1 + 1", add_special_tokens=False):  # without its files, some come out empty
+        raise RollwiseError(f"The tokenizer of {source} has no vocabulary. Copy the model's tokenizer files there.")
+    return tokenizer
 
 
 def load_config(name: str, trust_remote_code: bool = False) -> Any:
@@ -38,10 +42,18 @@ def load_config(name: str, trust_remote_code: bool = False) -> Any:
 
 
 def base_of(name: str) -> str:
-    """The model that an adapter's folder belongs to; any other name stands for itself."""
-    name = _model_in(name)
-    adapter = Path(name) / "adapter_config.json"
-    return str(json.loads(adapter.read_text("utf-8"))["base_model_name_or_path"]) if adapter.exists() else name
+    return _lineage(name)[0]
+
+
+def _lineage(name: str) -> list[str]:
+    """A whole model, and then the folders of the adapters that lie on it, of which `name` is the last."""
+    names = [_model_in(name)]
+    while (adapter := Path(names[0]) / "adapter_config.json").exists():
+        base = _model_in(str(json.loads(adapter.read_text("utf-8"))["base_model_name_or_path"]))
+        if base in names:
+            raise RollwiseError(f"{adapter} names {base} as its base model, which is this adapter or lies on it.")
+        names.insert(0, base)
+    return names
 
 
 def load_policy(
@@ -90,7 +102,7 @@ def _model_in(name: str) -> str:
 
 def _load_model(name: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     transformers.logging.disable_progress_bar()
-    name, base = _model_in(name), base_of(name)
+    base, *adapters = _lineage(name)
     config = load_config(name, trust_remote_code)
     # Only the eager attention of transformers applies a soft cap.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
@@ -105,18 +117,25 @@ def _load_model(name: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise RollwiseError(f"{base} lacks {len(missing)} of the weights of a language model, {missing[0]} first.")
-    if base != name:
-        model = import_extra("peft", "lora").PeftModel.from_pretrained(model, name).merge_and_unload()
-        model.name_or_path = name
-        if (Path(name) / "generation_config.json").exists():  # it may have been trained with more stop ids
-            model.generation_config = GenerationConfig.from_pretrained(name)
+    for folder in adapters:
+        with _explained(folder):
+            model = import_extra("peft", "lora").PeftModel.from_pretrained(model, folder).merge_and_unload()
+        model.name_or_path = folder
+        if (Path(folder) / "generation_config.json").exists():  # it may have been trained with more stop ids
+            model.generation_config = GenerationConfig.from_pretrained(folder)
     return model
 
 
 def _add_adapter(model: Any, lora: LoraSettings, seed: int) -> Any:
     peft = import_extra("peft", "lora")
+    named = [] if lora.modules == ["all-linear"] else lora.modules or []
+    present = [f".{name}" for name, _ in model.named_modules()]
+    for module in named:  # peft is content if any one of them matches
+        if not any(name.endswith(f".{module}") for name in present):
+            hint = suggest(module, {name.rpartition(".")[2] for name in present})
+            raise RollwiseError(f"lora.modules does not fit this model: it has no '{module}'.{hint}")
     config = peft.LoraConfig(
-        r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.modules or "all-linear", task_type="CAUSAL_LM"
+        r=lora.rank, lora_alpha=lora.alpha, target_modules=named or "all-linear", task_type="CAUSAL_LM"
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
@@ -142,7 +161,7 @@ def _explained(name: str) -> Iterator[None]:
         raise RollwiseError(f"There is no model folder {name}.")
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         if "trust_remote_code" in str(error):
             raise RollwiseError(f"{name} comes with its own code. To run it, set engine.trust_remote_code.") from error
         cause = str(error).strip().splitlines()[0]

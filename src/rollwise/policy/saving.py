@@ -5,6 +5,7 @@ import hashlib
 from pathlib import Path
 
 import torch
+from transformers import GenerationConfig
 
 from rollwise.policy.model import Policy
 
@@ -14,7 +15,7 @@ def save_model(policy: Policy, folder: Path, template: str | None, *, merge: boo
     model = policy.model
     if policy.adapter is not None and merge:
         model = copy.deepcopy(policy.adapter).to("cpu", torch.float32).merge_and_unload()
-    model.generation_config.eos_token_id = sorted(policy.stop_ids)
+    model.generation_config = _saveable(model.generation_config, sorted(policy.stop_ids))
     if policy.adapter is not None and not merge:
         policy.adapter.save_pretrained(folder, save_embedding_layers=False)
         model.generation_config.save_pretrained(folder)
@@ -22,6 +23,16 @@ def save_model(policy: Policy, folder: Path, template: str | None, *, merge: boo
         model.save_pretrained(folder)
     policy.tokenizer.chat_template = template
     policy.tokenizer.save_pretrained(folder)
+
+
+def _saveable(config: GenerationConfig, stop_ids: list[int]) -> GenerationConfig:
+    """transformers loads defaults that contradict each other, such as top_p without sampling, but saves none."""
+    try:
+        config.validate(strict=True)
+    except ValueError:
+        config = GenerationConfig(bos_token_id=config.bos_token_id, pad_token_id=config.pad_token_id)
+    config.eos_token_id = stop_ids
+    return config
 
 
 def weights_fingerprint(policy: Policy, dtype: torch.dtype = torch.bfloat16) -> str:

@@ -16,27 +16,33 @@ class Health:
     settings: RewardSettings
     builtin: bool
     _has_worked: bool = False
-    _failed_batches: int = 0
+    _recent: list[bool] = field(default_factory=list)
+    """Whether each of the latest batches failed."""
     _reported: set[Failure] = field(default_factory=set)
 
     def observe(self, outcomes: Sequence[Outcome]) -> None:
-        """Warn of the first failure of each kind, and raise when they persist."""
+        """Warn of each failed batch and of the first failure of each kind, and raise when they persist."""
         # When a built-in runs out of time, the response is at fault, and no response may stop a run.
         faults = [o for o in outcomes if o.failure == "error" or (o.failure and not self.builtin)]
         self._has_worked |= self.builtin or any(outcome.failure != "error" for outcome in outcomes)
         failed = len(faults) > self.settings.tolerance * len(outcomes)
-        self._failed_batches = self._failed_batches + 1 if failed else 0
+        patience = self.settings.patience
+        self._recent = [*self._recent, failed][-4 * patience :]
+        in_a_row = sum(self._recent[-patience:]) == patience
         if failed and not self._has_worked:
             raise RewardError(f"The reward '{self.name}' failed on all of its first batch.\n{faults[0].detail}")
-        if self._failed_batches >= self.settings.patience:
+        if failed and (in_a_row or sum(self._recent) >= 2 * patience):
+            which = f"{patience} batches in a row" if in_a_row else f"{2 * patience} of {len(self._recent)} batches"
             raise RewardError(
-                f"The reward '{self.name}' failed {self._failed_batches} batches in a row "
-                f"(--rewards.patience), the last on {len(faults)} of {len(outcomes)} responses.\n" + faults[-1].detail
+                f"The reward '{self.name}' failed {which} (--rewards.patience), "
+                f"the last on {len(faults)} of {len(outcomes)} responses.\n{faults[-1].detail}"
             )
+        if failed:
+            logger.warning("The reward '%s' failed on %d of %d responses.", self.name, len(faults), len(outcomes))
         for outcome in outcomes:
             if outcome.failure and outcome.failure not in self._reported:
                 self._reported.add(outcome.failure)
                 logger.warning(
-                    "The reward '%s' gave no result, which scores 0 and is counted in rewards/%s/%ss.\n%s",
+                    "The reward '%s' gave no result, which scores lowest and is counted in rewards/%s/%ss.\n%s",
                     *(self.name, self.name, outcome.failure, outcome.detail),
                 )

@@ -4,6 +4,7 @@ import math
 import statistics
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from rollwise.errors import RollwiseError, suggest
@@ -41,7 +42,7 @@ class Scorer:
         self.names = list(self._rewards)
         self._validate()
         self._weights = dict(zip(self.names, settings.weights or [1.0] * len(self.names), strict=True))
-        self._judge = settings.correct_by or self.names[0]
+        self.judge = settings.correct_by or self.names[0]
 
     def __enter__(self) -> Self:
         return self
@@ -119,6 +120,9 @@ class Scorer:
 
     def _run(self, name: str, responses: Sequence[Response], state: TrainerState) -> list[Outcome]:
         outcomes = self._rewards[name].score(responses, state)
+        # Where a wrong answer scores -1, a failure that scored 0 would teach the policy to break the checker.
+        worst = (max if self._weights[name] < 0 else min)((o.value for o in outcomes if o.value is not None), default=0)
+        outcomes = [replace(outcome, value=worst) if outcome.failure else outcome for outcome in outcomes]
         self._log.means[f"rewards/{name}/mean"] += [o.value for o in outcomes if o.value is not None]
         for kind in ("timeout", "error"):
             self._log.counts[f"rewards/{name}/{kind}s"] += sum(o.failure == kind for o in outcomes)
@@ -129,7 +133,7 @@ class Scorer:
         parts = {name: outcome.value for name, outcome in outcomes.items()}
         terms = [self._weights[name] * value for name, value in parts.items() if value is not None]
         reward = math.fsum(terms) if terms else None
-        judge = outcomes[self._judge]
+        judge = outcomes[self.judge]
         correct = not judge.failure and judge.value is not None and judge.value >= self._settings.threshold
         if response.truncated and self._settings.truncated != "score":
             reward, correct = 0.0 if self._settings.truncated == "zero" else None, False

@@ -25,7 +25,7 @@ class RewardSettings(Settings):
     tolerance: float = Field(0.5, ge=0, le=1)
     """A reward fails a batch when it raises or times out on more than this share of it."""
     patience: int = Field(3, ge=1)
-    """The run stops when a reward has failed this many batches in a row."""
+    """The run stops when a reward has failed this many batches in a row, or half of four times as many."""
     workers: int = Field(2, ge=1)
     """The most processes that check symbolic math. They start when an answer needs them."""
     worker_seconds: float = Field(5.0, gt=0)

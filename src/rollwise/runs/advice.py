@@ -1,6 +1,7 @@
 """Saying in words when a run cannot learn, and which setting to change."""
 
 import logging
+import math
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
@@ -12,6 +13,8 @@ from rollwise.runs.progress import Budget
 from rollwise.tasks.order import Order
 
 log = logging.getLogger(__name__)
+
+Rows = Sequence[Mapping[str, Any]]
 
 _WINDOW, _REPEAT = 3, 50  # steps without signal before a warning, and steps between repeats of one
 
@@ -55,33 +58,67 @@ def replay_outlook(config: Config, order: Order, budget: Budget) -> Iterator[str
 
 
 class Advisor:
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    def __init__(self, config: Config, judge: str) -> None:
+        """`judge` names the reward that decides whether an answer is correct."""
+        self._config, self._judge = config, judge
+        self._at_bound = 0
         self._recent: deque[Mapping[str, Any]] = deque(maxlen=_WINDOW)
         self._said: dict[str, int] = {}
 
     def observe(self, row: Mapping[str, Any], last: bool) -> None:
         self._recent.append(row)
+        self._at_bound = self._at_bound + 1 if abs(row.get("entropy/control", 0)) == 1 else 0
         for message in self._diagnose(list(self._recent), settled=last or len(self._recent) == _WINDOW):
             if row["step"] >= self._said.get(message, -_REPEAT) + _REPEAT:
                 self._said[message] = row["step"]
                 log.warning("%s", message)
 
-    def _diagnose(self, rows: Sequence[Mapping[str, Any]], settled: bool) -> Iterator[str]:
-        config, stalled = self._config, settled and not any(row["effective/step"] for row in rows)
+    def _diagnose(self, rows: Rows, settled: bool) -> Iterator[str]:
+        config = self._config
         if all(row["completions/clipped_ratio"] == 1 for row in rows):
             yield f"Every answer is truncated at {config.max_tokens} tokens. Raise --max-tokens."
-        elif settled and all(row.get("graph/mean_depth", 2) < 1.1 for row in rows):
-            yield "Answers end within their first edge, so the graph does not branch. Lower --graph.edge-tokens."
-        if not stalled:
-            return
-        opening = "Nothing is being learned:"
-        if any(row["frac_reward_zero_std"] < 1 for row in rows):
-            yield f"{opening} the stages leave no advantage. See --resample.enabled, --filter.rule, --credit.rule."
-        elif all(row["accuracy"] == 1 for row in rows):
-            yield f"{opening} every answer is right, so all rewards are equal. Use harder --data."
-        else:
+        if self._at_bound >= _REPEAT:
             yield (
-                f"{opening} in every group all rewards are equal, so no answer is better than another. Check "
-                "--reward against samples.jsonl; or use easier --data, more --samples or --method eframe."
+                f"For {_REPEAT} steps the controller has been at its bound without reaching entropy.target. "
+                "Move the target, or raise --explore.samples."
             )
+        if not settled:
+            return
+        partial = all(row.get(f"rewards/{self._judge}/mean", 0) > 0 for row in rows)
+        if partial and not any(row["accuracy"] or row.get("prompts/rescued") for row in rows):
+            yield (
+                f"'{self._judge}' gives credit but stays below {config.rewards.threshold:g}, so no answer counts as "
+                "correct, for accuracy or for exploration. See --rewards.threshold and --rewards.correct-by."
+            )
+        if config.graph.enabled:
+            yield from _why_graphs_are_poor(config, rows)
+        if not any(row["effective/step"] for row in rows):
+            yield f"Nothing is being learned: {_why_nothing_is_learned(rows)}"
+
+
+def _why_graphs_are_poor(config: Config, rows: Rows) -> Iterator[str]:
+    if all(row["graph/mean_depth"] < 1.1 for row in rows):
+        yield (
+            "Answers end within their first edge, so the graph does not branch. Lower --graph.edge-tokens; "
+            "or, if there is one layer, raise --samples."
+        )
+    elif not config.graph.schedule and fmean(row["graph/leaves"] for row in rows) < config.samples / 2:
+        yield (
+            "Answers end before the last layers, so a graph has under half as many as --samples. "
+            "Set --graph.edge-tokens from their usual length, or give a --graph.schedule."
+        )
+    elif config.graph.state != "none" and not any(row["graph/merge_rate"] for row in rows):
+        yield "No states merge, so this trains as the method tree does. Try --graph.threshold with rollwise probe."
+
+
+def _why_nothing_is_learned(rows: Rows) -> str:
+    if all(math.isnan(row["reward"]) for row in rows):
+        return "no answer has a reward. Either --reward returns None, or --rewards.truncated drops them all."
+    if any(row["frac_reward_zero_std"] < 1 for row in rows):
+        return "the stages leave no advantage. See --resample.enabled, --filter.rule, --credit.rule."
+    if all(row["accuracy"] == 1 for row in rows):
+        return "every answer is right, so all rewards are equal. Use harder --data."
+    return (
+        "in every group all rewards are equal, so no answer is better than another. Check "
+        "--reward against samples.jsonl; or use easier --data, more --samples or --method eframe."
+    )

@@ -1,18 +1,36 @@
 """The terminal: a line for each step, and a progress bar below them unless the output is piped."""
 
 import datetime
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 
+class _Screen:
+    """Standard output, for as long as it is there. A closed pipe or terminal must not cost a run its work."""
+
+    def __init__(self) -> None:
+        self._file = sys.stdout
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self._file.write(text)
+            self._file.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._file.fileno())
+
+
 class Display:
     def __init__(self, quiet: bool) -> None:
-        self._console = Console(quiet=quiet, highlight=False, soft_wrap=True)
+        self._console = Console(file=cast(TextIO, _Screen()), quiet=quiet, highlight=False, soft_wrap=True)
         self._bar = Progress(
             BarColumn(),
             TaskProgressColumn(),

@@ -43,7 +43,7 @@ def remove(path: Path) -> None:
 
 
 class Journal:
-    """A JSON Lines file that only grows, except that it can be taken back to an earlier length."""
+    """A JSON Lines file that grows by whole lines, and can be taken back to an earlier length."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -55,6 +55,10 @@ class Journal:
                 file.write("".join(lines))
         except OSError as error:
             raise RollwiseError(f"Cannot write {self.path}: {error}.") from error
+
+    def replace(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        with atomically(self.path) as partial:
+            Journal(partial).append(rows)
 
     def read(self) -> list[dict[str, Any]]:
         """All whole lines. A kill may have cut the last one short."""

@@ -13,7 +13,7 @@ import filelock
 from rollwise.config import to_yaml
 from rollwise.errors import RollwiseError
 from rollwise.runs.checkpoints import Checkpoint, Checkpoints
-from rollwise.runs.files import Journal, atomically
+from rollwise.runs.files import Journal, atomically, remove
 
 FORMAT = 1
 
@@ -37,6 +37,17 @@ def new_folder() -> Path:
     return Path("runs", Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="runs")).name)
 
 
+def read_record(path: Path) -> dict[str, Any]:
+    try:
+        record: dict[str, Any] = json.loads(path.read_bytes())
+        version = record["format"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise RollwiseError(f"{path} is missing or damaged: {error}.") from error
+    if version != FORMAT:
+        raise RollwiseError(f"{path} has format {version}; this rollwise reads {FORMAT}. Upgrade it.")
+    return record
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -58,16 +69,16 @@ class RunFolder:
             raise RollwiseError(f"{self.path} has {present[0]}, which a run would overwrite. Choose another --out.")
         if not resume:
             raise RollwiseError(f"{self.path} holds a run. Continue it with --resume, or choose another --out.")
-        try:
-            record = json.loads((self.path / "run.json").read_bytes())
-        except ValueError as error:
-            raise RollwiseError(f"{self.path / 'run.json'} is damaged: {error}.") from error
-        if record["format"] != FORMAT:
-            raise RollwiseError(f"{self.path} has format {record['format']}; this rollwise reads {FORMAT}. Upgrade it.")
-        checkpoint = self.checkpoints.latest()
+        record, checkpoint = read_record(self.path / "run.json"), self.checkpoints.latest()
         if checkpoint is None and "model" in present:
             raise RollwiseError(f"{self.path} has a finished model and no checkpoint to continue from.")
         return record, checkpoint
+
+    def set_model_aside(self) -> None:
+        """A finished run goes on, and its old final model must not pass for the new one."""
+        if self.model.exists():
+            remove(aside := self.path / "earlier-model")
+            self.model.rename(aside)
 
     def describe(self, record: Mapping[str, Any]) -> None:
         documents = {"run.json": json.dumps({"format": FORMAT, **record}, indent=1)}

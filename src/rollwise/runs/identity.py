@@ -40,15 +40,29 @@ def check_same_run(folder: str, then: Mapping[str, Any], now: Mapping[str, Any])
         and not key.startswith(_FREE)
         and _comparable(key, value) != _comparable(key, then["config"][key])
     }
-    refused = [change for key, change in changes.items() if not key.startswith(_NOTED)]
+    split = ("eval.holdout", "eval.seed") if then["config"]["eval.holdout"] or now["config"]["eval.holdout"] else ()
+    refused = [change for key, change in changes.items() if key in split or not key.startswith(_NOTED)]
     for name, fingerprint in now["content"].items():
         if fingerprint != then["content"][name] and not refused:
             key = name if name in now["config"] else "model"
             refused.append(f"{_BY_CONTENT[name]} differ ({key} was {then['config'][key]}, is {now['config'][key]})")
     if refused:
         raise RollwiseError(f"Cannot resume {folder}: {'; '.join(refused[:4])}. Undo that, or choose another --out.")
+    scheduled = now["config"]["optim.schedule"] != "constant" or now["config"]["optim.warmup"]
+    if scheduled and not _agree(then, now, ("steps", "stop.")):
+        changes["steps"] = "its length is another, and the learning rate's schedule follows that"
     if changes and "model" in now["content"]:
         log.warning("The run goes on with changes: %s.", "; ".join(changes.values()))
+
+
+def same_evaluation(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Whether held-out accuracies from then compare with those from now on."""
+    return _agree(then, now, ("eval.data", "eval.split", "eval.seed", "eval.limit", "eval.temp", "eval.max"))
+
+
+def _agree(then: Mapping[str, Any], now: Mapping[str, Any], prefixes: tuple[str, ...]) -> bool:
+    keys = [key for key in then["config"] if key.startswith(prefixes)]
+    return all(_comparable(key, then["config"][key]) == _comparable(key, now["config"][key]) for key in keys)
 
 
 def _comparable(key: str, value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM end a run at once, except while its state is half changed."""
+"""Ctrl-C, SIGTERM and a lost terminal end a run at once, except while its state is half changed."""
 
 import logging
 import signal
@@ -24,7 +24,11 @@ class Interrupts:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+            numbers.append(signal.SIGHUP)
+        if threading.current_thread() is not threading.main_thread():
+            numbers.clear()
         earlier = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             yield

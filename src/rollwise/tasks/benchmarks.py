@@ -72,6 +72,25 @@ def find_benchmarks(name: str) -> list[Benchmark]:
     return [benchmark for benchmark in BENCHMARKS if fold(name) in map(fold, (benchmark.name, *benchmark.files))]
 
 
+def named_benchmarks(data: object) -> list[Benchmark]:
+    """The benchmarks in a data setting that lists their names; none if it is something else."""
+    if not isinstance(data, str) or data.startswith("generated:"):
+        return []
+    found = {name: find_benchmarks(name) for name in data.split(",")}
+    if not any(found.values()):
+        return []
+    if os.access(data, os.F_OK):
+        log.warning(
+            "%s is read from ./%s as plain data. For the benchmark's own prompts and sampling, run elsewhere, "
+            "and name this folder's parent as the benchmark-dir.",
+            *(data, data),
+        )
+        return []
+    if unknown := [name for name in found if not found[name]]:
+        raise RollwiseError(f"'{unknown[0]}' is not the name of a benchmark or a suite.")
+    return list(dict.fromkeys(benchmark for named in found.values() for benchmark in named))
+
+
 def load_benchmark(benchmark: Benchmark, folder: Path | None) -> list[Problem]:
     """Its problems with the instruction added, from a copy somewhere under `folder`, or else from the Hub."""
     if folder is None:

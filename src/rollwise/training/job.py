@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from rollwise.config import Config
-from rollwise.errors import import_extra
+from rollwise.errors import RollwiseError, import_extra
 from rollwise.evaluation.measure import Protocol, subset
 from rollwise.ledger import Ledger
 from rollwise.methods.method import Method
@@ -18,6 +19,7 @@ from rollwise.runs.advice import replay_outlook, warn_of_idle_settings
 from rollwise.runs.loggers import check_loggers
 from rollwise.runs.progress import Budget
 from rollwise.task import Task, check_golds, make_task, room_for_prompts
+from rollwise.tasks.benchmarks import load_benchmark, named_benchmarks
 from rollwise.tasks.chat import find_template
 from rollwise.tasks.load import fingerprint, load_problems, overlap, split_problems
 from rollwise.tasks.order import Order
@@ -104,11 +106,31 @@ def _problems(config: Config) -> tuple[list[Problem], list[Problem]]:
     if settings.data is None:
         problems, held = split_problems(problems, settings.holdout or 0, settings.seed)
     else:
-        dataset = config.dataset.model_copy(update={"split": settings.split})
-        held = load_problems(settings.data, dataset, default_split="test")
+        held = _held_out(config)
         if shared := overlap(problems, held):
             log.warning("%d of the %d held-out problems are in the training data too.", shared, len(held))
     return problems, subset(held, settings.limit, settings.seed)
+
+
+def _held_out(config: Config) -> list[Problem]:
+    settings = config.eval
+    if benchmarks := named_benchmarks(settings.data):
+        folder = Path(settings.benchmark_dir) if settings.benchmark_dir else None
+        return [
+            replace(problem, columns={**problem.columns, "data_source": benchmark.name})
+            for benchmark in benchmarks
+            for problem in load_benchmark(benchmark, folder)
+        ]
+    assert settings.data is not None
+    alike = config.dataset.model_copy(update={"split": settings.split})
+    try:
+        return load_problems(settings.data, alike, default_split="test")
+    except RollwiseError as error:
+        plain = alike.model_copy(update=dict.fromkeys(("config", "prompt", "answer", "template")))
+        if plain == alike:
+            raise
+        log.warning("eval.data is not laid out as the training data is, so its columns go by their names. %s", error)
+        return load_problems(settings.data, plain, default_split="test")
 
 
 def _order(config: Config, size: int) -> Order:

@@ -14,7 +14,7 @@ from rollwise.runs.advice import Advisor
 from rollwise.runs.display import Display
 from rollwise.runs.files import Journal, atomically
 from rollwise.runs.folder import RunFolder, locked
-from rollwise.runs.identity import check_same_run
+from rollwise.runs.identity import check_same_run, same_evaluation
 from rollwise.runs.loggers import Logger, loggers
 from rollwise.training.job import Job
 from rollwise.training.state import State
@@ -43,7 +43,13 @@ def open_run(job: Job, folder: RunFolder) -> Iterator[tuple[State, "Recorder"]]:
         if checkpoint:
             state.restore(checkpoint)
             folder.checkpoints.set_aside_after(state.progress.step)
+            if state.spent < 1:
+                folder.set_model_aside()
+            if not same_evaluation(checkpoint.state["run"], record):
+                state.progress.best_step, state.progress.best_accuracy = None, -1
             display.say(f"Resuming from step {state.progress.step}.")
+        elif earlier:
+            log.warning("%s has no checkpoint, so the run starts again from its first step.", folder.path)
         folder.describe(record)
         for journal in (folder.metrics, folder.samples):
             journal.rewind(checkpoint.state["journals"][journal.path.name] if checkpoint else 0)
@@ -64,7 +70,7 @@ class Recorder:
         resumed: bool,
     ) -> None:
         self._job, self._state, self._folder, self._record = job, state, folder, record
-        self._display, self._sinks, self._advisor = display, sinks, Advisor(job.config)
+        self._display, self._sinks, self._advisor = display, sinks, Advisor(job.config, job.task.scorer.judge)
         self._saved = state.numbers() if resumed else None
         self._saved_at = time.monotonic()
 
@@ -119,6 +125,12 @@ class Recorder:
             folder.checkpoints.prune(self._job.config.checkpoint.keep, state.progress.best_step)
             self._saved, self._saved_at = numbers, time.monotonic()
             self._display.doing("")
+
+    def say_what_is_saved(self) -> None:
+        step, saved = self._state.progress.step, self._saved["progress"]["step"] if self._saved else 0
+        lost = f"Step {step} was left half done and cannot be saved. " if self._saved != self._state.numbers() else ""
+        command = f"rollwise train {self._folder.path / 'config.yaml'} --resume"
+        log.warning("%sThe run continues from step %d with the same settings and resume: %s", lost, saved, command)
 
     def finish(self) -> None:
         self.checkpoint()

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -24,7 +25,7 @@ class GraphGrowth:
     ) -> None:
         graph = config.graph
         self.states, self._threshold, self._ledger = states, graph.threshold, ledger
-        self.schedule = tuple(graph.schedule or default_schedule(config.samples))
+        self.schedule = tuple(graph.schedule or default_schedule(config.samples, even=not graph.delimiter))
         layers = len(self.schedule)
         self.edge_tokens = graph.edge_tokens or (None if graph.delimiter else max(1, config.max_tokens // layers))
         if (self.edge_tokens or 1) * (layers - 1) >= config.max_tokens:
@@ -58,15 +59,16 @@ def share_out(children: int, novel: Sequence[bool]) -> list[int]:
 
 
 @functools.cache
-def default_schedule(samples: int) -> tuple[int, ...]:
+def default_schedule(samples: int, even: bool = True) -> tuple[int, ...]:
     """The deepest schedule, of up to five layers, that costs no more than `samples` chains.
 
-    An edge is 1 / layers of an answer, so the budget is `samples * layers` edges. Among the schedules
-    that use most of it, this takes the one that branches earliest.
+    An even edge is 1 / layers of an answer, so the budget is `samples * layers` edges. Otherwise the last
+    layer may hold nearly all of an answer, and each leaf counts as a whole one. Among the schedules that use
+    most of the budget, this takes the one that branches earliest.
     """
 
     def edges(schedule: tuple[int, ...]) -> int:
-        return sum(itertools.accumulate(schedule, operator.mul))
+        return sum(itertools.accumulate(schedule, operator.mul)) if even else math.prod(schedule) * len(schedule)
 
     for layers in range(5, 1, -1):
         fitting = [s for s in itertools.product(range(2, 7), repeat=layers) if edges(s) <= samples * layers]
