@@ -130,21 +130,17 @@ def measure(side, name, args):
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, __file__, *sys.argv[1:], "--worker", side, name, folder]
         if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
-            sys.exit(f"{side} failed on '{name}':\n{done.stderr}")
+            sys.exit(f"{side} failed on '{name}' with status {done.returncode} (-9: out of memory):\n{done.stderr}")
         return json.loads(Path(folder, "result.json").read_text())
 
 
 def work(side, name, folder, args):
     workload = WORKLOADS[name]
     data = list(rows(workload, args.gsm8k, ((args.steps or workload.steps) + 1) * workload.prompts))
-    micro_batch = args.trl_micro_batch or TRL_MICRO_BATCH[name]
-    steps = {"rollwise": run_rollwise, "TRL": run_trl}[side](workload, data, f"{folder}/run", micro_batch)
+    steps = {"rollwise": run_rollwise, "TRL": run_trl}[side](workload, data, f"{folder}/run", args.trl_micro_batch)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     result = {key: fmean(step[key] for step in steps) for key in steps[0]} | {"gib": peak / 2**30}
     Path(folder, "result.json").write_text(json.dumps(result))
-
-
-TRL_MICRO_BATCH = {"live": 8, "real reward": 8, "long prompt": 8}
 
 
 def main():
@@ -153,7 +149,7 @@ def main():
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--sides", nargs="+", choices=["rollwise", "TRL"], default=["rollwise", "TRL"])
     parser.add_argument("--steps", type=int, help="timed steps, in place of the workload's own number")
-    parser.add_argument("--trl-micro-batch", type=int, help="in place of the fastest one that was found")
+    parser.add_argument("--trl-micro-batch", type=int, default=8, help="no other that was tried is faster")
     parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +35,7 @@ def rows(workload, gsm8k, count):
     for _ in range(count):
         *shots, problem = (next(problems) for _ in range(workload.shots + 1))
         text = "".join(f"Question: {shot['question']}\nAnswer: {shot['answer']}\n\n" for shot in shots)
+        text = re.sub("<<.*?>>", "", text)  # the data set's notes for a calculator
         text += f"Question: {problem['question']}\nAnswer:" if shots else f"{problem['question']}\n{INSTRUCTION}"
         gold = problem["answer"].rpartition("#### ")[2].replace(",", "")
         yield {"prompt": [{"role": "user", "content": text}], "answer": gold}

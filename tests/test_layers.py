@@ -8,7 +8,7 @@ import rollwise
 
 SOURCE = Path(rollwise.__file__).parent
 LAYERS = """errors settings plugins tree ledger tasks rewards task policy learning methods
-evaluation.settings runs.settings config runs evaluation training trainer cli __main__""".split()  # noqa: SIM905
+evaluation.settings runs.settings config runs report evaluation training trainer study cli __main__""".split()  # noqa: SIM905
 
 
 def rank(module):

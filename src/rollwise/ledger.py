@@ -14,9 +14,32 @@ Cost = Literal[
     "tokens/trained",  # carried a loss, once for each update
     "tokens/replayed",  # the part of those that came from a buffer
     "tokens/learner",  # passed through the learner or the reference, shared prefixes once
+    "tokens/backward",  # the part of those that had a backward pass too
     "calls/verifier",
     "evictions",
 ]
+
+
+def generated(totals: Mapping[str, float]) -> float:
+    """What a budget of tokens counts."""
+    return totals["tokens/generated"] + totals["tokens/summary"]
+
+
+def compute(totals: Mapping[str, float]) -> float:
+    """What a budget of compute counts: tokens through the model, where a backward pass is two more."""
+    return generated(totals) + totals["tokens/prefilled"] + totals["tokens/learner"] + 2 * totals["tokens/backward"]
+
+
+def spending(totals: Mapping[str, float]) -> dict[str, float]:
+    """Where tokens went, in words."""
+    return {
+        "generated and kept": totals["tokens/generated"] - totals["tokens/discarded"],
+        "generated and discarded": totals["tokens/discarded"],
+        "summaries": totals["tokens/summary"],
+        "prefilled": totals["tokens/prefilled"],
+        "trained, fresh": totals["tokens/trained"] - totals["tokens/replayed"],
+        "trained, replayed": totals["tokens/replayed"],
+    }
 
 
 class Ledger:

@@ -70,8 +70,12 @@ class Settings(pydantic.BaseModel):
     @classmethod
     def read(cls, *layers: Mapping[str, Any]) -> Self:
         """Validate layers of nested or dotted keys, of which the later ones win."""
+        return cls.checked(merge(*layers))
+
+    @classmethod
+    def checked(cls, nested: Mapping[str, Any]) -> Self:
         try:
-            return cls.model_validate(merge(*layers))
+            return cls.model_validate(nested)
         except pydantic.ValidationError as error:
             raise RollwiseError("\n".join(dict.fromkeys(map(cls._explain, error.errors())))) from None
 

@@ -90,6 +90,7 @@ def _step(job: Job, state: State, interrupts: Interrupts) -> dict[str, float]:
 
     with ledger.timed("credit"):  # what the stages within do not claim
         batch = method.roll_out(state.sampler, state.draw, state.judge)
+        state.lessons = batch.lessons
         state.progress.step += 1
         lr = config.learning_rate * lr_factor(config.optim, spent, state.spent_after(time.perf_counter() - began))
         learner.learn(method.updates(batch, state.progress.step), lr, before_change=interrupts.hold)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -107,13 +107,14 @@ class Segment:
         """The tokens that the policy wrote on the way here."""
         return [token for s in self.path() if s.author is Author.POLICY for token in s.tokens.tolist()]
 
-    def walk(self) -> Iterator[Segment]:
+    def walk(self) -> list[Segment]:
         """This segment and all below it, depth first, parents before children."""
-        stack = [self]
+        order, stack = [], [self]
         while stack:
-            segment = stack.pop()
-            yield segment
-            stack.extend(reversed(segment.children))
+            order.append(segment := stack.pop())
+            if segment.children:
+                stack += segment.children[::-1]
+        return order
 
 
 @dataclass(eq=False, slots=True)
@@ -133,7 +134,8 @@ class Tree:
     """Children that redundant nodes gave up to novel ones."""
 
     def edges(self, origin: Origin = Origin.FRESH) -> list[Segment]:
-        return [s for s in self.root.walk() if s.author is Author.POLICY and s.origin is origin]
+        policy = Author.POLICY  # looking up an enum's member costs more than the rest
+        return [s for s in self.root.walk() if s.author is policy and s.origin is origin]
 
     def leaves(self, origin: Origin = Origin.FRESH) -> list[Segment]:
         return [segment for segment in self.edges(origin) if not segment.children]

@@ -17,6 +17,8 @@ COMMANDS = {
     "eval": "Measure a model's accuracy on data or on named benchmarks.",
     "data": "Show a data set as the model will see it.",
     "grade": "Score a file of responses.",
+    "compare": "Compare methods at one budget, over seeds.",
+    "report": "Write the HTML report of a run or a study.",
     "export": "Turn a run or a checkpoint into a model folder or an adapter.",
     "probe": "Measure how GraphPO would merge states on your data, without training.",
 }

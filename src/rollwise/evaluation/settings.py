@@ -1,6 +1,6 @@
 """Settings of evaluation during training, and of `rollwise eval`."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -25,6 +25,10 @@ class HeldOutSettings(Settings):
     """Use only this many held-out problems, chosen at random."""
     every: PositiveInt | None = None
     """Steps between evaluations. There is always one at the start and one at the end."""
+    points: PositiveInt | None = None
+    """Or evaluate this many times, at even shares of the run."""
+    half: Literal["validation", "test"] | None = None
+    """Use one half of the held-out problems, so that tuning and reporting share none."""
     samples: PositiveInt = 1
     """Answers for each held-out problem."""
     temperature: float = Field(0, ge=0)
@@ -36,7 +40,7 @@ class HeldOutSettings(Settings):
     def _consistent(self) -> Self:
         if self.data is not None and self.holdout:
             raise ValueError("give either eval.data or eval.holdout, not both.")
-        if self.data is None and not self.holdout and (self.every or self.limit or self.split):
+        if self.data is None and not self.holdout and any((self.every, self.points, self.limit, self.split, self.half)):
             raise ValueError("there is nothing to evaluate on. Give eval.data or eval.holdout.")
         if self.samples > 1 and not self.temperature:
             raise ValueError("greedy samples are all the same. Raise eval.temperature, or take one sample.")

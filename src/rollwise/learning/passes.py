@@ -42,14 +42,16 @@ class Pass:
         )
 
     def backward(self, policy: Policy, loss: Loss) -> None:
+        before = self._ledger["tokens/learner"]
         if policy.flat:
             for logprobs, part in self._sequences(policy):
                 loss(logprobs, part).backward()
-            return
-        packed = self._charged()
-        policy.forward(
-            packed.tokens, packed.positions, packed, lambda h: policy.head.loss(h[self._rows], self._targets, loss)
-        ).backward()
+        else:
+            packed = self._charged()
+            policy.forward(
+                packed.tokens, packed.positions, packed, lambda h: policy.head.loss(h[self._rows], self._targets, loss)
+            ).backward()
+        self._ledger.add("tokens/backward", self._ledger["tokens/learner"] - before)
 
     def _charged(self) -> Packed:
         self._ledger.add("tokens/learner", len(self._packed.tokens))

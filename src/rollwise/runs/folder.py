@@ -54,6 +54,8 @@ class RunFolder:
         self.model = path / "model"
         self.metrics = Journal(path / "metrics.jsonl")
         self.samples = Journal(path / "samples.jsonl")
+        self.graphs = Journal(path / "graphs.jsonl")
+        self.journals = (self.metrics, self.samples, self.graphs)
         self.checkpoints = Checkpoints(path / "checkpoints")
 
     def responses(self, step: int) -> Path:

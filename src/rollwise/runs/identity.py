@@ -20,6 +20,7 @@ _FREE = (
     "log.",
     "engine.",
     "eval.every",
+    "eval.points",
     "dataset.max_row_chars",
     "rewards.timeout",
     "rewards.concurrency",
@@ -32,14 +33,8 @@ _NOTED = ("lr", "optim.", "eval.")
 
 def check_same_run(folder: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """Both have `config`, and under `content` the fingerprints known so far."""
-    changes = {
-        key: f"{key} was {then['config'][key]!r} and is now {value!r}"
-        for key, value in now["config"].items()
-        if key in then["config"]
-        and key not in _UNCOMPARED
-        and not key.startswith(_FREE)
-        and _comparable(key, value) != _comparable(key, then["config"][key])
-    }
+    changed = _changes(then["config"], now["config"])
+    changes = {key: change for key, change in changed.items() if key not in _UNCOMPARED and not key.startswith(_FREE)}
     split = ("eval.holdout", "eval.seed") if then["config"]["eval.holdout"] or now["config"]["eval.holdout"] else ()
     refused = [change for key, change in changes.items() if key in split or not key.startswith(_NOTED)]
     for name, fingerprint in now["content"].items():
@@ -49,7 +44,7 @@ def check_same_run(folder: str, then: Mapping[str, Any], now: Mapping[str, Any])
     if refused:
         raise RollwiseError(f"Cannot resume {folder}: {'; '.join(refused[:4])}. Undo that, or choose another --out.")
     scheduled = now["config"]["optim.schedule"] != "constant" or now["config"]["optim.warmup"]
-    if scheduled and not _agree(then, now, ("steps", "stop.")):
+    if scheduled and any(key.startswith(("steps", "stop.")) for key in changed):
         changes["steps"] = "its length is another, and the learning rate's schedule follows that"
     if changes and "model" in now["content"]:
         log.warning("The run goes on with changes: %s.", "; ".join(changes.values()))
@@ -57,12 +52,22 @@ def check_same_run(folder: str, then: Mapping[str, Any], now: Mapping[str, Any])
 
 def same_evaluation(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     """Whether held-out accuracies from then compare with those from now on."""
-    return _agree(then, now, ("eval.data", "eval.split", "eval.seed", "eval.limit", "eval.temp", "eval.max"))
+    keys = ("data", "split", "half", "seed", "limit", "temperature", "max_tokens")
+    return not {f"eval.{key}" for key in keys} & _changes(then["config"], now["config"]).keys()
 
 
-def _agree(then: Mapping[str, Any], now: Mapping[str, Any], prefixes: tuple[str, ...]) -> bool:
-    keys = [key for key in then["config"] if key.startswith(prefixes)]
-    return all(_comparable(key, then["config"][key]) == _comparable(key, now["config"][key]) for key in keys)
+def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """In words, every change between two plain configurations that could move a result."""
+    idle = ("out", "checkpoint", "log.", "engine.device", "engine.threads")
+    return [change for key, change in _changes(then, now).items() if not key.startswith(idle)]
+
+
+def _changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        key: f"{key} was {then[key]!r} and is now {value!r}"
+        for key, value in now.items()
+        if key in then and _comparable(key, value) != _comparable(key, then[key])
+    }
 
 
 def _comparable(key: str, value: Any) -> Any:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from rollwise.config import Config
-from rollwise.ledger import Ledger
+from rollwise.ledger import Ledger, compute, generated
 from rollwise.tasks.order import Order
 
 
@@ -16,6 +16,8 @@ class Progress:
     seconds: float = 0
     evaluated: int | None = None
     """The step of the latest evaluation."""
+    evaluated_share: float = 0
+    """The share of the run that was done then."""
     best_step: int | None = None
     best_accuracy: float = -1
 
@@ -25,20 +27,23 @@ class Budget:
     steps: float
     draws: float
     tokens: float
+    compute: float
     seconds: float
 
     @classmethod
     def of(cls, config: Config, order: Order) -> "Budget":
         stop = config.stop
-        limits = [config.steps, stop.epochs and math.ceil(stop.epochs * order.size), stop.tokens, stop.minutes]
-        steps, draws, tokens, minutes = (limit or math.inf for limit in limits)
-        return cls(steps, draws if any(limits) else order.sweep, tokens, 60 * minutes)
+        draws = stop.epochs and math.ceil(stop.epochs * order.size)
+        limits = [config.steps, draws, stop.tokens, stop.compute, stop.minutes and 60 * stop.minutes]
+        if not any(limits):
+            limits[1] = order.sweep
+        return cls(*(limit or math.inf for limit in limits))
 
     def spent(self, progress: Progress, ledger: Ledger) -> float:
         """The share of the run that is done, by whichever rule is nearest to ending it."""
-        tokens = ledger["tokens/generated"] + ledger["tokens/summary"]
-        used = (progress.step, progress.drawn, tokens, progress.seconds)
-        limits = (self.steps, self.draws, self.tokens, self.seconds)
+        totals = ledger.totals()
+        used = (progress.step, progress.drawn, generated(totals), compute(totals), progress.seconds)
+        limits = (self.steps, self.draws, self.tokens, self.compute, self.seconds)
         return max(amount / limit for amount, limit in zip(used, limits, strict=True))
 
     def most_steps(self, prompts: int) -> int | None:

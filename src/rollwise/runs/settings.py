@@ -12,6 +12,8 @@ class StopSettings(Settings):
     """Stop after drawing this many times the number of problems. With no rule at all, one sweep of the data."""
     tokens: PositiveInt | None = None
     """Stop after generating this many tokens, discarded ones and summaries included."""
+    compute: PositiveInt | None = None
+    """Stop after this many tokens through the model, where a backward pass counts as two more."""
     minutes: PositiveFloat | None = None
     """Stop after this much training time, without evaluation and saving."""
 

@@ -47,7 +47,7 @@ class Interrupts:
 
     def _receive(self, number: int, frame: Any) -> None:
         insists = self._received == number == signal.SIGINT
-        self._received = number
-        if not self.held or insists:
+        stopping, self._received = self._received is not None, number
+        if insists or not (self.held or stopping):
             raise Interrupted(number)
         log.warning("Stopping once the update or save in hand is whole. Ctrl-C again quits without it.")

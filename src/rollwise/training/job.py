@@ -109,6 +109,8 @@ def _problems(config: Config) -> tuple[list[Problem], list[Problem]]:
         held = _held_out(config)
         if shared := overlap(problems, held):
             log.warning("%d of the %d held-out problems are in the training data too.", shared, len(held))
+    if settings.half:
+        held = split_problems(held, 0.5, settings.seed + 1)[settings.half == "test"]
     return problems, subset(held, settings.limit, settings.seed)
 
 

@@ -10,12 +10,15 @@ from typing import Any
 
 from rollwise.evaluation.measure import measure, report
 from rollwise.policy.saving import save_model, weights_fingerprint
+from rollwise.report.graph import describe, most_telling
+from rollwise.report.run import write_run_report
 from rollwise.runs.advice import Advisor
 from rollwise.runs.display import Display
 from rollwise.runs.files import Journal, atomically
 from rollwise.runs.folder import RunFolder, locked
 from rollwise.runs.identity import check_same_run, same_evaluation
 from rollwise.runs.loggers import Logger, loggers
+from rollwise.tasks.messages import prompt_text
 from rollwise.training.job import Job
 from rollwise.training.state import State
 
@@ -51,7 +54,7 @@ def open_run(job: Job, folder: RunFolder) -> Iterator[tuple[State, "Recorder"]]:
         elif earlier:
             log.warning("%s has no checkpoint, so the run starts again from its first step.", folder.path)
         folder.describe(record)
-        for journal in (folder.metrics, folder.samples):
+        for journal in folder.journals:
             journal.rewind(checkpoint.state["journals"][journal.path.name] if checkpoint else 0)
 
         with loggers(job.config.log.to, folder.path, record, state.progress.step) as sinks, display.live():
@@ -80,12 +83,16 @@ class Recorder:
         row |= {name: value for name, value in job.task.scorer.take_metrics().items() if name not in row}
         self._write(row)
         self._folder.samples.append(self._samples())
+        if job.method.graph and job.config.log.samples and state.lessons:
+            self._folder.graphs.append([self._graph()])
         self._display.step(row, min(state.spent, 1), state.progress.seconds)
         self._advisor.observe(row, last=state.spent >= 1)
 
     def evaluation_is_due(self) -> bool:
-        progress, every = self._state.progress, self._job.config.eval.every
-        scheduled = not progress.step or self._state.spent >= 1 or bool(every and progress.step % every == 0)
+        progress, spent, settings = self._state.progress, self._state.spent, self._job.config.eval
+        every, points = settings.every, settings.points or 1
+        by_share = int(spent * points) > int(progress.evaluated_share * points)
+        scheduled = not progress.step or spent >= 1 or by_share or bool(every and progress.step % every == 0)
         return self._job.held_out is not None and scheduled and progress.evaluated != progress.step
 
     def evaluate(self) -> dict[str, Any]:
@@ -105,7 +112,7 @@ class Recorder:
         progress = self._state.progress
         self._write(row)
         self._display.evaluation(row)
-        progress.evaluated = progress.step
+        progress.evaluated, progress.evaluated_share = progress.step, self._state.spent
         if progress.step and row["eval/accuracy"] > progress.best_accuracy:
             progress.best_step, progress.best_accuracy = progress.step, row["eval/accuracy"]
 
@@ -119,7 +126,7 @@ class Recorder:
         state, folder = self._state, self._folder
         if (numbers := state.numbers()) != self._saved:
             self._display.doing("saving")
-            journals = {journal.path.name: journal.mark() for journal in (folder.metrics, folder.samples)}
+            journals = {journal.path.name: journal.mark() for journal in folder.journals}
             stored = {**numbers, "journals": journals, "run": self._record}
             folder.checkpoints.save(state.progress.step, stored, state.tensors())
             folder.checkpoints.prune(self._job.config.checkpoint.keep, state.progress.best_step)
@@ -136,9 +143,10 @@ class Recorder:
         self.checkpoint()
         with atomically(self._folder.model) as partial:
             save_model(self._state.policy, partial, self._record["template"])
+        write_run_report(self._folder)
         if not self._state.policy.version:
             log.warning("No update was ever taken, so the saved model is the one that the run started from.")
-        self._display.say(f"The trained model is in {self._folder.model}")
+        self._display.say(f"The trained model is in {self._folder.model}, beside report.html")
 
     def _write(self, row: Mapping[str, Any]) -> None:
         self._folder.metrics.append([row])
@@ -156,4 +164,10 @@ class Recorder:
                 "answer": problem.answer,
                 "response": task.text(leaf),
                 "reward": leaf.reward,
+                "correct": leaf.correct,
             }
+
+    def _graph(self) -> dict[str, Any]:
+        task, lesson = self._job.task, most_telling(self._state.lessons)
+        prompt = prompt_text(task.problems[lesson.tree.problem].prompt)
+        return {"step": self._state.progress.step, "prompt": prompt, "edges": describe(lesson, task.tokenizer.decode)}

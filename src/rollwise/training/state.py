@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from rollwise.learning.learner import Learner
+from rollwise.methods.credit import Lesson
 from rollwise.policy.drawing import Truncation
 from rollwise.policy.loading import load_policy, sampler_for
 from rollwise.rewards.scorer import TrainerState
@@ -31,6 +32,8 @@ class State:
         self.progress = Progress()
         self.judged: list[tuple[Tree, Segment]] = []
         """This step's answers, in the order in which the rewards saw them."""
+        self.lessons: list[Lesson] = []
+        """What this step learned from."""
 
     @property
     def spent(self) -> float:

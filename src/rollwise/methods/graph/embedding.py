@@ -2,6 +2,8 @@
 
 import re
 
+import transformers
+
 from rollwise.errors import RollwiseError, import_extra
 from rollwise.ledger import Ledger
 from rollwise.methods.graph.merging import State
@@ -20,6 +22,7 @@ def numbers(text: str) -> frozenset[str]:
 class Embedder:
     def __init__(self, name: str, engine: EngineSettings, ledger: Ledger) -> None:
         library = import_extra("sentence_transformers", "embeddings")
+        transformers.logging.disable_progress_bar()
         try:
             self._model = library.SentenceTransformer(
                 name, device=str(choose_device(engine)), trust_remote_code=engine.trust_remote_code

@@ -1,7 +1,8 @@
 """Laying classes of equivalent nodes over a tree, so that the graph of classes has no cycle."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,75 +18,66 @@ class State:
     """Of length 1."""
 
 
-@dataclass(eq=False, slots=True)
-class _Class:
-    members: list[Segment] = field(default_factory=list)
-    parents: set["_Class"] = field(default_factory=set)
-
-
 class Classes:
-    """Fills in `tree.classes` and `tree.similarity`, one inner node at a time."""
+    """Fills in `tree.classes` and `tree.similarity`, one inner node at a time. A class goes by its founder."""
 
     def __init__(self, tree: Tree, threshold: float) -> None:
         self._tree, self._threshold = tree, threshold
-        self._class_of = {tree.root: _Class([tree.root])}
         self._embeddings: dict[Segment, NDArray[np.float32]] = {}
-        self._peers: dict[Hashable, _Peers] = {}
+        self._peers: dict[Hashable, _Peers] = defaultdict(_Peers)
 
     def place(self, node: Segment, state: State) -> bool:
         """Put a node into the closest class that it may join. True if it founds a new one instead."""
         assert node.parent is not None
-        parent = self._class_of[node.parent]
+        classes = self._tree.classes
         if state.embedding is not None:
             self._embeddings[node] = state.embedding
             if node.parent in self._embeddings:
                 self._tree.similarity[node] = float(self._embeddings[node.parent] @ state.embedding)
 
-        peers = _Peers() if state.key is None else self._peers.setdefault(state.key, _Peers())
-        candidates = peers.within(state, self._threshold)
-        barred = _upstream(parent) if candidates else ()
-        chosen = next((candidate for candidate in candidates if candidate not in barred), None) or _Class()
-        chosen.members.append(node)
-        chosen.parents.add(parent)
-        peers.add(state, chosen)
-        self._class_of[node] = chosen
-        self._tree.classes[node] = chosen.members
-        return len(chosen.members) == 1
+        peers = _Peers() if state.key is None else self._peers[state.key]
+        candidates = peers.within(state, self._threshold, classes)
+        barred = self._upstream(node.parent) if candidates else ()
+        founder = next((candidate for candidate in candidates if candidate not in barred), node)
+        classes[node] = classes.get(founder, [])
+        classes[node].append(node)
+        peers.add(state, founder)
+        return founder is node
+
+    def _upstream(self, start: Segment) -> set[Segment]:
+        """A node's class, and all that can reach it. Joining one of them from below it would close a cycle."""
+        seen: set[Segment] = set()
+        frontier = [start]
+        while frontier:
+            if (members := self._tree.classes.get(frontier.pop())) and members[0] not in seen:
+                seen.add(members[0])
+                frontier += [member.parent for member in members if member.parent]
+        return seen
 
 
 class _Peers:
     """The nodes with one key."""
 
     def __init__(self) -> None:
-        self._classes: list[_Class] = []  # one entry for each node
+        self._founders: list[Segment] = []  # one entry for each node
         self._embeddings: NDArray[np.float32] | None = None
 
-    def within(self, state: State, threshold: float) -> list[_Class]:
+    def within(self, state: State, threshold: float, classes: Mapping[Segment, list[Segment]]) -> list[Segment]:
         """The classes whose every member is close enough, by their farthest member, closest first."""
         if self._embeddings is None or state.embedding is None:
-            return list(dict.fromkeys(self._classes))
-        similarities = self._embeddings[: len(self._classes)] @ state.embedding
-        close: dict[_Class, list[float]] = {}
-        for index in np.flatnonzero(similarities >= threshold - 1e-6).tolist():
-            close.setdefault(self._classes[index], []).append(similarities[index])
-        whole = [candidate for candidate, near in close.items() if len(near) == len(candidate.members)]
-        return sorted(whole, key=lambda candidate: -min(close[candidate]))
+            return list(dict.fromkeys(self._founders))
+        similarities = self._embeddings[: len(self._founders)] @ state.embedding
+        close: dict[Segment, list[float]] = {}
+        for index in (similarities >= threshold - 1e-6).nonzero()[0].tolist():
+            close.setdefault(self._founders[index], []).append(similarities[index])
+        whole = [founder for founder, near in close.items() if len(near) == len(classes[founder])]
+        return sorted(whole, key=lambda founder: -min(close[founder]))
 
-    def add(self, state: State, chosen: _Class) -> None:
+    def add(self, state: State, founder: Segment) -> None:
         if state.embedding is not None:
             if self._embeddings is None:
                 self._embeddings = np.empty((1, len(state.embedding)), np.float32)
-            elif len(self._embeddings) == len(self._classes):
+            elif len(self._embeddings) == len(self._founders):
                 self._embeddings = np.concatenate([self._embeddings, self._embeddings])
-            self._embeddings[len(self._classes)] = state.embedding
-        self._classes.append(chosen)
-
-
-def _upstream(start: _Class) -> set[_Class]:
-    """A class, and all that can reach it. Joining one of them from below it would close a cycle."""
-    seen, frontier = {start}, [start]
-    while frontier:
-        fresh = frontier.pop().parents - seen
-        seen |= fresh
-        frontier += fresh
-    return seen
+            self._embeddings[len(self._founders)] = state.embedding
+        self._founders.append(founder)

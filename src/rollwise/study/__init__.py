@@ -1,0 +1,1 @@
+"""Comparing methods at one budget, over seeds."""

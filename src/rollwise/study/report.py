@@ -1,0 +1,55 @@
+"""A study's summary in words, and as a page."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rollwise.errors import RollwiseError
+from rollwise.report.charts import Chart, Line
+from rollwise.report.page import write_page
+from rollwise.study.summary import FORMAT
+
+
+def findings(summary: Mapping[str, Any]) -> Iterator[str]:
+    base, arms, target = summary["baseline"], summary["arms"], summary["target"]
+    if len(arms[base]["seeds"]) == 1:
+        yield "With one seed there are no intervals, and no difference can be told from noise."
+    for verdict, opening in (("better", "Better than"), ("worse", "Worse than"), ("within noise", "Within noise of")):
+        found = [
+            f"{name} ({100 * arm['difference'][0]:+.1f})" for name, arm in arms.items() if arm["verdict"] == verdict
+        ]
+        if found:
+            yield f"{opening} {base}, in points of accuracy: {', '.join(found)}."
+    if arms[base]["token_saving"]:
+        yield f"The target is {target['accuracy']:.1%}, which is {target['share']:.0%} of the gain that {base} makes."
+    else:
+        yield f"{base} gains nothing within the budget, so there is no target to reach and no saving."
+
+
+def write_study_report(folder: Path) -> Path:
+    try:
+        summary = json.loads((folder / "summary.json").read_bytes())
+        version = summary["format"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise RollwiseError(f"{folder / 'summary.json'} is damaged: {error}. rollwise compare writes it.") from error
+    if version != FORMAT:
+        raise RollwiseError(f"{folder} has format {version}; this rollwise reads {FORMAT}. Upgrade it.")
+    charts = [
+        Chart(
+            "Test accuracy",
+            label,
+            [_line(name, **arm["curves"][cost]) for name, arm in summary["arms"].items()],
+            percent=True,
+            level=summary["target"]["accuracy"],
+        )
+        for cost, label in (("tokens", "generated tokens"), ("seconds", "seconds of training"))
+    ]
+    return write_page(folder, "study.html", summary=summary, findings=list(findings(summary)), charts=charts)
+
+
+def _line(name: str, cost: list[float], accuracy: list[float], margin: list[float]) -> Line:
+    low, high = (np.clip(np.add(accuracy, sign * np.array(margin)), 0, 1).tolist() for sign in (-1, 1))
+    return Line(name, cost, accuracy, (low, high))

@@ -1,0 +1,89 @@
+"""Running many trainings side by side, each as a process of its own that can resume."""
+
+import datetime
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from rollwise.config import Config, to_yaml
+from rollwise.errors import RollwiseError
+from rollwise.policy.memory import choose_device, total_bytes
+from rollwise.runs.files import atomically
+from rollwise.runs.folder import RunFolder, read_record
+from rollwise.runs.identity import differences
+
+
+@dataclass(frozen=True)
+class Run:
+    config: Config
+    path: Path
+
+    @property
+    def is_done(self) -> bool:
+        return RunFolder(self.path).model.exists()
+
+    @property
+    def log(self) -> Path:
+        return self.path / "log.txt"
+
+    def check(self) -> None:
+        """A run may change its length or rate as it resumes, but in a study that would bend the comparison."""
+        if (self.path / "run.json").exists() and (
+            changes := differences(read_record(self.path / "run.json")["config"], self.config.plain())
+        ):
+            raise RollwiseError(f"The study has changed since {self.path} ran: {changes[0]}. Choose another --out.")
+
+    def start(self, flags: Sequence[str]) -> subprocess.Popen[bytes]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        with atomically(self.path / "recipe.yaml") as partial:
+            partial.write_text(to_yaml(self.config.plain()), "utf-8")
+        arguments = ["train", str(self.path / "recipe.yaml"), "--out", str(self.path), "--resume", *flags]
+        with self.log.open("ab") as log:
+            return subprocess.Popen([sys.executable, "-m", "rollwise", *arguments], stdout=log, stderr=log)
+
+
+def find_slots(config: Config, peak_bytes: float, jobs: int | None) -> list[list[str]]:
+    """The flags of each run that can go on at once: one for each GPU, or for each core that memory allows."""
+    device = choose_device(config.engine)
+    if device.type == "cuda" and device.index is None:
+        count = torch.cuda.device_count()
+        return [["--engine.device", f"cuda:{slot % count}"] for slot in range(jobs or count)]
+    if device.type != "cpu":
+        return [[]] * (jobs or 1)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    jobs = jobs or max(1, min(cores // (config.engine.threads or 1), int(0.8 * total_bytes(device) / peak_bytes)))
+    return [["--engine.threads", str(config.engine.threads or max(1, cores // jobs))]] * jobs
+
+
+def run_all(runs: Sequence[Run], slots: Sequence[Sequence[str]]) -> None:
+    """After a failure no more runs start. On the way out, those still going save their state."""
+    waiting = [run for run in runs if not run.is_done]
+    going: dict[int, tuple[Run, subprocess.Popen[bytes]]] = {}
+    total, began = len(waiting), time.monotonic()
+    try:
+        while waiting or going:
+            for slot, flags in enumerate(slots):
+                if waiting and slot not in going:
+                    run = waiting.pop(0)
+                    going[slot] = run, run.start(flags)
+            time.sleep(0.2)
+            for slot in [slot for slot, (_, process) in going.items() if process.poll() is not None]:
+                run, process = going.pop(slot)
+                if process.returncode:
+                    end = run.log.read_text("utf-8", errors="replace").splitlines()[-12:]
+                    raise RollwiseError("\n".join([f"A run ended with status {process.returncode}. {run.log}:", *end]))
+                left = len(waiting) + len(going)
+                seconds = (time.monotonic() - began) * (left - len(going) / 2) / (total - left + len(going) / 2)
+                print(f"{run.path} is done; {left} to go, about {datetime.timedelta(seconds=round(seconds))}.")
+                sys.stdout.flush()
+    finally:
+        for _, process in going.values():
+            process.terminate()
+        for _, process in going.values():
+            process.wait()

@@ -1,0 +1,96 @@
+"""A study file: a base configuration, arms, seeds and one budget."""
+
+import re
+from typing import Any, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from rollwise.config import Config, read_recipe
+from rollwise.errors import RollwiseError, suggest
+from rollwise.settings import Settings, flatten, merge
+
+# An arm with its own problems, evaluation or stopping rule would not compare with the others.
+_SHARED = {"data", "dataset.", "eval.", "reward", "rewards.threshold", "rewards.correct_by"}
+_THE_STUDYS = {"out", "seed", "resume", "steps", "stop.", "eval.half", "eval.every", "eval.points"}
+
+
+class BudgetSettings(Settings):
+    tokens: PositiveInt | None = None
+    """Generated tokens: explored, discarded and summary ones too."""
+    compute: PositiveInt | None = None
+    """Tokens through the model, where a backward pass counts as two more."""
+    minutes: PositiveFloat | None = None
+    """Training time, without evaluation and saving."""
+
+    @model_validator(mode="after")
+    def _one(self) -> Self:
+        if len(self.model_dump(exclude_none=True)) != 1:
+            raise ValueError("give exactly one of tokens, compute and minutes.")
+        return self
+
+    @property
+    def limit(self) -> tuple[str, float]:
+        """Its column in a run's curve, and the amount."""
+        ((unit, amount),) = self.model_dump(exclude_none=True).items()
+        return ("seconds", 60 * amount) if unit == "minutes" else (unit, amount)
+
+
+class Study(Settings):
+    base: dict[str, Any]
+    """The settings that all arms share, as in a recipe."""
+    arms: dict[str, dict[str, Any]] = Field(min_length=1)
+    """Each arm's own settings. The first arm is the baseline."""
+    budget: BudgetSettings
+    seeds: list[NonNegativeInt] = Field([0, 1, 2, 3, 4], min_length=1)
+    """Every arm runs once with each."""
+    learning_rates: list[PositiveFloat] = Field([])
+    """Tried for every arm that has no `lr` of its own."""
+    search_seeds: list[NonNegativeInt] = Field([1000], min_length=1)
+    """The seeds of that search."""
+    target: float = Field(0.8, gt=0, le=1)
+    """The target accuracy is this share of the way from the baseline's first to its last."""
+    points: PositiveInt = 10
+    """Evaluations along each run, after the one at the start."""
+
+    @classmethod
+    def open(cls, path: str, seeds: list[str] | None = None, arms: list[str] | None = None) -> Self:
+        """The study in a file, with other seeds or only some arms. The baseline always stays."""
+        given: dict[str, Any] = read_recipe(path) | ({"seeds": seeds} if seeds else {})
+        if isinstance(given.get("arms"), dict):
+            given["arms"] = {str(name): settings or {} for name, settings in given["arms"].items()}
+        study = cls.checked(given)
+        if unknown := [name for name in arms or () if name not in study.arms]:
+            raise RollwiseError(f"{path} has no arm '{unknown[0]}'.{suggest(unknown[0], study.arms)}")
+        chosen = {name: own for name, own in study.arms.items() if not arms or name in (study.baseline, *arms)}
+        return study.model_copy(update={"arms": chosen})
+
+    @property
+    def baseline(self) -> str:
+        return next(iter(self.arms))
+
+    def is_searched(self, arm: str) -> bool:
+        return bool(self.learning_rates) and "lr" not in self.arms[arm]
+
+    def config(self, arm: str, seed: int, lr: float | None, *, searching: bool) -> Config:
+        """One run. A search sees only the validation half of the held-out problems, and only at its end."""
+        evaluation = {"half": "validation"} if searching else {"half": "test", "points": self.points}
+        run = {"seed": seed, "stop": self.budget.model_dump(), "eval": evaluation} | ({"lr": lr} if lr else {})
+        try:
+            return Config.build(merge(self.arms[arm], run), self.base)
+        except RollwiseError as error:
+            raise RollwiseError(f"Arm '{arm}': {error}") from None
+
+    @model_validator(mode="after")
+    def _fair(self) -> Self:
+        for name, settings in [("base", self.base), *self.arms.items()]:
+            if not re.fullmatch(r"\w[\w.+-]*", name):
+                raise ValueError(f"An arm's name is also its folder's, which '{name}' cannot be.")
+            for key in flatten(merge(settings)):
+                names = {key, key.partition(".")[0] + "."}
+                if names & _THE_STUDYS:
+                    raise ValueError(f"{name} sets '{key}', which the study sets for each run. Remove it.")
+                if settings is not self.base and names & _SHARED:
+                    raise ValueError(f"{name} sets '{key}', which all arms must share. Move it to base.")
+        if len(set(self.seeds)) < len(self.seeds):
+            raise ValueError("seeds has one twice, which would count one run as two.")
+        return self

@@ -1,0 +1,91 @@
+"""From a study's finished runs to `summary.json`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from rollwise.ledger import spending
+from rollwise.runs.curves import held_out_curve, training_rows
+from rollwise.runs.folder import RunFolder
+from rollwise.study.runner import Run
+from rollwise.study.settings import Study
+from rollwise.study.statistics import Curves, Floats, beyond_noise, cost_to_target, estimate, margin
+
+FORMAT = 1
+COSTS = {"token": "tokens", "time": "seconds"}
+_CURVE_POINTS = 21
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One run, up to the budget. Its last step overshoots, so the last point is interpolated back."""
+
+    curve: dict[str, Floats]
+    entropy: float
+    tokens: Mapping[str, float]
+
+    @classmethod
+    def of(cls, run: Run, study: Study) -> "Outcome":
+        rows = RunFolder(run.path).metrics.read()
+        points, steps, (unit, amount) = held_out_curve(rows), training_rows(rows), study.budget.limit
+        spent = np.array([point[unit] for point in points])
+        kept = np.append(spent[spent < amount], amount)
+        keys = ("accuracy", "mean_length", f"pass@{run.config.eval.samples}", *COSTS.values())
+        curve = {key: np.interp(kept, spent, [p[key] for p in points]) for key in keys if key in points[0]}
+        return cls(curve, fmean(row["entropy"] for row in steps[-len(steps) // 10 :]), spending(steps[-1]))
+
+
+def summarise(study: Study, runs: Mapping[str, Sequence[Run]], searches: Mapping[str, Any]) -> dict[str, Any]:
+    outcomes = {arm: [Outcome.of(run, study) for run in own] for arm, own in runs.items()}
+    base, k = study.baseline, runs[study.baseline][0].config.eval.samples
+
+    def last(arm: str, key: str) -> Floats:
+        return np.array([outcome.curve[key][-1] for outcome in outcomes[arm]])
+
+    def curves(arm: str, cost: str) -> Curves:
+        return Curves.of([(outcome.curve[cost], outcome.curve["accuracy"]) for outcome in outcomes[arm]])
+
+    differences = {arm: last(arm, "accuracy") - last(base, "accuracy") for arm in runs if arm != base}
+    verdicts = dict.fromkeys(differences, "within noise") | {base: "baseline"}
+    verdicts |= {arm: "better" if differences[arm].mean() > 0 else "worse" for arm in beyond_noise(differences)}
+    arms: dict[str, dict[str, Any]] = {}
+    for arm, own in outcomes.items():
+        arms[arm] = {
+            "seeds": study.seeds,
+            "lr": runs[arm][0].config.learning_rate,
+            "search": searches.get(arm),
+            "accuracy": estimate(last(arm, "accuracy")),
+            "accuracies": last(arm, "accuracy").tolist(),
+            "difference": estimate(differences[arm]) if arm != base else None,
+            "verdict": verdicts[arm],
+            "pass_at_k": estimate(last(arm, f"pass@{k}" if k > 1 else "accuracy")),
+            "length": estimate(last(arm, "mean_length")),
+            "entropy": estimate([outcome.entropy for outcome in own]),
+            "tokens": {kind: fmean(outcome.tokens[kind] for outcome in own) for kind in own[0].tokens},
+            "curves": {cost: _sampled(curves(arm, cost)) for cost in COSTS.values()},
+        }
+        for name, cost in COSTS.items():
+            pair = curves(arm, cost), curves(base, cost)
+            arms[arm][f"{cost}_to_target"] = cost_to_target(*pair, study.target, as_saving=False)
+            arms[arm][f"{name}_saving"] = cost_to_target(*pair, study.target, as_saving=True)
+
+    winners = [arm for arm in arms if verdicts[arm] == "better"]
+    return {
+        "format": FORMAT,
+        "baseline": base,
+        "default": max(winners, key=lambda arm: arms[arm]["accuracy"][0], default=base),
+        "budget": dict(zip(("unit", "amount"), study.budget.limit, strict=True)),
+        "target": {"share": study.target, "accuracy": curves(base, "tokens").target(study.target)},
+        "k": k,
+        "arms": arms,
+    }
+
+
+def _sampled(curves: Curves) -> dict[str, list[float]]:
+    costs = np.linspace(0, curves.costs[-1], _CURVE_POINTS)
+    values = np.array([np.interp(costs, curves.costs, row) for row in curves.accuracies])
+    columns = {"cost": costs, "accuracy": values.mean(0), "margin": margin(values) if len(values) > 1 else 0 * costs}
+    return {name: column.round(4).tolist() for name, column in columns.items()}

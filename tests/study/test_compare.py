@@ -1,0 +1,104 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from looping import write_rows
+
+from rollwise.cli import main
+from rollwise.runs.curves import held_out_curve
+from rollwise.runs.files import Journal
+from rollwise.study.settings import Study
+
+ROOT = Path(__file__).parents[2]
+REWARD = "def reward(completions, **_): return [float(text[:1].isdigit()) for text in completions]"
+
+
+@pytest.fixture
+def compare(model_folder, tmp_path):
+    """Runs the command on a small study with some of its keys replaced, and returns its status."""
+    (tmp_path / "own.py").write_text(REWARD)
+    rows = [{"prompt": f"{a}+{b}"} for a in range(6) for b in range(6)]
+    base = {"model": model_folder(), "data": write_rows(tmp_path / "d.jsonl", rows), "max_tokens": 2, "prompts": 4}
+    base |= {"reward": f"{tmp_path}/own.py:reward", "eval": {"holdout": 16, "samples": 8, "temperature": 1}}
+    study = {
+        "base": base | {"engine.device": "cpu"},
+        "arms": {"grpo": None, "still-eframe": {"method": "eframe", "lr": 1e-9}, "unused": {}},
+        "budget": {"tokens": 1200},
+        "seeds": [0, 1],
+        "learning_rates": [1e-8, 5e-3],
+        "points": 3,
+    }
+
+    def run(*flags, **changes):
+        (tmp_path / "study.yaml").write_text(yaml.safe_dump(study | changes, sort_keys=False))
+        return main(["compare", str(tmp_path / "study.yaml"), "--out", str(tmp_path / "out"), *flags])
+
+    run.base = base
+    return run
+
+
+def test_a_study_searches_runs_sums_up_and_resumes(compare, tmp_path, capsys):
+    out = tmp_path / "out"
+    assert compare("--arms", "still-eframe") == 0
+    assert "6 are still to do" in capsys.readouterr().out
+    summary = json.loads((out / "summary.json").read_text())
+    grpo, still = summary["arms"].values()
+    assert (summary["baseline"], summary["default"], grpo["lr"], grpo["seeds"]) == ("grpo", "grpo", 5e-3, [0, 1])
+    assert grpo["token_saving"] == grpo["time_saving"] == [1, 1, 1] and still["token_saving"] is None
+    assert still["difference"][0] == pytest.approx(still["accuracy"][0] - grpo["accuracy"][0])
+    assert still["difference"][0] < -0.3 and still["tokens"]["generated and discarded"] > 0
+
+    curve = held_out_curve(Journal(out / "runs/grpo/seed-0/metrics.jsonl").read())
+    assert [point["tokens"] // 400 for point in curve] == [0, 1, 2, 3]
+    assert grpo["accuracies"][0] == pytest.approx(
+        np.interp(1200, *([p[k] for p in curve] for k in ("tokens", "accuracy")))
+    )
+
+    def prompts(run):
+        return {row["prompt"] for row in Journal(out / run / "evaluations/step-000000.jsonl").read()}
+
+    validation, test = prompts("search/grpo/lr-0.005-seed-1000"), prompts("runs/grpo/seed-0")
+    assert len(validation) == len(test) == 8 and not validation & test
+
+    shutil.rmtree(out / "runs/grpo/seed-1/model")  # as if killed at the last moment
+    assert compare("--arms", "still-eframe") == 0 and "1 are still to do" in capsys.readouterr().out
+    assert json.loads((out / "summary.json").read_text()) == summary
+    (out / "report.html").unlink()
+    assert main(["report", str(out)]) == 0 and "still-eframe" in (out / "report.html").read_text()
+
+    assert compare("--arms", "grpo", "--seeds", "1") == 0 and "With one seed" in capsys.readouterr().out
+    assert compare(budget={"tokens": 1300}) == 2
+    assert "stop.tokens was 1200 and is now 1300" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "changes", "message"),
+    [
+        (["--arms", "still-efram"], {}, "Did you mean 'still-eframe'"),
+        (["--seeds", "1,1"], {}, "seeds has one twice"),
+        ([], {"budget": {"tokens": 1, "minutes": 1}}, "exactly one of"),
+        ([], {"arms": {"a": {"steps": 3}}}, "which the study sets"),
+        ([], {"arms": {"a": {"eval": {"limit": 3}}}}, "all arms must share"),
+        ([], {"arms": {"../a": {}}}, "also its folder's"),
+        ([], {"arms": {"a": {}, "b": {"sample": 3}}}, "Arm 'b': Unknown setting 'sample'"),
+        ([], {"arms": {"a": {}, "b": {"max_tokens": 10**6}}}, "Arm 'b': max_tokens is 1000000"),
+    ],
+)
+def test_a_bad_study_is_refused_before_anything_runs(compare, tmp_path, capsys, flags, changes, message):
+    assert compare(*flags, **changes) == 2
+    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_a_failed_run_stops_the_study_with_its_cause(compare, tmp_path, capsys):
+    (tmp_path / "own.py").write_text("def reward(completions, **_): return 1 / 0")
+    assert compare("--jobs", "1") == 2 and "ZeroDivisionError" in capsys.readouterr().err
+    assert len(list(tmp_path.glob("out/search/*/*"))) == 1
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("studies/*/*.yaml")), ids=lambda path: path.name)
+def test_the_repositorys_studies_are_valid_and_their_arms_differ(path):
+    study = Study.open(path)
+    assert len({str(study.config(arm, 0, 1e-4, searching=False).plain()) for arm in study.arms}) == len(study.arms)
