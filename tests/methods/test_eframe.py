@@ -130,7 +130,9 @@ def test_a_higher_target_gives_more_entropy_and_one_out_of_reach_is_reported(mod
 
     def late_entropy(target):
         settings = {"steps": 55, "samples": 2, "max_tokens": 1, "explore.samples": 32, "entropy.target": target}
-        rows = steps(train(model_folder(), tmp_path / str(target), only_when_explored, method="eframe", lr=3e-3, **settings))
+        rows = steps(
+            train(model_folder(), tmp_path / str(target), only_when_explored, method="eframe", lr=3e-3, **settings)
+        )
         return np.mean([row["entropy"] for row in rows[-20:]])
 
     assert late_entropy(9) > late_entropy(0.01) + 0.5

@@ -98,7 +98,7 @@ def test_a_failed_run_stops_the_study_with_its_cause(compare, tmp_path, capsys):
     assert len(list(tmp_path.glob("out/search/*/*"))) == 1
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("studies/*/*.yaml")), ids=lambda path: path.name)
-def test_the_repositorys_studies_are_valid_and_their_arms_differ(path):
-    study = Study.open(path)
-    assert len({str(study.config(arm, 0, 1e-4, searching=False).plain()) for arm in study.arms}) == len(study.arms)
+def test_the_docs_example_is_a_valid_study(tmp_path):
+    (tmp_path / "study.yaml").write_text((ROOT / "docs/studies.md").read_text("utf-8").split("```")[1][len("yaml") :])
+    study = Study.open(tmp_path / "study.yaml")
+    assert [study.config(arm, 0, None, searching=False).method for arm in study.arms] == ["grpo", "repo"]

@@ -1,0 +1,32 @@
+"""The docs' Python examples run, their links lead somewhere, and the settings that they name exist."""
+
+import re
+from pathlib import Path
+
+import pytest
+from looping import write_rows
+
+from rollwise.config import Config
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/migrating.md"])
+def test_the_examples_train(page, model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_rows(tmp_path / "problems.jsonl")
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    for example in examples:
+        exec(example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", model_folder()), {})
+    assert len(list(tmp_path.glob("runs/*/model/model.safetensors"))) == len(examples) > 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_settings_exist(page):
+    text, keys = page.read_text("utf-8"), {key for key, _ in Config.leaves()}
+    links = re.findall(r"\]\((?!http)([^)#]+)", text)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+    sections = "|".join({key.split(".")[0] for key in keys if "." in key})
+    named = {name.replace("-", "_") for name in re.findall(rf"(?:`|--)((?:{sections})\.[a-z][a-z_-]+)", text)}
+    assert {name for name in named if not name.endswith(".py")} <= keys
