@@ -30,7 +30,7 @@ class Run:
 
     @property
     def log(self) -> Path:
-        return self.path / "log.txt"
+        return self.path / "output.txt"
 
     def check(self) -> None:
         """A run may change its length or rate as it resumes, but in a study that would bend the comparison."""
