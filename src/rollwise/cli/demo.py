@@ -13,7 +13,7 @@ SETTINGS: dict[str, Any] = {
     "samples": 8,
     "max_tokens": 24,
     "lr": 3e-5,
-    "steps": 30,
+    "steps": 24,
     "optim.schedule": "linear",
     "eval.holdout": 128,
 }
