@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from rollwise.runs.curves import training_rows
 from rollwise.runs.files import Journal
 
 RECIPES = Path(__file__).parent.parent / "recipes"
@@ -34,7 +35,7 @@ if __name__ == "__main__":
         ]
         subprocess.run([sys.executable, "-m", "rollwise", *command], check=True)
         rows = Journal(args.out / method / "metrics.jsonl").read()
-        steps = [row for row in rows if "step_time" in row]
+        steps = training_rows(rows)
         step = sum(row["step_time"] for row in steps) / len(steps)
         stages = [steps[-1].get(f"seconds/{stage}", 0) / len(steps) for stage in STAGES]
         cells = [f"{row['eval/accuracy']:.1%}" for row in (rows[0], rows[-1])]

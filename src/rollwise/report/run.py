@@ -1,8 +1,7 @@
 """The report of one run, from its folder alone. The run may still be going."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from rollwise.config import Config
 from rollwise.errors import RollwiseError
@@ -11,11 +10,9 @@ from rollwise.methods.eframe import CATEGORIES
 from rollwise.report.charts import Chart, Line
 from rollwise.report.graph import lay_out
 from rollwise.report.page import write_page
-from rollwise.runs.curves import held_out_curve, training_rows
+from rollwise.runs.curves import COST_LABELS, Rows, held_out_curve, training_rows
 from rollwise.runs.folder import RunFolder, read_record
 from rollwise.tasks.messages import prompt_text
-
-Rows = Sequence[Mapping[str, Any]]
 
 _MOST_SAMPLES = 400
 _BY_STEP = {
@@ -56,7 +53,7 @@ def write_run_report(folder: RunFolder) -> Path:
 
 def _accuracy_charts(curve: Rows) -> Iterator[Chart]:
     accuracy, low, high = ([point[key] for point in curve] for key in ("accuracy", "low", "high"))
-    for cost, label in (("tokens", "generated tokens"), ("seconds", "seconds of training")) if curve else ():
+    for cost, label in COST_LABELS.items() if curve else ():
         line = Line("with its 95% interval", [point[cost] for point in curve], accuracy, (low, high))
         yield Chart("Held-out accuracy", label, [line], percent=True)
 

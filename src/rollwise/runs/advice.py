@@ -3,18 +3,17 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import Any
 
 from rollwise.config import Config
 from rollwise.methods.settings import Stage
+from rollwise.runs.curves import Rows
 from rollwise.runs.progress import Budget
 from rollwise.tasks.order import Order
 
 log = logging.getLogger(__name__)
-
-Rows = Sequence[Mapping[str, Any]]
 
 _WINDOW, _REPEAT = 3, 50  # steps without signal before a warning, and steps between repeats of one
 

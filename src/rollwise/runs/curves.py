@@ -7,6 +7,8 @@ from rollwise.ledger import compute, generated
 
 Rows = Sequence[Mapping[str, Any]]
 
+COST_LABELS = {"tokens": "generated tokens", "seconds": "seconds of training"}
+
 
 def training_rows(rows: Rows) -> Rows:
     return [row for row in rows if "step_time" in row]

@@ -10,6 +10,7 @@ import numpy as np
 from rollwise.errors import RollwiseError
 from rollwise.report.charts import Chart, Line
 from rollwise.report.page import write_page
+from rollwise.runs.curves import COST_LABELS
 from rollwise.study.summary import FORMAT
 
 
@@ -45,7 +46,7 @@ def write_study_report(folder: Path) -> Path:
             percent=True,
             level=summary["target"]["accuracy"],
         )
-        for cost, label in (("tokens", "generated tokens"), ("seconds", "seconds of training"))
+        for cost, label in COST_LABELS.items()
     ]
     return write_page(folder, "study.html", summary=summary, findings=list(findings(summary)), charts=charts)
 
