@@ -79,6 +79,9 @@ def test_a_study_searches_runs_sums_up_and_resumes(compare, tmp_path, capsys):
     [
         (["--arms", "still-efram"], {}, "Did you mean 'still-eframe'"),
         (["--seeds", "1,1"], {}, "seeds has one twice"),
+        (["--search"], {"learning_rates": []}, "--search needs learning_rates"),
+        ([], {"learning_rates": [1e-3], "search_beyond": 1}, "two or more learning_rates"),
+        ([], {"make_model": "own.py:reward"}, "either make_model or base.model"),
         ([], {"budget": {"tokens": 1, "minutes": 1}}, "exactly one of"),
         ([], {"arms": {"a": {"steps": 3}}}, "which the study sets"),
         ([], {"arms": {"a": {"eval": {"limit": 3}}}}, "all arms must share"),
@@ -102,3 +105,22 @@ def test_the_docs_example_is_a_valid_study(tmp_path):
     (tmp_path / "study.yaml").write_text((ROOT / "docs/studies.md").read_text("utf-8").split("```")[1][len("yaml") :])
     study = Study.open(tmp_path / "study.yaml")
     assert [study.config(arm, 0, None, searching=False).method for arm in study.arms] == ["grpo", "repo"]
+
+
+def test_the_search_goes_beyond_an_end_and_can_overrule_an_arms_rate(compare, tmp_path):
+    changes = {"arms": {"grpo": {"lr": 1e-9}}, "seeds": [0], "learning_rates": [1e-7, 3e-5], "search_beyond": 1}
+    assert compare("--search", **changes) == 0
+    arm = json.loads((tmp_path / "out/summary.json").read_text())["arms"]["grpo"]
+    assert list(map(float, arm["search"])) == [1e-7, 3e-5, 9e-3] and arm["lr"] == 9e-3
+
+
+def test_a_study_makes_its_model_once(compare, model_folder, tmp_path, capsys):
+    maker = f"import shutil\ndef copy(folder): shutil.copytree({model_folder()!r}, folder); print('copied')"
+    (tmp_path / "maker.py").write_text(maker + "\ndef idle(folder): pass")
+    base = {key: value for key, value in compare.base.items() if key != "model"}
+    changes = {"base": base, "arms": {"grpo": {"lr": 1e-3}}, "seeds": [0], "budget": {"tokens": 100}}
+    assert compare(**changes, make_model="maker.py:idle") == 2 and "must save a model" in capsys.readouterr().err
+    assert compare("--dry-run", **changes, make_model="maker.py:copy") == 0 and not (tmp_path / "out/start").exists()
+    assert [compare(**changes, make_model="maker.py:copy") for _ in range(2)] == [0, 0]
+    assert capsys.readouterr().out.count("copied") == 1
+    assert yaml.safe_load((tmp_path / "out/runs/grpo/seed-0/config.yaml").read_text())["model"].endswith("out/start")

@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="The same command resumes in it.")
     parser.add_argument("--seeds", type=_items, metavar="0,1,2", help="In place of the study's own.")
     parser.add_argument("--arms", type=_items, metavar="A,B", help="Only these, and the baseline.")
+    parser.add_argument("--search", action="store_true", help="Search rates even for arms that have their own.")
     parser.add_argument("--jobs", type=int, help="Runs at once; by default one for each GPU or core.")
     parser.add_argument("--dry-run", action="store_true", help="Check every arm, state the cost, and stop.")
 
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.jobs is not None and args.jobs < 1:
         raise RollwiseError(f"--jobs cannot be {args.jobs}: it should be at least 1.")
-    study = Study.open(args.study, args.seeds, args.arms)
+    study = Study.open(args.study, args.seeds, args.arms, search=args.search)
     from rollwise.study.compare import compare
     from rollwise.study.report import findings
 

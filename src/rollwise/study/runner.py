@@ -1,12 +1,14 @@
 """Running many trainings side by side, each as a process of its own that can resume."""
 
 import datetime
+import multiprocessing
 import os
-import subprocess
+import runpy
 import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import torch
@@ -39,13 +41,26 @@ class Run:
         ):
             raise RollwiseError(f"The study has changed since {self.path} ran: {changes[0]}. Choose another --out.")
 
-    def start(self, flags: Sequence[str]) -> subprocess.Popen[bytes]:
+    def start(self, flags: Sequence[str]) -> BaseProcess:
         self.path.mkdir(parents=True, exist_ok=True)
         with atomically(self.path / "recipe.yaml") as partial:
             partial.write_text(to_yaml(self.config.plain()), "utf-8")
         arguments = ["train", str(self.path / "recipe.yaml"), "--out", str(self.path), "--resume", *flags]
-        with self.log.open("ab") as log:
-            return subprocess.Popen([sys.executable, "-m", "rollwise", *arguments], stdout=log, stderr=log)
+        # Importing torch and transformers takes as long as a small run, so runs fork from a process that has.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["rollwise.trainer", "transformers.modeling_utils"])
+        process = context.Process(target=_command, args=(arguments, self.log, dict(os.environ)))
+        process.start()
+        return process
+
+
+def _command(arguments: Sequence[str], log: Path, environment: dict[str, str]) -> None:
+    with log.open("ab") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    os.environ.update(environment)
+    sys.argv[1:] = arguments
+    runpy.run_module("rollwise", run_name="__main__")
 
 
 def find_slots(config: Config, peak_bytes: float, jobs: int | None) -> list[list[str]]:
@@ -63,8 +78,10 @@ def find_slots(config: Config, peak_bytes: float, jobs: int | None) -> list[list
 
 def run_all(runs: Sequence[Run], slots: Sequence[Sequence[str]]) -> None:
     """After a failure no more runs start. On the way out, those still going save their state."""
+    for run in runs:
+        run.check()
     waiting = [run for run in runs if not run.is_done]
-    going: dict[int, tuple[Run, subprocess.Popen[bytes]]] = {}
+    going: dict[int, tuple[Run, BaseProcess]] = {}
     total, began = len(waiting), time.monotonic()
     try:
         while waiting or going:
@@ -73,11 +90,11 @@ def run_all(runs: Sequence[Run], slots: Sequence[Sequence[str]]) -> None:
                     run = waiting.pop(0)
                     going[slot] = run, run.start(flags)
             time.sleep(0.2)
-            for slot in [slot for slot, (_, process) in going.items() if process.poll() is not None]:
+            for slot in [slot for slot, (_, process) in going.items() if process.exitcode is not None]:
                 run, process = going.pop(slot)
-                if process.returncode:
+                if process.exitcode:
                     end = run.log.read_text("utf-8", errors="replace").splitlines()[-12:]
-                    raise RollwiseError("\n".join([f"A run ended with status {process.returncode}. {run.log}:", *end]))
+                    raise RollwiseError("\n".join([f"A run ended with status {process.exitcode}. {run.log}:", *end]))
                 left = len(waiting) + len(going)
                 seconds = (time.monotonic() - began) * (left - len(going) / 2) / (total - left + len(going) / 2)
                 print(f"{run.path} is done; {left} to go, about {datetime.timedelta(seconds=round(seconds))}.")
@@ -86,4 +103,4 @@ def run_all(runs: Sequence[Run], slots: Sequence[Sequence[str]]) -> None:
         for _, process in going.values():
             process.terminate()
         for _, process in going.values():
-            process.wait()
+            process.join()

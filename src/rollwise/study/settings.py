@@ -1,6 +1,9 @@
 """A study file: a base configuration, arms, seeds and one budget."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -41,10 +44,14 @@ class Study(Settings):
     arms: dict[str, dict[str, Any]] = Field(min_length=1)
     """Each arm's own settings. The first arm is the baseline."""
     budget: BudgetSettings
+    make_model: str | None = Field(None, pattern=r"\.py:\w+$")
+    """FILE.py:FUNCTION, relative to the study file. It saves the starting model in the folder that it is given."""
     seeds: list[NonNegativeInt] = Field([0, 1, 2, 3, 4], min_length=1)
     """Every arm runs once with each."""
     learning_rates: list[PositiveFloat] = Field([])
     """Tried for every arm that has no `lr` of its own."""
+    search_beyond: NonNegativeInt = 0
+    """How often the search goes one rate further while the best is at an end."""
     search_seeds: list[NonNegativeInt] = Field([1000], min_length=1)
     """The seeds of that search."""
     target: float = Field(0.8, gt=0, le=1)
@@ -53,8 +60,10 @@ class Study(Settings):
     """Evaluations along each run, after the one at the start."""
 
     @classmethod
-    def open(cls, path: str, seeds: list[str] | None = None, arms: list[str] | None = None) -> Self:
-        """The study in a file, with other seeds or only some arms. The baseline always stays."""
+    def open(
+        cls, path: str, seeds: list[str] | None = None, arms: list[str] | None = None, *, search: bool = False
+    ) -> Self:
+        """The study in a file: with other seeds, only some arms, or without the arms' rates. The baseline stays."""
         given: dict[str, Any] = read_recipe(path) | ({"seeds": seeds} if seeds else {})
         if isinstance(given.get("arms"), dict):
             given["arms"] = {str(name): settings or {} for name, settings in given["arms"].items()}
@@ -62,7 +71,12 @@ class Study(Settings):
         if unknown := [name for name in arms or () if name not in study.arms]:
             raise RollwiseError(f"{path} has no arm '{unknown[0]}'.{suggest(unknown[0], study.arms)}")
         chosen = {name: own for name, own in study.arms.items() if not arms or name in (study.baseline, *arms)}
-        return study.model_copy(update={"arms": chosen})
+        if search and not study.learning_rates:
+            raise RollwiseError(f"--search needs learning_rates, and {path} has none.")
+        if search:
+            chosen = {name: {k: v for k, v in own.items() if k != "lr"} for name, own in chosen.items()}
+        maker = study.make_model and str(Path(path).parent / study.make_model)
+        return study.model_copy(update={"arms": chosen, "make_model": maker})
 
     @property
     def baseline(self) -> str:
@@ -75,10 +89,8 @@ class Study(Settings):
         """One run. A search sees only the validation half of the held-out problems, and only at its end."""
         evaluation = {"half": "validation"} if searching else {"half": "test", "points": self.points}
         run = {"seed": seed, "stop": self.budget.model_dump(), "eval": evaluation} | ({"lr": lr} if lr else {})
-        try:
+        with blamed(arm):
             return Config.build(merge(self.arms[arm], run), self.base)
-        except RollwiseError as error:
-            raise RollwiseError(f"Arm '{arm}': {error}") from None
 
     @model_validator(mode="after")
     def _fair(self) -> Self:
@@ -91,6 +103,18 @@ class Study(Settings):
                     raise ValueError(f"{name} sets '{key}', which the study sets for each run. Remove it.")
                 if settings is not self.base and names & _SHARED:
                     raise ValueError(f"{name} sets '{key}', which all arms must share. Move it to base.")
+        if self.make_model and "model" in self.base:
+            raise ValueError("give either make_model or base.model, not both.")
+        if self.search_beyond and len(set(self.learning_rates)) < 2:
+            raise ValueError("search_beyond needs two or more learning_rates, whose ratio it goes on by.")
         if len(set(self.seeds)) < len(self.seeds):
             raise ValueError("seeds has one twice, which would count one run as two.")
         return self
+
+
+@contextmanager
+def blamed(arm: str) -> Iterator[None]:
+    try:
+        yield
+    except RollwiseError as error:
+        raise RollwiseError(f"Arm '{arm}': {error}") from error

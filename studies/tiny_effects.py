@@ -1,7 +1,7 @@
 """Two effects on a tiny model, through the real loop, on one thread.
 
-    python benchmarks/tiny_effects.py entropy --out DIR      # EFRame's controller holds a target
-    python benchmarks/tiny_effects.py efficiency --out DIR   # GraphPO's efficiency advantage shortens routes
+    python studies/tiny_effects.py entropy --out DIR      # EFRame's controller holds a target
+    python studies/tiny_effects.py efficiency --out DIR   # GraphPO's efficiency advantage shortens routes
 
 Finished runs in DIR are reused.
 """

@@ -1,0 +1,57 @@
+"""The search for each arm's learning rate, on the validation half of the held-out problems."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+
+from rollwise.study.runner import Run, run_all
+from rollwise.study.settings import Study
+from rollwise.study.summary import Outcome
+
+log = logging.getLogger(__name__)
+
+Scores = dict[float, float]  # final accuracy by learning rate
+
+
+class Search:
+    def __init__(self, study: Study, folder: Path) -> None:
+        self._study, self._folder = study, folder
+        self._rates = {arm: sorted(set(study.learning_rates)) for arm in study.arms if study.is_searched(arm)}
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for arm, rates in self._rates.items() for lr in rates for run in self._trials(arm, lr)]
+
+    def finish(self, slots: Sequence[Sequence[str]]) -> dict[str, Scores]:
+        for further in range(self._study.search_beyond, -1, -1):
+            run_all(self.runs, slots)
+            scores = {arm: {lr: self._score(arm, lr) for lr in rates} for arm, rates in self._rates.items()}
+            if further:
+                self._rates = {arm: _widened(own) for arm, own in scores.items()}
+        for arm, own in scores.items():
+            tried = ", ".join(f"{accuracy:.1%} at {lr:g}" for lr, accuracy in own.items())
+            print(f"{arm}: lr {best(own):g}. Validation accuracy: {tried}.", flush=True)
+            if len(own) > 1 and best(own) in (min(own), max(own)):
+                log.warning("The best rate for %s is at the end of those tried, so a better one may lie beyond.", arm)
+        return scores
+
+    def _trials(self, arm: str, lr: float) -> list[Run]:
+        return [
+            Run(self._study.config(arm, seed, lr, searching=True), self._folder / arm / f"lr-{lr:g}-seed-{seed}")
+            for seed in self._study.search_seeds
+        ]
+
+    def _score(self, arm: str, lr: float) -> float:
+        return fmean(Outcome.of(run, self._study).curve["accuracy"][-1] for run in self._trials(arm, lr))
+
+
+def best(scores: Mapping[float, float]) -> float:
+    return max(sorted(scores), key=scores.__getitem__)
+
+
+def _widened(scores: Scores) -> list[float]:
+    """The rates; and if the best is at an end, one more beyond it, at the ratio of the last two."""
+    rates = sorted(scores)
+    ends = ((rates[0], rates[1]), (rates[-1], rates[-2]))
+    return sorted(rates + [float(f"{end * end / inner:.3g}") for end, inner in ends if end == best(scores)])
