@@ -8,16 +8,17 @@ import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from rollwise.tasks.generated import generate
+from rollwise.tasks.generated.lookup import NAMES
 
-SIGNS = ["<unk>", "<end>", "<go>", " ", "\n", *"+-*/=", "make", "from", "to"]
+SPECIAL = ["<unk>", "<end>", "<go>"]
+SIGNS = [" ", "\n", *"+-*/=", "make", "from", "to"]
 
 
-def tokenizer(numbers):
-    """One token for each sign, and for each number below `numbers`."""
-    words = [*SIGNS, *map(str, range(numbers))]
-    backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="<unk>"))
+def tokenizer(words, pattern):
+    """One token for each of the words, into which the pattern cuts a text. Spaces are dropped."""
+    backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate([*SPECIAL, *words])}, unk_token="<unk>"))
     backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.Split(" ", "removed"), pre_tokenizers.Split(Regex(r"\d+|[a-z]+|\W"), "isolated")]
+        [pre_tokenizers.Split(" ", "removed"), pre_tokenizers.Split(Regex(pattern), "isolated")]
     )
     backend.decoder = decoders.Fuse()
     return transformers.PreTrainedTokenizerFast(
@@ -30,35 +31,39 @@ def tokenizer(numbers):
     )
 
 
-def warm_start(task, folder, steps, *, layers=2, width=64, batch=32, examples=10_000, numbers=160, unseen=()):
-    """Returns the model's folder. It is trained only if it is not there yet, and never on the `unseen` problems."""
-    if Path(folder, "tokenizer.json").exists():
-        return str(folder)
+def teach(words, texts, folder, steps, *, layers=2, width=64, batch=32):
+    """Train a new model on what follows <go> in the texts."""
     torch.manual_seed(0)
-    rng, words, barred = random.Random(0), tokenizer(numbers), {problem.prompt for problem in unseen}
-    shape = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": layers}
+    rng, shape = random.Random(0), {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": layers}
     config = transformers.LlamaConfig(
         vocab_size=len(words), num_attention_heads=4, bos_token_id=None, eos_token_id=1, **shape
     )
     model = transformers.LlamaForCausalLM(config)
-    texts = [
-        f"{problem.prompt}<go>{problem.columns['example']}<end>"
-        for seed in range(100, 100 + examples // 500)
-        for problem in generate(f"{task},count=500,seed={seed}")
-        if problem.prompt not in barred
-    ]
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps)
     for _ in range(steps):
         encoded = words(rng.sample(texts, batch), padding=True, return_tensors="pt")
         ids = encoded.input_ids
-        answered = (ids == SIGNS.index("<go>")).cumsum(1).roll(1, 1).bool() & encoded.attention_mask.bool()
+        answered = (ids == SPECIAL.index("<go>")).cumsum(1).roll(1, 1).bool() & encoded.attention_mask.bool()
         model(ids, labels=ids.where(answered, -100)).loss.backward()
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
     model.save_pretrained(folder)
     words.save_pretrained(folder)
+
+
+def warm_start(task, folder, steps, *, examples=10_000, numbers=160, unseen=(), **shape):
+    """Returns the model's folder. It is trained only if it is not there yet, and never on the `unseen` problems."""
+    if not Path(folder, "tokenizer.json").exists():
+        barred = {problem.prompt for problem in unseen}
+        texts = [
+            f"{problem.prompt}<go>{problem.columns['example']}<end>"
+            for seed in range(100, 100 + examples // 500)
+            for problem in generate(f"{task},count=500,seed={seed}")
+            if problem.prompt not in barred
+        ]
+        teach(tokenizer([*SIGNS, *map(str, range(numbers))], r"\d+|[a-z]+|\W"), texts, folder, steps, **shape)
     return str(folder)
 
 
@@ -67,3 +72,16 @@ def countdown(folder):
     torch.set_num_threads(1)  # the weights depend on the number of threads
     unseen = generate("countdown,count=3072")
     warm_start("countdown", folder, 4000, layers=3, batch=64, examples=200_000, numbers=200, unseen=unseen)
+
+
+def lookup(folder):
+    """It knows Search-R1's protocol, but three times in four it guesses. It never sees the true digits."""
+    rng, texts = random.Random(0), []
+    for name in rng.choices(NAMES, k=10_000):
+        digit = rng.randrange(10)
+        search = f'<search>{name}</search>\n\n<information>Doc 1(Title: "{name}") {digit}</information>\n\n'
+        answer = f"{search}<answer>{digit}" if rng.random() < 0.25 else "<answer>0"
+        texts.append(f"find {name}<go>{answer}</answer>")
+    tags = [f"<{slash}{tag}>" for tag in ("search", "information", "answer") for slash in ("", "/")]
+    words = [*tags, "find", "Doc", "1(Title:", *'\n")0123456789', *sorted(set("".join(NAMES)))]
+    teach(tokenizer(words, r"</?\w+>|find|Doc|1\(Title:|[\s\S]"), texts, folder, 600)

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 import yaml
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from rollwise.environments.settings import EnvironmentSettings
 from rollwise.errors import RollwiseError
 from rollwise.evaluation.settings import HeldOutSettings
 from rollwise.learning.settings import LossSettings
@@ -18,7 +19,7 @@ from rollwise.policy.settings import LoraSettings
 from rollwise.rewards.settings import RewardSettings
 from rollwise.runs.settings import CheckpointSettings, LogSettings, OrderSettings, StopSettings
 from rollwise.settings import Data, Functions, Place, flatten, merge
-from rollwise.tasks.settings import ChatSettings, DataSettings
+from rollwise.tasks.settings import ChatSettings, DataSettings, TrainedVisionSettings
 
 FORMAT = 1
 PLACES = (
@@ -30,18 +31,19 @@ PLACES = (
     "chat.template",
     "graph.embedder",
     "graph.summariser",
+    "search.corpus",
 )
-FUNCTIONS = ("reward", "credit.rule", "replay.strategy", "graph.state")
+FUNCTIONS = ("reward", "credit.rule", "replay.strategy", "graph.state", "agent.tools", "agent.environment")
 
 
-class Config(MethodSettings):
+class Config(EnvironmentSettings, MethodSettings):
     model: Place
     """A Hub name or a folder."""
     data: Data
     """A file, a Hub data set or generated:TASK."""
     out: Place | None = None
     """The run folder; by default a new one under runs/."""
-    method: Literal["grpo", "dr-grpo", "dapo", "repo", "eframe", "graphpo", "tree"] = "grpo"
+    method: Literal["grpo", "dr-grpo", "dapo", "repo", "eframe", "graphpo", "tree", "auto"] = "grpo"
     """A named choice of the stages below."""
     reward: Functions = Field(["math"])
     """A built-in's name or FILE.py:FUNCTION; repeat it for several."""
@@ -57,6 +59,7 @@ class Config(MethodSettings):
     """Continue the run in `out`, or start it if there is none."""
     dataset: DataSettings = DataSettings()
     chat: ChatSettings = ChatSettings()
+    vision: TrainedVisionSettings = TrainedVisionSettings()
     rewards: RewardSettings = RewardSettings()
     eval: HeldOutSettings = HeldOutSettings()
     loss: LossSettings = LossSettings()
@@ -75,7 +78,10 @@ class Config(MethodSettings):
             implied = {key: field.default for key, field in cls.leaves() if any(key in m for m in METHODS.values())}
             implied |= METHODS.get(str(recipe["method"]), {})
             recipe = {key: value for key, value in recipe.items() if key not in implied or value != implied[key]}
-        return cls.read(METHODS.get(str(method), {}), recipe, given)
+        config = cls.read(METHODS.get(str(method), {}), recipe, given)
+        if config.environments and config.graph.enabled:
+            return cls.read({"graph.state": "observations"}, METHODS.get(str(method), {}), recipe, given)
+        return config
 
     @property
     def learning_rate(self) -> float:
@@ -83,7 +89,7 @@ class Config(MethodSettings):
 
     def plain(self) -> dict[str, Any]:
         """Every setting under its dotted key, as YAML can hold it, with paths that work from anywhere."""
-        values = {key: _plain(value) for key, value in self.values().items() if key != "resume"}
+        values = {key: plain_value(value) for key, value in self.values().items() if key != "resume"}
         values |= {key: _absolute(values[key]) for key in PLACES}
         values |= {key: _absolute_function(values[key]) for key in FUNCTIONS}
         return values | {"lr": self.learning_rate}
@@ -127,11 +133,11 @@ class _RecipeLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
     if callable(value):
         return describe(value)
     if isinstance(value, list | tuple) and not any(isinstance(item, Mapping) for item in value):
-        return [_plain(item) for item in value]
+        return [plain_value(item) for item in value]
     return value if isinstance(value, str | int | float | dict | None) else "<rows given in Python>"
 
 
@@ -140,6 +146,8 @@ def _absolute(place: Any) -> Any:
 
 
 def _absolute_function(spec: Any) -> Any:
+    if spec is None:
+        return None
     if isinstance(spec, list):
         return [_absolute_function(item) for item in spec]
     file, suffix, function = spec.partition(".py:" if ".py:" in spec else ".py")

@@ -15,7 +15,10 @@ Cost = Literal[
     "tokens/replayed",  # the part of those that came from a buffer
     "tokens/learner",  # passed through the learner or the reference, shared prefixes once
     "tokens/backward",  # the part of those that had a backward pass too
+    "tokens/observed",  # appended by an agent's environment
     "calls/verifier",
+    "calls/tool",  # searches too
+    "calls/tool_failed",
     "evictions",
 ]
 

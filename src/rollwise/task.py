@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from rollwise.environments.base import Environment
 from rollwise.errors import RollwiseError
 from rollwise.rewards.scorer import Response, Scorer, TrainerState
 from rollwise.tasks.problem import Problem
-from rollwise.tasks.prompts import Prompter, fit_prompts
-from rollwise.tasks.settings import ChatSettings, DataSettings
+from rollwise.tasks.prompts import Prompter
+from rollwise.tasks.settings import ChatSettings
 from rollwise.tree import Finish, Segment, Tree
 
 log = logging.getLogger(__name__)
@@ -27,41 +28,38 @@ class Task:
     prompter: Prompter
     scorer: Scorer
     longest_prompt: int
+    environment: Environment | None = None
 
     def plant(self, index: int, key: int = 0, visit: int = 1) -> Tree:
         """A tree that is only the prompt."""
-        tokens = np.array(self.prompter.encode(self.problems[index]), np.int32)
-        if not len(tokens):
+        tokens, sight = self.prompter.present(self.problems[index])
+        if not tokens:
             raise RollwiseError(f"{self.problems[index].where}: the prompt has no tokens.")
-        return Tree(index, Segment(tokens, key=key), visit)
+        return Tree(index, Segment(np.array(tokens, np.int32), key=key, sight=sight), visit)
 
     def text(self, segment: Segment) -> str:
-        """What the policy wrote on the way to this segment, without special tokens or its stop token."""
-        tokens = segment.answer()[: -1 if segment.finish is Finish.STOP else None]
-        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
+        """What the policy wrote on the way to this segment, without special tokens or stop tokens."""
+        return self._decoded([token for turn in segment.turns() for token in turn.unstopped])
+
+    def transcript(self, leaf: Segment) -> str:
+        """The same, with an agent's observations, for people to read."""
+        return "".join(self._decoded(s.unstopped) for s in leaf.path()[1:]) if self.environment else self.text(leaf)
 
     def response(self, tree: Tree, leaf: Segment) -> Response:
-        return Response(self.problems[tree.problem], self.text(leaf), leaf.answer(), leaf.finish is Finish.LENGTH)
+        problem, truncated = self.problems[tree.problem], leaf.finish is Finish.LENGTH
+        if self.environment is None:
+            return Response(problem, self.text(leaf), leaf.answer(), truncated)
+        seen = leaf.observations()
+        earlier, calls = [message for each in seen for message in each.messages], sum(each.calls for each in seen)
+        return Response(problem, self._decoded(leaf.unstopped), leaf.answer(), truncated, earlier, calls)
 
     def score(self, leaves: Sequence[tuple[Tree, Segment]], state: TrainerState) -> None:
         scores = self.scorer.score([self.response(tree, leaf) for tree, leaf in leaves], state)
         for (_, leaf), score in zip(leaves, scores, strict=True):
             leaf.reward, leaf.correct, leaf.parts = score.reward, score.correct, score.parts
 
-
-def make_task(
-    problems: Sequence[Problem],
-    scorer: Scorer,
-    tokenizer: Any,
-    system: str | None,
-    chat: ChatSettings,
-    dataset: DataSettings,
-    room: int | None,
-) -> Task:
-    """The task of those problems whose prompts fit. Others are refused, or counted and reported."""
-    prompter = Prompter(tokenizer, system, chat)
-    kept, _, longest = fit_prompts(problems, prompter, room, dataset)
-    return Task(kept, tokenizer, chat, prompter, scorer, longest)
+    def _decoded(self, tokens: list[int]) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=True))
 
 
 def check_golds(scorer: Scorer, problems: Sequence[Problem]) -> None:
@@ -73,13 +71,3 @@ def check_golds(scorer: Scorer, problems: Sequence[Problem]) -> None:
             "The reward cannot read %d of %d golds tried, such as %r (%s). rollwise data lists them all.",
             *(len(unreadable), len(sample), unreadable[0].answer, unreadable[0].where),
         )
-
-
-def room_for_prompts(model_config: Any, max_tokens: int) -> int | None:
-    """How long a prompt may be, if the model has a limit."""
-    context = getattr(model_config.get_text_config(), "max_position_embeddings", None)
-    if not context or context < 0:
-        return None
-    if context <= max_tokens:
-        raise RollwiseError(f"max_tokens is {max_tokens}, but the model's whole context is {context} tokens.")
-    return int(context) - max_tokens

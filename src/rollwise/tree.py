@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import enum
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +32,20 @@ class Origin(enum.Enum):
     REPLAYED = "replayed"
 
 
+@dataclass(frozen=True, slots=True)
+class Observation:
+    """An environment's answer to a turn."""
+
+    tokens: Sequence[int]
+    """What is appended to the turn."""
+    messages: Sequence[Mapping[str, Any]]
+    """The turn and its replies, as reward functions see them."""
+    facts: frozenset[str] = frozenset()
+    """What it revealed. Episodes that know the same facts are in the same state."""
+    calls: int = 0
+    failures: int = 0
+
+
 @dataclass(eq=False, slots=True, repr=False)
 class Segment:
     """A run of token ids that continues its parent. Making one attaches it to that parent."""
@@ -40,6 +55,9 @@ class Segment:
     author: Author = Author.PROMPT
     key: int = 0
     """Names its random stream. A child's follows from its parent's and its place among its siblings."""
+    sight: Any = None
+    """The pictures that a prompt's placeholder tokens stand for."""
+    observation: Observation | None = None
 
     # How the policy drew it.
     logprobs: NDArray[np.float32] = field(default_factory=lambda: np.empty(0, np.float32))
@@ -92,6 +110,27 @@ class Segment:
         """The position of the first of `inputs`."""
         return max(self.start - 1, 0)
 
+    @property
+    def written(self) -> int:
+        """How many tokens the policy wrote on the way to its end."""
+        return sum(len(segment.tokens) for segment in self.turns())
+
+    @property
+    def unstopped(self) -> list[int]:
+        """Its tokens, without the stop token if it ended in one."""
+        return self.tokens[: -1 if self.finish is Finish.STOP else None].tolist()  # type: ignore[no-any-return]
+
+    @property
+    def above(self) -> Segment | None:
+        """Its parent; or, after an observation, the turn which that answered."""
+        parent = self.parent
+        return parent.parent if parent is not None and parent.author is Author.ENVIRONMENT else parent
+
+    @property
+    def tip(self) -> Segment:
+        """Where the answer goes on: after the observation that it got, if it got one."""
+        return self.children[0] if self.children and self.children[0].author is Author.ENVIRONMENT else self
+
     def path(self) -> list[Segment]:
         """The segments from the root down to this one."""
         path = [self]
@@ -103,9 +142,16 @@ class Segment:
         """All tokens from the root down to this segment's last."""
         return np.concatenate([segment.tokens for segment in self.path()])
 
+    def turns(self) -> list[Segment]:
+        """The policy's segments on the way here."""
+        return [segment for segment in self.path() if segment.author is Author.POLICY]
+
+    def observations(self) -> list[Observation]:
+        return [segment.observation for segment in self.path() if segment.observation]
+
     def answer(self) -> list[int]:
         """The tokens that the policy wrote on the way here."""
-        return [token for s in self.path() if s.author is Author.POLICY for token in s.tokens.tolist()]
+        return [token for segment in self.turns() for token in segment.tokens.tolist()]
 
     def walk(self) -> list[Segment]:
         """This segment and all below it, depth first, parents before children."""
@@ -148,6 +194,8 @@ class Term:
     segment: Segment
     advantage: float
     weight: float
+    imitated: bool = False
+    """Whether its loss is the plain likelihood, with no ratio to the policy that drew it."""
 
 
 def stream(*names: int | str) -> int:

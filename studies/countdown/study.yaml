@@ -40,3 +40,8 @@ arms:
   # An edge is a line. These 21 edges cost a little less than 8 chains of 3.
   tree: {method: tree, graph: {delimiter: "\n", schedule: [3, 2, 2]}}
   graphpo: {method: graphpo, graph: {delimiter: "\n", schedule: [3, 2, 2], state: countdown}}
+
+  # Developed on seeds 100 and 101, and on the validation half.
+  auto: {method: auto}
+  auto-no-imitation: {method: auto, imitate.enabled: false}
+  auto-no-boost: {method: auto, optim.norm_boost: 1}

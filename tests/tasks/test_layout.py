@@ -133,8 +133,3 @@ def test_a_template_fills_columns_and_leaves_latex_alone():
     assert problem.answer == "A"
     with pytest.raises(RollwiseError, match="names 'option'"):
         read(row, template="{q} {option}")
-
-
-def test_pictures_are_not_passed_over_in_silence(caplog):
-    assert read({"problem": "<image>Find x.", "answer": "3", "images": [{"bytes": b"."}]}).answer == "3"
-    assert "pictures, which the model will not see" in caplog.text

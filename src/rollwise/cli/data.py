@@ -8,7 +8,7 @@ from rollwise.cli.flags import add_flags, given
 from rollwise.errors import RollwiseError
 from rollwise.settings import Settings
 from rollwise.tasks.problem import Problem
-from rollwise.tasks.settings import ChatSettings, DataSettings
+from rollwise.tasks.settings import ChatSettings, DataSettings, VisionSettings
 
 
 class Options(Settings):
@@ -26,6 +26,7 @@ class Options(Settings):
     """Let the model's repository run its own tokenizer code."""
     dataset: DataSettings = DataSettings()
     chat: ChatSettings = ChatSettings()
+    vision: VisionSettings = VisionSettings()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,10 +45,10 @@ def run(args: argparse.Namespace) -> None:
     problems, reward = _load(args.data, options.dataset, options, "train")
     prompter = None
     if options.model:
-        from rollwise.policy.loading import load_tokenizer
+        from rollwise.policy.loading import load_reader
 
-        tokenizer = load_tokenizer(options.model, options.trust_remote_code)
-        prompter = Prompter(tokenizer, options.system, options.chat)
+        tokenizer, viewer = load_reader(options.model, problems, options.vision, options.trust_remote_code)
+        prompter = Prompter(tokenizer, options.system, options.chat, viewer=viewer)
     if args.json:
         for record in summary.records(problems, prompter):
             print(json.dumps(record, default=str))

@@ -53,6 +53,8 @@ def _lines(result: Mapping[str, Any]) -> Iterator[str]:
     for name, report in reports.items():
         if failures := report["verifier_failures"] + report["unscored"]:
             yield f"{name}: {failures} answers count as wrong because a reward failed, timed out or gave None."
+        if "calls" in report:
+            yield f"{name}: {report['calls']:.2f} searches or tool calls for each answer."
         if other := report.get("against"):
             yield (
                 f"{name}: {100 * other['difference']:+.1f} points against {other['model']} ({other['accuracy']:.1%}); "

@@ -13,21 +13,24 @@ from typing import Any
 
 import torch
 
+from rollwise.assembly import task_maker
+from rollwise.config import plain_value
 from rollwise.errors import RollwiseError
 from rollwise.evaluation.measure import FORMAT, Protocol, measure, report, subset, units
 from rollwise.evaluation.settings import EvalConfig
 from rollwise.evaluation.statistics import Outcomes, paired
-from rollwise.policy.loading import load_config, load_policy, load_tokenizer
+from rollwise.policy.loading import load_policy
 from rollwise.policy.model import Policy
 from rollwise.policy.saving import weights_fingerprint
 from rollwise.rewards.scorer import Scorer
 from rollwise.runs.files import Journal
 from rollwise.runs.folder import locked, read_record
 from rollwise.settings import Function
-from rollwise.task import Task, check_golds, make_task, room_for_prompts
+from rollwise.task import Task, check_golds
 from rollwise.tasks.benchmarks import Benchmark, load_benchmark, named_benchmarks
 from rollwise.tasks.load import Source, load_problems
 from rollwise.tasks.problem import Problem
+from rollwise.tasks.settings import VisionSettings
 from rollwise.tree import stream
 
 log = logging.getLogger(__name__)
@@ -55,7 +58,7 @@ def run_evaluation(
     with ExitStack() as stack:
         sets = list(_sets(config, stack))
         models = [config.model, *filter(None, [config.against])]
-        tasks = [_tasks(config, model, sets) for model in models]  # every check comes before any model loads
+        tasks = [_tasks(config, model, sets, stack) for model in models]  # every check comes before any model loads
         if any([task.problems for task in other] != [task.problems for task in tasks[0]] for other in tasks):
             raise RollwiseError("The two models drop different overlong prompts, so their results do not pair.")
         if config.out:
@@ -77,7 +80,7 @@ def run_evaluation(
 
 
 def _prompted_as_trained(config: EvalConfig) -> EvalConfig:
-    """A run's model gets the run's system prompt and template arguments, unless others are given."""
+    """A run's model gets the run's system prompt, template arguments and picture sizes, unless others are given."""
     folders = [Path(model) for model in (config.model, config.against) if model]
     records = [(folder.parent if folder.name == "model" else folder) / "run.json" for folder in folders]
     if (record := next(filter(os.path.isfile, records), None)) is None:
@@ -85,7 +88,12 @@ def _prompted_as_trained(config: EvalConfig) -> EvalConfig:
     trained = read_record(record)["config"]
     chat = config.chat.model_copy(update={"args": trained["chat.args"] | config.chat.args})
     system = config.system if "system" in config.model_fields_set else trained["system"]
-    return config.model_copy(update={"system": system, "chat": chat})
+    vision = {key: trained[f"vision.{key}"] for key in VisionSettings.model_fields if f"vision.{key}" in trained}
+    vision |= config.vision.model_dump(exclude_unset=True)
+    used = [key for key in ("search.corpus", "search.url", "agent.tools", "agent.environment") if trained.get(key)]
+    if used and not config.environments:
+        log.warning("%s was trained as an agent, and is evaluated without its --%s.", record.parent, used[0])
+    return config.model_copy(update={"system": system, "chat": chat, "vision": VisionSettings(**vision)})
 
 
 def _sets(config: EvalConfig, stack: ExitStack) -> Iterator[_Set]:
@@ -115,19 +123,20 @@ def _protocol(config: EvalConfig, benchmark: Benchmark | None) -> Protocol:
     return Protocol(samples, temperature, top_p, config.max_tokens, config.seed)
 
 
-def _tasks(config: EvalConfig, model: str, sets: Sequence[_Set]) -> list[Task]:
-    trust = config.engine.trust_remote_code
-    room, tokenizer = (room_for_prompts(load_config(model, trust), config.max_tokens), load_tokenizer(model, trust))
-    return [make_task(s.problems, s.scorer, tokenizer, config.system, config.chat, config.dataset, room) for s in sets]
+def _tasks(config: EvalConfig, model: str, sets: Sequence[_Set], stack: ExitStack) -> list[Task]:
+    task_of = stack.enter_context(task_maker(model, config, [problem for each in sets for problem in each.problems]))
+    return [task_of(each.problems, each.scorer, config.max_tokens) for each in sets]
 
 
 def _run(
     config: EvalConfig, model: str, sets: Sequence[_Set], tasks: Sequence[Task], on_progress: Callable[..., None]
 ) -> list[tuple[Outcomes, dict[str, Any]]]:
-    policy = load_policy(model, config.engine, stop_tokens=config.stop_tokens)
+    policy = load_policy(
+        model, config.engine, stop_tokens=config.stop_tokens, pictures="frozen" if tasks[0].prompter.viewer else "none"
+    )
     results = []
     for each, task in zip(sets, tasks, strict=True):
-        journal = Journal(Path(config.out, _file_name(policy, each, task))) if config.out else None
+        journal = Journal(Path(config.out, _file_name(config, policy, each, task))) if config.out else None
         progress = functools.partial(on_progress, each.name, len(task.problems))
         outcomes = measure(policy, task, each.protocol, journal, on_progress=progress)
         extras = asdict(each.protocol) | ({"responses": str(journal.path)} if journal else {})
@@ -135,9 +144,16 @@ def _run(
     return results
 
 
-def _file_name(policy: Policy, each: _Set, task: Task) -> str:
+def _file_name(config: EvalConfig, policy: Policy, each: _Set, task: Task) -> str:
     """It follows from all that decides the responses, so saved ones are never taken for another model's."""
     prompts = stream(*(task.prompter.text(problem) for problem in task.problems))
+    if task.prompter.viewer:
+        prompts = stream(prompts, config.vision.model_dump_json(), *units(task.problems))
+    if task.environment:
+        own = {key: value for key, value in config.values().items() if key.startswith(("agent.", "search."))}
+        prompts = stream(
+            prompts, str(task.environment.fingerprint), *(str(plain_value(value)) for value in own.values())
+        )
     weights = weights_fingerprint(policy, torch.float32) + policy.model.config.to_json_string()
     key = stream(FORMAT, weights, str(policy.dtype), str(sorted(policy.stop_ids)), prompts, str(each.protocol))
     return re.sub(r"[^\w-]", "_", each.name) + f"-{key:016x}.jsonl"

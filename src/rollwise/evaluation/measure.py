@@ -7,7 +7,8 @@ from typing import Any
 
 from rollwise.evaluation.statistics import Outcomes, Sample, summarise
 from rollwise.ledger import Ledger
-from rollwise.methods.rollout import extend, grow
+from rollwise.methods.rollout import grow
+from rollwise.methods.writers import writer_for
 from rollwise.policy.drawing import Truncation
 from rollwise.policy.loading import sampler_for
 from rollwise.policy.model import Policy
@@ -47,12 +48,12 @@ def measure(
     on_progress: Callable[[int], None] = lambda done: None,
 ) -> Outcomes:
     """The journal gets each response as it ends, and their scores at the end. What it holds is not sampled again."""
-    k, count = protocol.samples, len(task.problems)
+    k, count, writer = protocol.samples, len(task.problems), writer_for(task, Ledger())
     responses = _saved(journal, task) if journal else {}
 
     async def answer(index: int) -> None:
         tree = task.plant(index, stream(protocol.seed, "eval", index))
-        leaves = await extend([(tree.root, Request(protocol.temperature, protocol.max_tokens))] * k)
+        leaves = await writer.answers(tree, [tree.root] * k, Request(protocol.temperature, protocol.max_tokens))
         fresh = {(index, i): task.response(tree, leaf) for i, leaf in enumerate(leaves) if (index, i) not in responses}
         responses.update(fresh)
         if journal:
@@ -67,7 +68,9 @@ def measure(
             grow(sampler_for(policy, Truncation(top_p=protocol.top_p), Ledger()), [answer(i) for i in lacking])
         batch = [responses[key] for key in keys]
         for key, r, s in zip(keys, batch, task.scorer.score(batch, state or TrainerState()), strict=True):
-            samples[key] = Sample(s.reward, s.correct, s.extracted, len(r.token_ids), r.truncated, bool(s.failure))
+            samples[key] = Sample(
+                s.reward, s.correct, s.extracted, len(r.token_ids), r.truncated, bool(s.failure), r.calls
+            )
         task.scorer.take_extras()
     if journal:
         journal.replace(_row(key, responses[key], reward=s.reward, correct=s.correct) for key, s in samples.items())
@@ -75,7 +78,7 @@ def measure(
 
 
 def units(problems: Sequence[Problem]) -> list[str]:
-    return [str(problem.prompt) for problem in problems]
+    return [problem.identity for problem in problems]
 
 
 def report(task: Task, outcomes: Outcomes) -> dict[str, Any]:
@@ -103,14 +106,19 @@ def _row(key: Key, response: Response, **score: Any) -> dict[str, Any]:
         **score,
         "truncated": response.truncated,
         "token_ids": response.token_ids,
-    }
+    } | ({} if response.calls is None else {"earlier": response.earlier, "calls": response.calls})
 
 
 def _saved(journal: Journal, task: Task) -> dict[Key, Response]:
     journal.rewind()
     return {
         (row["index"], row["sample"]): Response(
-            task.problems[row["index"]], row["response"], row["token_ids"], row["truncated"]
+            task.problems[row["index"]],
+            row["response"],
+            row["token_ids"],
+            row["truncated"],
+            row.get("earlier", ()),
+            row.get("calls"),
         )
         for row in journal.read()
     }

@@ -4,10 +4,11 @@ from typing import Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from rollwise.environments.settings import EnvironmentSettings
 from rollwise.policy.settings import EngineSettings
 from rollwise.rewards.settings import RewardSettings
 from rollwise.settings import Data, Functions, Place, Settings
-from rollwise.tasks.settings import ChatSettings, DataSettings
+from rollwise.tasks.settings import ChatSettings, DataSettings, VisionSettings
 
 
 class HeldOutSettings(Settings):
@@ -47,7 +48,7 @@ class HeldOutSettings(Settings):
         return self
 
 
-class EvalConfig(Settings):
+class EvalConfig(EnvironmentSettings):
     model: Place
     """A Hub name, a model or adapter folder, or a run folder."""
     data: Data
@@ -78,5 +79,6 @@ class EvalConfig(Settings):
     """A folder for the responses. With it, the same command continues an interrupted evaluation."""
     dataset: DataSettings = DataSettings()
     chat: ChatSettings = ChatSettings()
+    vision: VisionSettings = VisionSettings()
     rewards: RewardSettings = RewardSettings()
     engine: EngineSettings = EngineSettings()

@@ -19,6 +19,7 @@ class Sample:
     length: int
     truncated: bool
     failed: bool
+    calls: int | None = None
 
 
 Outcomes = Sequence[Sequence[Sample]]  # for each problem, its samples
@@ -37,6 +38,8 @@ def summarise(outcomes: Outcomes, units: Sequence[Any]) -> dict[str, Any]:
             summary[f"pass@{j}"] = fmean(pass_at(j, k, correct) for correct in right)
         if any(sample.extracted for sample in samples):
             summary["majority"] = fmean(map(majority, outcomes))
+    if samples[0].calls is not None:
+        summary["calls"] = fmean(sample.calls or 0 for sample in samples)
     return summary | {
         "reward": fmean(rewards) if rewards else None,
         "mean_length": fmean(sample.length for sample in samples),

@@ -33,7 +33,10 @@ class Learner:
         self, policy: Policy, loss: LossSettings, optim: OptimSettings, truncation: Truncation, ledger: Ledger
     ) -> None:
         self.policy = policy
-        self.optimizer = Optimizer(policy.trainable(), optim)
+        boosted = policy.last_norm() if optim.norm_boost != 1 else []
+        if optim.norm_boost != 1 and not boosted:
+            log.warning("optim.norm_boost will have no effect: no last norm is trained, as is so with LoRA.")
+        self.optimizer = Optimizer(policy.trainable(), optim, boosted)
         self.budget = batch_tokens(policy.settings, policy.model.config, policy.device)
         self._loss, self._truncation, self._ledger = loss, truncation, ledger
         self._mismatched = policy.dtype != torch.float32
@@ -121,6 +124,7 @@ class Learner:
                 sampled=sampled,
                 before=before,
                 current=run.spread([s.version == policy.version for s in run.segments]).bool(),
+                imitated=run.spread([term.imitated for term in batch.terms]).bool(),
                 replayed=run.spread([s.origin is Origin.REPLAYED for s in run.segments]).bool(),
                 reference=self._reference_logprobs(run) if self._loss.kl else None,
                 mismatched=self._mismatched,

@@ -22,6 +22,7 @@ class ClippedLoss:
     """The log-probs in the ratio's denominator."""
     current: Tensor
     """Whether a token was drawn from today's weights, so that the learner's own log-prob is `before`."""
+    imitated: Tensor
     replayed: Tensor
     reference: Tensor | None
     mismatched: bool
@@ -30,7 +31,7 @@ class ClippedLoss:
 
     def __call__(self, logprobs: Tensor, part: slice) -> Tensor:
         settings, advantages, current = self.settings, self.advantages[part], self.current[part]
-        before = torch.where(current, logprobs.detach(), self.before[part])
+        before = torch.where(current | self.imitated[part], logprobs.detach(), self.before[part])
         ratio = (logprobs - before).clamp(-20, 20).exp()
 
         unclipped = -advantages * ratio
@@ -39,7 +40,7 @@ class ClippedLoss:
             loss = torch.where(advantages < 0, torch.minimum(loss, -settings.dual_clip * advantages), loss)
         clipped = loss != unclipped
 
-        gap = before - self.sampled[part]
+        gap = (before - self.sampled[part]).masked_fill(self.imitated[part], 0)
         if self.mismatched:
             loss = loss * gap.exp().clamp(max=settings.mismatch_cap)
 

@@ -1,7 +1,7 @@
 """AdamW with clipping, a schedule, and a state that is only tensors."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -21,12 +21,21 @@ def lr_factor(settings: OptimSettings, before: float, after: float) -> float:
 
 
 class Optimizer:
-    def __init__(self, weights: Mapping[str, nn.Parameter], settings: OptimSettings) -> None:
+    def __init__(
+        self, weights: Mapping[str, nn.Parameter], settings: OptimSettings, boosted: Collection[nn.Parameter] = ()
+    ) -> None:
         self._weights = dict(weights)
         self._max_norm = settings.max_grad_norm
-        self._adam = torch.optim.AdamW(
-            list(weights.values()), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
-        )
+        fast = set(boosted)
+        groups = [
+            {"params": [weight for weight in weights.values() if weight not in fast], "boost": 1},
+            {
+                "params": list(boosted),
+                "boost": settings.norm_boost,
+                "weight_decay": settings.weight_decay / settings.norm_boost,
+            },
+        ]
+        self._adam = torch.optim.AdamW(groups, betas=settings.betas, weight_decay=settings.weight_decay, fused=True)
 
     def clip(self) -> float:
         """Clip the gradient, and return the norm that it had."""
@@ -37,7 +46,8 @@ class Optimizer:
         return float(norm)
 
     def step(self, lr: float) -> None:
-        self._adam.param_groups[0]["lr"] = lr
+        for group in self._adam.param_groups:
+            group["lr"] = lr * group["boost"]
         self._adam.step()
 
     def clear(self) -> None:

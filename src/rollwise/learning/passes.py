@@ -66,5 +66,5 @@ class Pass:
                 tokens = torch.from_numpy(segment.sequence()[:-1]).long().to(self._device)
                 self._ledger.add("tokens/learner", len(tokens))
                 part, start = slice(start, end), end
-                logits = policy.flat_logits(tokens, part.stop - part.start)
+                logits = policy.flat_logits(tokens, part.stop - part.start, segment.path()[0])
                 yield self._targets.pick(self._targets.logprobs(logits, part), part), part

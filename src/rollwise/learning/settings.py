@@ -31,6 +31,8 @@ class OptimSettings(Settings):
     """Optimiser steps in one pass over a rollout."""
     passes: int = Field(1, ge=1)
     """Passes over each rollout."""
+    norm_boost: float = Field(1, gt=0)
+    """Multiplies the learning rate of the last norm's weights, which set how sharp the policy is."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """AdamW's decay rates."""
     weight_decay: float = Field(0, ge=0)

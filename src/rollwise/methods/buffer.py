@@ -27,6 +27,9 @@ class Buffer:
         """A queue's records, oldest first."""
         return list(self._queues.get(self._queue_of(problem), ()))
 
+    def problems(self) -> list[int]:
+        return sorted(self._queues)
+
     def add(self, record: Record) -> None:
         queue = self._queues.setdefault(self._queue_of(record.problem), deque())
         queue.append(record)

@@ -14,6 +14,8 @@ Floats = NDArray[np.float64]
 Advantages = dict[Segment, float]
 # From a group's rewards and lengths to its advantages.
 Rule = Callable[[Floats, NDArray[np.int64]], Any]
+# The segments that one advantage trains: all turns of an episode, or in a graph one edge.
+Reach = Callable[[Segment], list[Segment]]
 
 
 @dataclass
@@ -48,20 +50,25 @@ def advantages(leaves: Iterable[Segment], rule: Rule) -> Advantages:
     if len(group) < 2:
         return dict.fromkeys(group, 0.0)
     rewards = np.array([leaf.reward for leaf in group], np.float64)
-    values = np.asarray(rule(rewards, np.array([len(leaf.tokens) for leaf in group])), np.float64)
+    values = np.asarray(rule(rewards, np.array([leaf.written for leaf in group])), np.float64)
     if values.shape != rewards.shape or not np.isfinite(values).all():
         raise RollwiseError(f"credit.rule must give one finite number for each reward. For {rewards} it gave {values}.")
     return dict(zip(group, values.tolist(), strict=True))
 
 
-def weigh(lessons: Sequence[Lesson], average: str, max_tokens: int) -> list[Term]:
+def alone(edge: Segment) -> list[Segment]:
+    return [edge]
+
+
+def weigh(lessons: Sequence[Lesson], average: str, max_tokens: int, reach: Reach = alone) -> list[Term]:
     """The terms of one optimiser step. Every denominator is fixed here, before the batch is split."""
     terms = []
     for groups in ([lesson.fresh for lesson in lessons], [lesson.replayed for lesson in lessons]):
-        tokens = sum(len(segment.tokens) for group in groups for segment in group)
+        lengths = {segment: sum(len(s.tokens) for s in reach(segment)) for group in groups for segment in group}
+        tokens = sum(lengths.values())
         for group in groups:
             for segment, advantage in group.items():
-                length = max_tokens if average == "constant" else len(segment.tokens)
+                length = max_tokens if average == "constant" else lengths[segment]
                 divisor = tokens if average == "token" else len(lessons) * len(group) * length
-                terms.append(Term(segment, advantage, 1 / divisor))
+                terms += [Term(reached, advantage, 1 / divisor) for reached in reach(segment)]
     return terms

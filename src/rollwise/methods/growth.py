@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from rollwise.methods.rollout import batched, extend
+from rollwise.methods.rollout import batched
+from rollwise.methods.writers import Writer
 from rollwise.policy.sampler import Request
 from rollwise.tree import Segment, Tree
 
@@ -10,13 +11,15 @@ from rollwise.tree import Segment, Tree
 Judge = Callable[[list[tuple[Tree, Segment]]], Sequence[bool]]
 
 
-async def group(tree: Tree, judge: Judge, count: int, request: Request) -> bool:
+async def group(tree: Tree, writer: Writer, judge: Judge, count: int, request: Request) -> bool:
     """Add and score `count` answers. Returns whether any is correct."""
-    leaves = await extend([(tree.root, request)] * count)
+    leaves = await writer.answers(tree, [tree.root] * count, request)
     return any(await batched(judge, [(tree, leaf) for leaf in leaves]))
 
 
-async def explore(tree: Tree, judge: Judge, count: int, request: Request, more: int, hotter: Request) -> None:
+async def explore(
+    tree: Tree, writer: Writer, judge: Judge, count: int, request: Request, more: int, hotter: Request
+) -> None:
     """A group; and a larger, hotter one if the prompt is hard, by correctness and not by reward."""
-    if not await group(tree, judge, count, request):
-        await group(tree, judge, more, hotter)
+    if not await group(tree, writer, judge, count, request):
+        await group(tree, writer, judge, more, hotter)

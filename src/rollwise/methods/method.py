@@ -11,21 +11,23 @@ from numpy.typing import NDArray
 from rollwise.ledger import Ledger
 from rollwise.methods import growth
 from rollwise.methods.buffer import Buffer
-from rollwise.methods.credit import RULES, Lesson, advantages, weigh
+from rollwise.methods.credit import RULES, Lesson, advantages, alone, weigh
 from rollwise.methods.eframe import EntropyController, Rehearsal, keep
 from rollwise.methods.graph.credit import graph_advantages
 from rollwise.methods.graph.growth import GraphGrowth
 from rollwise.methods.graph.metrics import graph_metrics
 from rollwise.methods.graph.states import state_function
+from rollwise.methods.imitation import Imitation
 from rollwise.methods.metrics import answer_metrics, category_metrics, signal_metrics
 from rollwise.methods.records import Record
 from rollwise.methods.repo import Replay
 from rollwise.methods.rollout import Growth, grow
 from rollwise.methods.settings import MethodSettings
+from rollwise.methods.writers import Agent, writer_for
 from rollwise.plugins import resolve
 from rollwise.policy.sampler import Request, Sampler
 from rollwise.task import Task
-from rollwise.tree import Origin, Term, Tree, stream
+from rollwise.tree import Origin, Segment, Term, Tree, stream
 
 Updates = list[list[Term]]
 
@@ -39,6 +41,7 @@ class Batch:
     lessons: list[Lesson]
     metrics: dict[str, float] = field(default_factory=dict)
     recalled: list[Record] = field(default_factory=list)
+    imitated: list[Record] = field(default_factory=list)
     to_store: list[tuple[Buffer, list[Record]]] = field(default_factory=list)
 
 
@@ -50,11 +53,14 @@ class Method:
         self._controller = EntropyController(config.entropy, config.explore.temperature)
         self._replay = Replay(config, self._rule) if config.replay.enabled else None
         self._rehearsal = Rehearsal(config, task.plant) if config.rehearse.enabled else None
-        self._stores = {name: s for name, s in (("replay", self._replay), ("rehearse", self._rehearsal)) if s}
+        self._imitation = Imitation(config, task.plant) if config.imitate.enabled else None
+        stores = ("replay", self._replay), ("rehearse", self._rehearsal), ("imitate", self._imitation)
+        self._stores = {name: store for name, store in stores if store}
+        self._writer, self._reach = writer_for(task, ledger), alone if config.graph.enabled else Segment.turns
         self.graph = None
         if config.graph.enabled:
             states = state_function(config.graph, task, config.engine, ledger)
-            self.graph = GraphGrowth(config, self._request, task.tokenizer, states, ledger)
+            self.graph = GraphGrowth(config, self._request, task, states, ledger)
 
     def roll_out(self, sampler: Sampler, draw: Callable[[int], list[Tree]], judge: growth.Judge) -> Batch:
         """Grow and credit a step's trees. With resampling, go on until enough of them carry signal."""
@@ -78,15 +84,18 @@ class Method:
         """The terms of each optimiser step. Mini-batches hold whole trees, which keeps prefixes shared."""
         lessons = [lesson for lesson in batch.lessons if lesson.fresh or lesson.replayed]
         optim, rng = self._config.optim, np.random.default_rng(stream(self._config.seed, "batches", step))
-        parts = (
-            part
-            for _ in range(optim.passes)
-            for part in np.array_split(rng.permutation(len(lessons)), optim.mini_batches)
-        )
-        return [self._weigh([lessons[index] for index in sorted(part)]) for part in parts if len(part)]
+        updates = []
+        for _ in range(optim.passes):
+            for first, part in enumerate(np.array_split(rng.permutation(len(lessons)), optim.mini_batches)):
+                updates.append(self._weigh([lessons[index] for index in sorted(part)]))
+                if self._imitation:
+                    updates[-1] += self._imitation.terms(
+                        batch.imitated[first :: optim.mini_batches], optim.mini_batches
+                    )
+        return [terms for terms in updates if terms]
 
     def remember(self, batch: Batch) -> None:
-        for record in batch.recalled:
+        for record in batch.recalled + batch.imitated:
             record.used = True
         for buffer, records in batch.to_store:
             for record in records:
@@ -127,8 +136,8 @@ class Method:
             temperature = self._controller.temperature
             hotter = Request(temperature, config.max_tokens, origin=Origin.EXPLORED, scored_at=scored_at)
             more = config.explore.samples or 4 * config.samples
-            return growth.explore(tree, judge, config.samples, self._request, more, hotter)
-        return growth.group(tree, judge, config.samples, self._request)
+            return growth.explore(tree, self._writer, judge, config.samples, self._request, more, hotter)
+        return growth.group(tree, self._writer, judge, config.samples, self._request)
 
     def _credit(self, tree: Tree) -> Lesson:
         if self.graph:
@@ -145,7 +154,7 @@ class Method:
 
     def _complete(self, batch: Batch) -> None:
         """Add what is replayed, take away what is filtered, and measure the result."""
-        config, metrics = self._config, answer_metrics(batch.trees)
+        config, metrics = self._config, answer_metrics(batch.trees, isinstance(self._writer, Agent))
         if self.graph:
             metrics |= graph_metrics(batch.trees)
         if config.explore.enabled or config.filter.enabled or config.rehearse.enabled:
@@ -156,10 +165,12 @@ class Method:
                 batch.recalled += self._replay.recall(lesson)
             if config.filter.enabled:
                 lesson.fresh = keep(lesson.fresh, config.filter.rule)
+        if self._imitation:
+            batch.imitated = self._imitation.draw(stream(batch.trees[0].root.key, "imitate"))
         grown = sum(len(s.tokens) for tree in batch.trees for s in tree.edges() + tree.edges(Origin.EXPLORED))
-        kept = sum(len(segment.tokens) for lesson in batch.lessons for segment in lesson.fresh)
+        kept = sum(len(s.tokens) for lesson in batch.lessons for each in lesson.fresh for s in self._reach(each))
         self._ledger.add("tokens/discarded", grown - kept)
         batch.metrics = metrics | signal_metrics(batch.lessons, len(batch.trees))
 
     def _weigh(self, lessons: Sequence[Lesson]) -> list[Term]:
-        return weigh(lessons, self._config.credit.average, self._config.max_tokens)
+        return weigh(lessons, self._config.credit.average, self._config.max_tokens, self._reach)

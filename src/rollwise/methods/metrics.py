@@ -13,14 +13,14 @@ from rollwise.methods.eframe import CATEGORIES, category
 from rollwise.tree import Finish, Origin, Segment, Tree
 
 
-def answer_metrics(trees: Sequence[Tree]) -> dict[str, float]:
+def answer_metrics(trees: Sequence[Tree], agent: bool = False) -> dict[str, float]:
     """Of the first round, before any filter or redraw, so that all methods compare.
 
     A long answer branches more often than a short one, so the children of an edge share its weight.
     """
     weights: dict[Segment, float] = {}
     for edge in (edge for tree in trees for edge in tree.edges()):
-        weights[edge] = weights[edge.parent] / len(edge.parent.children) if edge.parent in weights else 1
+        weights[edge] = weights[edge.above] / len(edge.above.tip.children) if edge.above in weights else 1
 
     def mean(value: Callable[[Segment], Any], segments: Collection[Segment]) -> float:
         return float(np.average([value(s) for s in segments], weights=[weights[s] for s in segments]))
@@ -30,12 +30,20 @@ def answer_metrics(trees: Sequence[Tree]) -> dict[str, float]:
     scored = [leaf for leaf in leaves if leaf.reward is not None]
     reward = mean(lambda leaf: leaf.reward, scored) if scored else np.nan
     variance = mean(lambda leaf: ((leaf.reward or 0) - reward) ** 2, scored) if scored else 0
-    return {
+    episodes = (
+        {
+            "agent/turns": mean(lambda leaf: len(leaf.observations()) + 1, leaves),
+            "agent/calls": mean(lambda leaf: sum(seen.calls for seen in leaf.observations()), leaves),
+        }
+        if agent
+        else {}
+    )
+    return episodes | {
         "reward": reward,
         "reward_std": math.sqrt(variance * len(scored) / max(len(scored) - 1, 1)),
         "accuracy": mean(lambda leaf: leaf.correct, leaves),
         "frac_reward_zero_std": fmean(all_equal([s.reward for s in g if s.reward is not None]) for g in groups),
-        "completions/mean_length": mean(lambda leaf: leaf.end - leaf.path()[0].end, leaves),
+        "completions/mean_length": mean(lambda leaf: leaf.written, leaves),
         "completions/clipped_ratio": mean(lambda leaf: leaf.finish is Finish.LENGTH, leaves),
         "entropy": mean(lambda edge: edge.entropy, weights) / mean(lambda edge: len(edge.tokens), weights),
     }

@@ -1,5 +1,6 @@
 """A record is a stored answer or a whole stored tree, in a few flat arrays, without its prompt."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -28,23 +29,25 @@ class Record:
     """For each segment, the index of its parent; -1 is the prompt."""
     lengths: NDArray[np.int32]
     advantages: NDArray[np.float64]
+    """NaN for a segment that only leads to a credited one. An observation's log-probs are NaN too."""
     used: bool = False
 
     @classmethod
     def of(cls, problem: int, credit: Advantages) -> Self:
-        """Freeze segments, which come parents first, with their advantages."""
-        index: dict[Segment | None, int] = {segment: place for place, segment in enumerate(credit)}
+        """Freeze segments with their advantages, and all that lies between them and the prompt."""
+        segments = list(dict.fromkeys(segment for credited in credit for segment in credited.path()[1:]))
+        index: dict[Segment | None, int] = {segment: place for place, segment in enumerate(segments)}
         first, rewards = next(iter(credit)), [s.reward for s in credit if s.reward is not None]
         return cls(
             problem,
             first.version,
             first.temperature,
             sum(rewards) / len(rewards),
-            np.concatenate([segment.tokens for segment in credit]),
-            np.concatenate([segment.logprobs for segment in credit]),
-            np.array([index.get(segment.parent, -1) for segment in credit], np.int32),
-            np.array([len(segment.tokens) for segment in credit], np.int32),
-            np.array(list(credit.values()), np.float64),
+            np.concatenate([segment.tokens for segment in segments]),
+            np.concatenate([_logprobs(segment) for segment in segments]),
+            np.array([index.get(segment.parent, -1) for segment in segments], np.int32),
+            np.array([len(segment.tokens) for segment in segments], np.int32),
+            np.array([credit.get(segment, math.nan) for segment in segments], np.float64),
         )
 
     @property
@@ -60,7 +63,7 @@ class Record:
                 Segment(
                     self.tokens[start : start + length],
                     root if parent < 0 else segments[parent],
-                    Author.POLICY,
+                    Author.ENVIRONMENT if math.isnan(self.logprobs[start]) else Author.POLICY,
                     logprobs=self.logprobs[start : start + length],
                     temperature=self.temperature,
                     version=self.version,
@@ -69,7 +72,11 @@ class Record:
                 )
             )
             start += length
-        return dict(zip(segments, self.advantages.tolist(), strict=True))
+        return {s: a for s, a in zip(segments, self.advantages.tolist(), strict=True) if not math.isnan(a)}
+
+
+def _logprobs(segment: Segment) -> NDArray[np.float32]:
+    return segment.logprobs if segment.author is Author.POLICY else np.full(len(segment.tokens), np.nan, np.float32)
 
 
 def to_arrays(records: Sequence[Record]) -> dict[str, NDArray[Any]]:

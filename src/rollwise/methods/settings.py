@@ -74,6 +74,15 @@ class RehearseSettings(Stage):
     """The bound on the buffer's memory, in GiB."""
 
 
+class ImitateSettings(Stage):
+    answers: PositiveInt | None = None
+    """Stored right answers in each step, one for a problem; by default six times `prompts`."""
+    capacity: PositiveInt = 16
+    """Different right answers kept for each problem."""
+    max_gb: float = Field(2, gt=0)
+    """The bound on the buffer's memory, in GiB."""
+
+
 class EntropySettings(Settings):
     target: float | None = Field(None, gt=0)
     """Hold this entropy, in nats a token, by exploration temperature and rehearsal volume."""
@@ -98,8 +107,9 @@ class GraphSettings(Stage):
     """Tokens in an edge; by default max_tokens over the layers, unless there is a delimiter."""
     delimiter: str | None = Field(None, min_length=1)
     r"""An edge ends where this text does; \n is a line break."""
-    state: Annotated[Function, _named_or_own("summary", "path", "none", "countdown", "routes")] = "path"
-    """A node's state: summary or path (embedded); an exact key (countdown, routes, FILE.py:FUNCTION); none."""
+    state: Annotated[Function, _named_or_own("summary", "path", "none", "observations", "countdown", "routes")] = "path"
+    """A node's state: summary or path (embedded); an exact key (observations, which is an agent's default,
+    countdown, routes, FILE.py:FUNCTION); none."""
     embedder: str = "sentence-transformers/all-MiniLM-L6-v2"
     """The sentence-transformers model."""
     threshold: float = Field(0.98, ge=-1, le=1)
@@ -146,6 +156,7 @@ class MethodSettings(Settings):
     explore: ExploreSettings = ExploreSettings()
     filter: FilterSettings = FilterSettings()
     rehearse: RehearseSettings = RehearseSettings()
+    imitate: ImitateSettings = ImitateSettings()
     entropy: EntropySettings = EntropySettings()
     graph: GraphSettings = GraphSettings()
 

@@ -1,5 +1,6 @@
 """The attention function that stock models call. A plan, passed with each batch, says who sees whom."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -7,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
+
+from rollwise.tree import Segment
 
 IMPLEMENTATION = "rollwise_tree"
 
@@ -21,6 +24,9 @@ class Layer:
 
 
 class Plan(Protocol):
+    runs: Sequence[tuple[Segment, int]]
+    """Whose tokens the batch holds, and how many, in order."""
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         """Map [tokens, heads, dim] queries and [tokens, kv_heads, dim] keys and values to the output."""
         ...

@@ -22,7 +22,7 @@ def enable_tree_attention(policy: Policy) -> str | None:
     if others := kinds - {"full_attention", "sliding_attention"}:
         return f"it has {', '.join(sorted(others))} layers"
 
-    stock = policy.model.config._attn_implementation
+    stock = config._attn_implementation
     try:
         with torch.no_grad():
             reason = _compare(policy, windowed="sliding_attention" in kinds)
@@ -30,8 +30,13 @@ def enable_tree_attention(policy: Policy) -> str | None:
         reason = f"tree attention failed on it ({type(error).__name__}: {error})"
     if reason:
         policy.shapes = ()
-        policy.model.set_attn_implementation(stock)
+        _attend_by(policy, stock)
     return reason
+
+
+def _attend_by(policy: Policy, implementation: str) -> None:
+    """A vision tower keeps its own attention."""
+    policy.model.set_attn_implementation({"text_config": implementation} if policy.processor else implementation)
 
 
 def _compare(policy: Policy, windowed: bool) -> str | None:
@@ -45,7 +50,7 @@ def _compare(policy: Policy, windowed: bool) -> str | None:
     sequences = [torch.from_numpy(leaf.sequence()[:-1]).long().to(policy.device) for leaf in leaves]
     expected = targets.pick(targets.logprobs(torch.cat([policy.flat_logits(s, 8) for s in sequences])))
 
-    policy.model.set_attn_implementation(IMPLEMENTATION)
+    _attend_by(policy, IMPLEMENTATION)
     plan = _Observed([root, *leaves], policy.device)
     found = policy.forward(
         plan.tokens, plan.positions, plan, lambda hidden: policy.head.logprobs(hidden[-len(tokens) :], targets)

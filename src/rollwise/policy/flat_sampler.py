@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from rollwise.policy.sampler import Sampler
+from rollwise.policy.vision import stock_inputs
 from rollwise.tree import Segment
 
 
@@ -51,6 +52,7 @@ class FlatSampler(Sampler):
             self.policy.model.generate(
                 prefix,
                 attention_mask=torch.ones_like(prefix),
+                **stock_inputs(parent.path()[0], len(rows), prefix.shape[1], prefix.device),
                 do_sample=False,
                 max_new_tokens=max(row.room for row in rows),
                 logits_processor=LogitsProcessorList([force_draw]),

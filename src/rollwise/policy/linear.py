@@ -1,6 +1,6 @@
 """Faster linear layers for as long as the weights stand still."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 
 import torch
@@ -13,13 +13,13 @@ _WORTH_PACKING = 2**16  # below this many weights, oneDNN's overhead outweighs i
 _TYPICAL_ROWS = 32
 
 
-def frozen_linears(model: nn.Module, dtype: torch.dtype) -> AbstractContextManager[None]:
-    """Run the model's linear layers on copies of their weights, cast or packed for few rows.
+def frozen_linears(modules: Iterable[nn.Module], dtype: torch.dtype) -> AbstractContextManager[None]:
+    """Run the linear layers on copies of their weights, cast or packed for few rows.
 
     The copies are made on entry and freed on exit, so they cannot outlive an update. A LoRA adapter is
     never merged: it runs beside its frozen layer.
     """
-    linears = [module for module in model.modules() if type(module) is nn.Linear]
+    linears = [module for module in modules if type(module) is nn.Linear]
     return forwards({linear: forward for linear in linears if (forward := _freeze(linear, dtype))})
 
 

@@ -5,12 +5,21 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    PROCESSOR_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GenerationConfig,
+)
 
 from rollwise.errors import RollwiseError, import_extra, suggest
 from rollwise.ledger import Ledger
@@ -22,8 +31,14 @@ from rollwise.policy.model import Policy
 from rollwise.policy.sampler import Sampler
 from rollwise.policy.settings import EngineSettings, LoraSettings
 from rollwise.policy.tree_sampler import TreeSampler
+from rollwise.policy.vision import TUNED, tower
+from rollwise.tasks.problem import Problem
+from rollwise.tasks.settings import VisionSettings
+from rollwise.tasks.viewer import Viewer
 
 log = logging.getLogger(__name__)
+
+Pictures = Literal["none", "frozen", "trained"]  # whether there are any, and whether the tower learns from them
 
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
@@ -34,6 +49,48 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     if not tokenizer.encode("1 + 1", add_special_tokens=False):  # without its files, some come out empty
         raise RollwiseError(f"The tokenizer of {source} has no vocabulary. Copy the model's tokenizer files there.")
     return tokenizer
+
+
+def load_reader(
+    name: str, problems: Sequence[Problem], settings: VisionSettings, trust_remote_code: bool = False
+) -> tuple[Any, Viewer | None]:
+    """The tokenizer; and where any of the problems has pictures, what shows them to the model."""
+    tokenizer, config = load_tokenizer(name, trust_remote_code), load_config(name, trust_remote_code)
+    first = next((problem for problem in problems if problem.pictures), None)
+    if first and type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        raise RollwiseError(
+            f"{first.where} has a picture, and {name} reads only text. "
+            "Choose a vision model, or leave the pictures out with --dataset.pictures none."
+        )
+    if not first and (idle := settings.model_dump(exclude_defaults=True)):
+        log.warning("vision.%s will have no effect, since no problem has a picture.", next(iter(idle)))
+    if not _sees(config, bool(first)):
+        return tokenizer, None
+    processor = _load_processor(name, trust_remote_code)
+    tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+    return tokenizer, Viewer(processor, settings) if first else None
+
+
+def _sees(config: Any, pictures: bool) -> bool:
+    """Whether it loads as a vision model. Without pictures, one that can do without its tower does."""
+    kind = type(config)
+    return kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and (pictures or kind not in MODEL_FOR_CAUSAL_LM_MAPPING)
+
+
+def model_class(config: Any, pictures: bool) -> Any:
+    return AutoModelForImageTextToText if _sees(config, pictures) else AutoModelForCausalLM
+
+
+def _load_processor(name: str, trust_remote_code: bool) -> Any:
+    """Without its video half, which alone would need torchvision."""
+    import_extra("PIL", "vision")
+    name = _model_in(name)
+    source = name if (Path(name) / "processor_config.json").exists() else base_of(name)
+    with _explained(name):
+        whole: Any = PROCESSOR_MAPPING[type(load_config(name, trust_remote_code))]
+        parts = [part for part in whole.get_attributes() if part != "video_processor"]
+        stills: Any = type(whole.__name__, (whole,), {"get_attributes": classmethod(lambda _: parts)})
+        return stills.from_pretrained(source, trust_remote_code=trust_remote_code)
 
 
 def load_config(name: str, trust_remote_code: bool = False) -> Any:
@@ -62,6 +119,7 @@ def load_policy(
     lora: LoraSettings | None = None,
     stop_tokens: Sequence[str] = (),
     seed: int = 0,
+    pictures: Pictures = "none",
 ) -> Policy:
     """Load a model to train; or, without `lora` settings, only to sample from."""
     if settings.threads:
@@ -72,16 +130,23 @@ def load_policy(
     extra_stops = [_token_id(tokenizer, token) for token in stop_tokens]
 
     trains_all = lora is not None and not lora.rank
-    model = _load_model(name, torch.float32 if trains_all else dtype, settings.trust_remote_code)
+    model = _load_model(name, torch.float32 if trains_all else dtype, pictures != "none", settings.trust_remote_code)
+    processor = _load_processor(name, settings.trust_remote_code) if _sees(model.config, pictures != "none") else None
+    frozen = tower(model) if processor and pictures != "trained" else []
     model.requires_grad_(trains_all)
-    adapter = _add_adapter(model, lora, seed) if lora and lora.rank else None
+    for module in frozen:
+        module.requires_grad_(False)
+    adapter = _add_adapter(model, lora, seed, frozen) if lora and lora.rank else None
     model.to(device).eval()  # always: dropout would part the learner from the sampler
 
     named = [model.generation_config.eos_token_id, getattr(model.config, "eos_token_id", None)]
     named += [tokenizer.eos_token_id, extra_stops]
+    if processor:  # the stock model cannot read on after a placeholder that has no picture
+        named += [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video")]
     stop_ids = frozenset(i for ids in named if ids is not None for i in ([ids] if isinstance(ids, int) else ids))
-    policy = Policy(model, tokenizer, stop_ids, dtype, settings, adapter)
-    if not settings.flat and (reason := enable_tree_attention(policy)):
+    policy = Policy(model, tokenizer, stop_ids, dtype, settings, adapter, processor=processor)
+    untuned = pictures != "none" and not policy.vision and f"pictures are packed only for {' and '.join(TUNED)}"
+    if not settings.flat and (reason := untuned or enable_tree_attention(policy)):
         log.warning("%s takes the flat path, which is slower and shares no prefix: %s.", name, reason)
     return policy
 
@@ -100,14 +165,14 @@ def _model_in(name: str) -> str:
     return name
 
 
-def _load_model(name: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+def _load_model(name: str, dtype: torch.dtype, pictures: bool, trust_remote_code: bool) -> Any:
     transformers.logging.disable_progress_bar()
     base, *adapters = _lineage(name)
     config = load_config(name, trust_remote_code)
     # Only the eager attention of transformers applies a soft cap.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     with _explained(name):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = model_class(config, pictures).from_pretrained(
             base,
             dtype=dtype,
             attn_implementation="eager" if capped else None,
@@ -126,7 +191,7 @@ def _load_model(name: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     return model
 
 
-def _add_adapter(model: Any, lora: LoraSettings, seed: int) -> Any:
+def _add_adapter(model: Any, lora: LoraSettings, seed: int, frozen: Sequence[torch.nn.Module]) -> Any:
     peft = import_extra("peft", "lora")
     named = [] if lora.modules == ["all-linear"] else lora.modules or []
     present = [f".{name}" for name, _ in model.named_modules()]
@@ -134,8 +199,13 @@ def _add_adapter(model: Any, lora: LoraSettings, seed: int) -> Any:
         if not any(name.endswith(f".{module}") for name in present):
             hint = suggest(module, {name.rpartition(".")[2] for name in present})
             raise RollwiseError(f"lora.modules does not fit this model: it has no '{module}'.{hint}")
+    barred = [name for name, module in model.named_modules() if module in frozen]
     config = peft.LoraConfig(
-        r=lora.rank, lora_alpha=lora.alpha, target_modules=named or "all-linear", task_type="CAUSAL_LM"
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules=named or "all-linear",
+        exclude_modules=barred or None,
+        task_type="CAUSAL_LM",
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)

@@ -18,6 +18,8 @@ from rollwise.policy.cache import Shape
 from rollwise.policy.head import Head
 from rollwise.policy.patching import forwards
 from rollwise.policy.settings import EngineSettings
+from rollwise.policy.vision import TUNED, Vision, stock_inputs, tower
+from rollwise.tree import Segment
 
 
 @dataclass(eq=False)
@@ -33,6 +35,8 @@ class Policy:
     """The peft wrapper around `model`."""
     shapes: tuple[Shape, ...] = ()
     """The cache's layers. There are none if the model takes the flat path."""
+    processor: Any = None
+    """A vision model's, which is saved with it."""
     version: int = 0
     """The number of optimiser steps so far."""
 
@@ -48,8 +52,23 @@ class Policy:
     def head(self) -> Head:
         return Head.of(self.model)
 
+    @functools.cached_property
+    def vision(self) -> Vision | None:
+        return Vision(self.model) if self.model.config.model_type in TUNED else None
+
+    @functools.cached_property
+    def language(self) -> list[torch.nn.Module]:
+        """All modules but those that only see pictures."""
+        seeing = set(tower(self.model)) if self.processor else ()
+        return [module for module in self.model.modules() if module not in seeing]
+
     def trainable(self) -> dict[str, torch.nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    def last_norm(self) -> list[torch.nn.Parameter]:
+        """The trained weights of the norm between the last layer and the head."""
+        norms = [module for module in self.model.get_decoder().children() if "Norm" in type(module).__name__]
+        return [weight for norm in norms[-1:] for weight in norm.parameters() if weight.requires_grad]
 
     @torch.no_grad()
     def set_weights(self, weights: Mapping[str, Tensor]) -> None:
@@ -77,14 +96,19 @@ class Policy:
             return hidden[..., :0]
 
         with self.autocast(), forwards({self.head.linear: divert} if head else {}):
-            output = self.model(input_ids=tokens[None], position_ids=positions[None], use_cache=False, tree_plan=plan)
+            inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
+            if self.vision:
+                inputs = self.vision.inputs(tokens, positions, plan.runs, self.version)
+            output = self.model(**inputs, use_cache=False, tree_plan=plan)
         return results[0] if head else output.logits[0]
 
-    def flat_logits(self, tokens: Tensor, last: int) -> Tensor:
-        """The logits at the `last` positions of one plain sequence, by the stock attention."""
-        trims = "logits_to_keep" in inspect.signature(self.model.forward).parameters
+    def flat_logits(self, tokens: Tensor, last: int, root: Segment | None = None) -> Tensor:
+        """The logits at the `last` positions of one plain sequence that starts at `root`, by the stock model."""
+        inputs: dict[str, Any] = stock_inputs(root, 1, len(tokens), self.device)
+        if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
+            inputs["logits_to_keep"] = last
         with self.autocast():
-            output = self.model(input_ids=tokens[None], use_cache=False, **({"logits_to_keep": last} if trims else {}))
+            output = self.model(input_ids=tokens[None], use_cache=False, **inputs)
         return output.logits[0, -last:]  # type: ignore[no-any-return]
 
     def recomputing(self, enabled: bool) -> AbstractContextManager[None]:

@@ -27,6 +27,7 @@ class Packed:
         lengths = [len(tokens) for tokens in inputs]
         ends = np.cumsum(lengths).tolist()
         self.rows = {s: range(end - n, end) for s, n, end in zip(segments, lengths, ends, strict=True)}
+        self.runs: Sequence[tuple[Segment, int]] = list(zip(segments, lengths, strict=True))
 
         subtree_end = dict(zip(segments, ends, strict=True))
         for segment in reversed(segments):

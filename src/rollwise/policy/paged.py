@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rollwise.policy.attention import Layer, bias, masked_attention, scores, within
 from rollwise.policy.cache import PAGE, Cache, Entry
+from rollwise.tree import Segment
 
 Indices = NDArray[np.int64]
 
@@ -33,6 +34,7 @@ class _Writer:
 class Span:
     """A run of inputs to prefill. `path` holds the entries from the root to the one that they belong to."""
 
+    segment: Segment
     path: Sequence[Entry]
     tokens: NDArray[np.int32]
     position: int
@@ -41,6 +43,7 @@ class Span:
 class Prefill:
     def __init__(self, cache: Cache, spans: Sequence[Span]) -> None:
         self._counts = [len(span.tokens) for span in spans]
+        self.runs: Sequence[tuple[Segment, int]] = [(span.segment, len(span.tokens)) for span in spans]
         # Along a path, the index of a slot is the position of its token.
         paths = [np.concatenate([_slots(e) for e in s.path])[: s.position + len(s.tokens)] for s in spans]
         self._writer = _Writer(cache, np.concatenate([p[-n:] for p, n in zip(paths, self._counts, strict=True)]))
@@ -77,7 +80,8 @@ class Decode:
     rows below it together. Each row then merges its partial results by their log-sum-exps.
     """
 
-    def __init__(self, cache: Cache, pages: Sequence[Sequence[int]]) -> None:
+    def __init__(self, cache: Cache, segments: Sequence[Segment], pages: Sequence[Sequence[int]]) -> None:
+        self.runs: Sequence[tuple[Segment, int]] = [(segment, 1) for segment in segments]
         last = np.array([path[-1] for path in pages])
         offsets = cache.page_fill[last] - 1
         self._writer = _Writer(cache, last * PAGE + offsets)

@@ -30,6 +30,8 @@ class Request:
     cost: Cost = "tokens/generated"
     scored_at: float | None = None
     """Record the child as if it had been drawn at this other temperature."""
+    continued: bool = False
+    """Whether more may follow even after a stop token, as it does in an agent's episode."""
 
 
 @dataclass(eq=False, slots=True)
@@ -74,8 +76,7 @@ class Sampler(ABC):
             version=self.policy.version,
             origin=request.origin,
         )
-        written = sum(len(segment.tokens) for segment in parent.path() if segment.author is Author.POLICY)
-        self._waiting.append(Row(child, request, request.max_tokens - written, int(parent.tokens[-1])))
+        self._waiting.append(Row(child, request, request.max_tokens - parent.written, int(parent.tokens[-1])))
         return child
 
     def _advance(self, rows: Sequence[Row], logits: Tensor) -> None:

@@ -21,6 +21,9 @@ def save_model(policy: Policy, folder: Path, template: str | None, *, merge: boo
         model.generation_config.save_pretrained(folder)
     else:
         model.save_pretrained(folder)
+    if policy.processor:
+        policy.processor.chat_template = template
+        policy.processor.save_pretrained(folder)
     policy.tokenizer.chat_template = template
     policy.tokenizer.save_pretrained(folder)
 

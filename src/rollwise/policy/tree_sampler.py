@@ -28,7 +28,7 @@ class TreeSampler(Sampler):
     @contextmanager
     def session(self) -> Iterator[None]:
         policy = self.policy
-        with torch.inference_mode(), frozen_linears(policy.model, policy.dtype):
+        with torch.inference_mode(), frozen_linears(policy.language, policy.dtype):
             page = PAGE * bytes_per_token(policy.shapes, policy.dtype)
             pages = cache_bytes(policy.settings, policy.device) // page
             self._cache = Cache(policy.shapes, pages, policy.dtype, policy.device, self.ledger)
@@ -43,7 +43,7 @@ class TreeSampler(Sampler):
         self._admit()
         self._make_room()
         rows = list(self._running)
-        plan = Decode(self._cache, list(self._running.values()))
+        plan = Decode(self._cache, [row.segment for row in rows], list(self._running.values()))
         tokens = torch.tensor([row.last for row in rows], device=self.policy.device)
         self._advance(rows, self.policy.forward(tokens, plan.positions, plan))
         finished = [row for row in rows if row.segment.finish]
@@ -72,7 +72,7 @@ class TreeSampler(Sampler):
                     cache.append(entry, lengths[depth])
                     inputs = segment.inputs
                     spans += [
-                        Span(entries[: depth + 1], inputs[at : at + _SPAN], entry.start + at)
+                        Span(segment, entries[: depth + 1], inputs[at : at + _SPAN], entry.start + at)
                         for at in range(0, len(inputs), _SPAN)
                     ]
             self._running[self._waiting.popleft()] = [page for entry in entries for page in entry.pages]
@@ -115,5 +115,5 @@ class TreeSampler(Sampler):
         del self._running[row]
         for segment in reversed(row.segment.path()):
             self._cache.unpin(segment)
-        if row.segment.finish is not Finish.EDGE:
+        if row.segment.finish is not Finish.EDGE and not row.request.continued:
             self._cache.drop(row.segment)

@@ -21,7 +21,7 @@ def describe(lesson: Lesson, decode: Callable[[list[int]], str]) -> list[dict[st
     index: dict[Segment | None, int] = {edge: number for number, edge in enumerate(tree.edges())}
     return [
         {
-            "parent": index.get(edge.parent, -1),
+            "parent": index.get(edge.above, -1),
             "state": index[members[0]] if len(members := tree.classes.get(edge, [])) > 1 else None,
             "text": decode(edge.tokens.tolist())[:_EDGE_CHARACTERS],
             "advantage": lesson.fresh.get(edge, 0),

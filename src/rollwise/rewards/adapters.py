@@ -112,8 +112,11 @@ class TrlFunction(_Function):
         parameter = self._parameters.get("completions")
         wants_messages = parameter and _MESSAGE_LISTS.fullmatch(str(parameter.annotation))
         if isinstance(response.problem.prompt, str) and not wants_messages:
-            return response.text
-        return [{"role": "assistant", "content": response.text}]
+            return response.whole
+        return [
+            *(copy.deepcopy(dict(message)) for message in response.earlier),
+            {"role": "assistant", "content": response.text},
+        ]
 
 
 class VerlFunction(_Function):
@@ -162,7 +165,7 @@ def _verl_arguments(response: Response) -> dict[str, Any]:
     holder = model if isinstance(model, Mapping) else columns
     return {
         "data_source": columns.get("data_source", ""),
-        "solution_str": response.text,
+        "solution_str": response.whole,
         "ground_truth": holder.get("ground_truth", response.problem.answer),
         "extra_info": copy.copy(columns.get("extra_info") or {}),
     }

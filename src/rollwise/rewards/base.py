@@ -1,7 +1,7 @@
 """What goes into a reward, and what comes out."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -21,6 +21,15 @@ class Response:
     text: str
     token_ids: Sequence[int] = ()
     truncated: bool = False
+    earlier: Sequence[Mapping[str, Any]] = ()
+    """For an agent, `text` is the last turn, and these are the messages before it."""
+    calls: int | None = None
+    """How often an agent called a tool."""
+
+    @property
+    def whole(self) -> str:
+        """All that the policy wrote, and nothing that its environment did."""
+        return "".join(message["content"] for message in self.earlier if message["role"] == "assistant") + self.text
 
 
 @dataclass(frozen=True, slots=True)

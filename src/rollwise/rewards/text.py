@@ -55,6 +55,8 @@ def f1(problem: Problem, text: str) -> float:
 def short_answer(text: str) -> str | None:
     """The marked answer, or else all that follows the reasoning, normalised."""
     text = conclusion(text)
+    if "<search>" in text and not answer_tags(text):  # a query is no answer
+        return None
     answers = [normalise(TEXT_MACRO.sub(r"\1", answer)) for answer in _marked(text, names=True) or [text]]
     return " ".join(dict.fromkeys(answers)) or None
 

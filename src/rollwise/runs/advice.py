@@ -89,6 +89,10 @@ class Advisor:
                 f"'{self._judge}' gives credit but stays below {config.rewards.threshold:g}, so no answer counts as "
                 "correct, for accuracy or for exploration. See --rewards.threshold and --rewards.correct-by."
             )
+        if config.environments and not any(row["agent/calls"] for row in rows):
+            yield "The model never searches or calls a tool. It may need a supervised warm-up on the protocol."
+        elif rows[-1]["calls/tool_failed"] == rows[-1]["calls/tool"] > 0:
+            yield "Every call so far has failed. samples.jsonl shows what the model was told."
         if config.graph.enabled:
             yield from _why_graphs_are_poor(config, rows)
         if not any(row["effective/step"] for row in rows):
@@ -96,7 +100,10 @@ class Advisor:
 
 
 def _why_graphs_are_poor(config: Config, rows: Rows) -> Iterator[str]:
-    if all(row["graph/mean_depth"] < 1.1 for row in rows):
+    if config.environments:
+        if all(row["graph/mean_depth"] < 1.1 for row in rows):
+            yield "Episodes end with their first turn, so the graph does not branch. See samples.jsonl."
+    elif all(row["graph/mean_depth"] < 1.1 for row in rows):
         yield (
             "Answers end within their first edge, so the graph does not branch. Lower --graph.edge-tokens; "
             "or, if there is one layer, raise --samples."

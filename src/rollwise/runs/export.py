@@ -31,8 +31,9 @@ def export(
 
     engine = EngineSettings(device="cpu", dtype="float32", flat=True, trust_remote_code=trust_remote_code)
     name = str(Path(base).resolve()) if base and Path(base).exists() else base or config.model
+    pictures = record.get("pictures", "none")
     try:
-        policy = load_policy(name, engine, config.lora, config.sampling.stop_tokens)
+        policy = load_policy(name, engine, config.lora, config.sampling.stop_tokens, pictures=pictures)
     except RollwiseError as error:
         raise RollwiseError(f"{error} If the run's initial model has moved, name it with --model.") from error
     if weights_fingerprint(policy) != record["content"]["model"]:
@@ -44,7 +45,7 @@ def export(
     with atomically(out.resolve()) as partial:
         save_model(policy, partial, record["template"], merge=not adapter)
         del policy
-        gap = float((_logprobs(load_policy(str(partial), engine)) - expected).abs().max())
+        gap = float((_logprobs(load_policy(str(partial), engine, pictures=pictures)) - expected).abs().max())
         if not gap <= _TOLERANCE:
             raise RollwiseError(f"Loaded again, the export's log-probs are off by {gap:.2g}, so it was not kept.")
     return checkpoint, gap

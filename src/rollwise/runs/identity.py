@@ -11,7 +11,12 @@ from rollwise.errors import RollwiseError
 log = logging.getLogger(__name__)
 
 # These may move, since their content is compared instead.
-_BY_CONTENT = {"model": "the model's weights", "data": "the problems", "prompt": "the prompts' tokens"}
+_BY_CONTENT = {
+    "model": "the model's weights",
+    "data": "the problems",
+    "prompt": "the prompts' tokens",
+    "search.corpus": "the passages",
+}
 _UNCOMPARED = ("model", "data", "out", "chat.template")
 _FREE = (
     "steps",
@@ -27,6 +32,12 @@ _FREE = (
     "rewards.tolerance",
     "rewards.patience",
     "rewards.worker",
+    "dataset.max_pixels",
+    "agent.timeout",
+    "agent.concurrency",
+    "search.url",
+    "search.batch",
+    "search.retries",
 )
 _NOTED = ("lr", "optim.", "eval.")
 
@@ -38,7 +49,7 @@ def check_same_run(folder: str, then: Mapping[str, Any], now: Mapping[str, Any])
     split = ("eval.holdout", "eval.seed") if then["config"]["eval.holdout"] or now["config"]["eval.holdout"] else ()
     refused = [change for key, change in changes.items() if key in split or not key.startswith(_NOTED)]
     for name, fingerprint in now["content"].items():
-        if fingerprint != then["content"][name] and not refused:
+        if not refused and fingerprint != then["content"][name]:
             key = name if name in now["config"] else "model"
             refused.append(f"{_BY_CONTENT[name]} differ ({key} was {then['config'][key]}, is {now['config'][key]})")
     if refused:

@@ -13,7 +13,7 @@ from rollwise.errors import RollwiseError, suggest
 from rollwise.settings import Settings, flatten, merge
 
 # An arm with its own problems, evaluation or stopping rule would not compare with the others.
-_SHARED = {"data", "dataset.", "eval.", "reward", "rewards.threshold", "rewards.correct_by"}
+_SHARED = {"data", "dataset.", "eval.", "reward", "rewards.threshold", "rewards.correct_by", "search.", "agent."}
 _THE_STUDYS = {"out", "seed", "resume", "steps", "stop.", "eval.half", "eval.every", "eval.points"}
 
 

@@ -60,6 +60,7 @@ BENCHMARKS = (
     ),
     Benchmark("mmlu-pro", "TIGER-Lab/MMLU-Pro", 12032, reward="choice"),
     Benchmark("gpqa", "Idavidrein/gpqa", 198, ("gpqa_diamond",), "gpqa_diamond", "train", reward="choice"),
+    Benchmark("geometry3k", "hiyouga/geometry3k", 601, ("geo3k", "geometry")),
 )
 SUITES = {"repo-math": BENCHMARKS[:7]}
 
@@ -117,6 +118,8 @@ def _find_copy(benchmark: Benchmark, folder: Path) -> Path:
         for path, stem in stems
         if stem in (f"{name}test" for name in names) or (stem == "test" and fold(path.parent.name) in names)
     ]
+    folders = sorted({path.parents[1] for path in files if path.name == "img_diagram.png"})
+    tests += [path for path in folders if path.name == "test" and fold(path.parent.name) in names]
     copies = tests or [path for path, stem in stems if stem in names]
     if not copies:
         raise RollwiseError(

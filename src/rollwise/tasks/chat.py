@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,12 @@ _CONTROL_MARK = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, source: str, args: dict[str, Any]) -> None:
-        self._tokenizer, self.source, self._args = tokenizer, source, args
-        probe = self.render([_USER])
+    def __init__(self, tokenizer: Any, source: str, args: dict[str, Any], tools: Sequence[Any] = ()) -> None:
+        self._tokenizer, self.source, self._args, self._tools = tokenizer, source, args, list(tools) or None
+        self._in_parts = False
+        if _USER["content"] not in (probe := self.render([_USER])):
+            self._in_parts = True  # a vision model's may read nothing else
+            probe = self.render([_USER])
         self._check_args()
         if _USER["content"] not in probe:
             raise RollwiseError("The chat template leaves out the user's message. Give another in --chat.template.")
@@ -32,17 +36,22 @@ class ChatTemplate:
         opening = probe.partition(_USER["content"])[0] + with_system.partition(_USER["content"])[0]
         self._openers = tuple({*_CONTROL_MARK.findall(opening), *filter(None, [tokenizer.bos_token])})
 
-    def render(self, messages: list[Message]) -> str:
-        """The text up to where the model writes. As in TRL, a last assistant message is continued."""
+    def render(self, messages: list[Message], *, closed: bool = False) -> str:
+        """The text up to where the model writes. As in TRL, a last assistant message is continued, if not closed."""
         started = messages[-1]["role"] == "assistant"
+        if self._in_parts:
+            messages = [
+                m | {"content": [{"type": "text", "text": m["content"]}]} if isinstance(m.get("content"), str) else m
+                for m in messages
+            ]
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages,
                 chat_template=self.source,
                 tokenize=False,
                 add_generation_prompt=not started,
-                continue_final_message=started,
-                **self._args,
+                continue_final_message=started and not closed,
+                **{"tools": self._tools} | self._args,
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise RollwiseError(
@@ -64,12 +73,12 @@ class ChatTemplate:
                 )
 
 
-def find_template(tokenizer: Any, settings: ChatSettings) -> ChatTemplate | None:
+def find_template(tokenizer: Any, settings: ChatSettings, tools: Sequence[Any] = ()) -> ChatTemplate | None:
     """The template in force, or None for raw text."""
     if ours := sorted(_OURS & settings.args.keys()):
         raise RollwiseError(f"rollwise sets '{ours[0]}' itself. Remove it from --chat.args.")
     if source := _source(tokenizer, settings.template):
-        return ChatTemplate(tokenizer, source, settings.args)
+        return ChatTemplate(tokenizer, source, settings.args, tools)
     if settings.args:
         raise RollwiseError(f"No chat template is in use to read {', '.join(settings.args)}. Remove --chat.args.")
     return None

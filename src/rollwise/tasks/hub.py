@@ -42,10 +42,14 @@ def read_objects(rows: Any, name: str, settings: DataSettings, default_split: st
         raise RollwiseError(
             f"Data should be a path, a Hub id, a Dataset or a list of dicts, not a {type(rows).__name__}."
         )
-    for number, row in enumerate(rows, 1):
-        if not isinstance(row, Mapping):
-            raise RollwiseError(f"{name}, row {number}: a row should be a dict of columns, not {row!r:.60}.")
-        yield f"{name}, row {number}", dict(row)
+    number = 0
+    try:
+        for number, row in enumerate(rows, 1):
+            if not isinstance(row, Mapping):
+                raise RollwiseError(f"{name}, row {number}: a row should be a dict of columns, not {row!r:.60}.")
+            yield f"{name}, row {number}", dict(row)
+    except OSError as error:  # a Dataset decodes pictures as it goes
+        raise RollwiseError(f"{name}, row {number + 1} cannot be read: {error}") from error
 
 
 def choose_split(splits: Collection[Any], name: str, settings: DataSettings, default: str) -> str:

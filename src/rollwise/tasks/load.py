@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from rollwise.errors import RollwiseError
+from rollwise.tasks import geometry
 from rollwise.tasks.columns import Row, is_blank
 from rollwise.tasks.files import READERS, extension, read_rows
 from rollwise.tasks.hub import read_hub, read_objects
+from rollwise.tasks.illustrated import illustrate
 from rollwise.tasks.layout import Layout, find_layout, read_problem
 from rollwise.tasks.messages import prompt_text
 from rollwise.tasks.problem import Problem
@@ -38,14 +40,14 @@ def load_problems(source: Source, settings: DataSettings, *, default_split: str 
 
         return generate(source.removeprefix("generated:"))
     layouts: dict[tuple[str, ...], Layout] = {}
-    problems = []
+    problems, folder = [], _folder(source)
     for where, row in _rows(source, settings, default_split):
         if all(map(is_blank, row.values())):
             continue
         try:
             if (columns := tuple(row)) not in layouts:
                 layouts[columns] = find_layout(columns, settings)
-            problem = read_problem(row, layouts[columns], where)
+            problem = illustrate(read_problem(row, layouts[columns], where), row, folder, settings)
         except RollwiseError as error:
             raise RollwiseError(f"{where}: {error}") from None
         _check(problem, settings)
@@ -59,11 +61,22 @@ def load_problems(source: Source, settings: DataSettings, *, default_split: str 
     return problems
 
 
+def _folder(source: Source) -> Path:
+    """Where the paths of pictures count from."""
+    if not isinstance(source, str | os.PathLike):
+        return Path()
+    path = Path(os.path.expanduser(source))  # noqa: PTH111
+    return path if os.path.isdir(path) else path.parent if os.path.isfile(path) else Path()  # noqa: PTH112, PTH113
+
+
 def _rows(source: Source, settings: DataSettings, default_split: str) -> Iterator[tuple[str, Row]]:
     if not isinstance(source, str | os.PathLike):
         return read_objects(source, "the data", settings, default_split)
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for an overlong name)
+        for folder in (path, path / (settings.split or default_split)):
+            if geometry.holds_problems(folder):
+                return geometry.read_problems(folder)
         return read_hub(str(path), settings, default_split)
     is_file = extension(path) in READERS or not _HUB_ID.fullmatch(str(source)) or os.path.lexists(path)
     if isinstance(source, str) and not is_file:
@@ -93,9 +106,6 @@ def _warn_of_doubts(problems: Sequence[Problem]) -> None:
         ],
         "a control character where LaTeX had a backslash, which JSON needs doubled": [
             problem for problem in problems if _lost_backslash(problem)
-        ],
-        "pictures, which the model will not see": [
-            problem for problem in problems if not is_blank(problem.columns.get("images", problem.columns.get("image")))
         ],
     }
     for doubt, cases in doubts.items():

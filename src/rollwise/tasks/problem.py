@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollwise.tasks.pictures import Picture
+
 Message = dict[str, Any]
 
 
@@ -18,3 +20,9 @@ class Problem:
     """Its place in the data, for messages: `train.jsonl, line 3`."""
     alternatives: tuple[str, ...] = ()
     """Other answers that are just as right."""
+    pictures: tuple[Picture, ...] = ()
+
+    @property
+    def identity(self) -> str:
+        """Equal for copies of one problem."""
+        return str(self.prompt) + "".join(picture.digest for picture in self.pictures)

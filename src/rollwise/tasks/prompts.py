@@ -3,13 +3,16 @@
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from rollwise.errors import RollwiseError
 from rollwise.tasks.chat import find_template
+from rollwise.tasks.illustrated import placed
 from rollwise.tasks.messages import content_text
 from rollwise.tasks.problem import Message, Problem
 from rollwise.tasks.settings import ChatSettings, DataSettings
+from rollwise.tasks.viewer import Sight, Viewer
 
 log = logging.getLogger(__name__)
 
@@ -18,9 +21,16 @@ _ANY_TEMPLATE = re.compile(r"\s*(<\|\w+\|>|<s>|<bos>|<start_of_turn>|\[INST\])")
 
 
 class Prompter:
-    def __init__(self, tokenizer: Any, system: str | None, settings: ChatSettings) -> None:
-        self._tokenizer, self._system = tokenizer, system or None
-        self._template = find_template(tokenizer, settings)
+    def __init__(
+        self,
+        tokenizer: Any,
+        system: str | None,
+        settings: ChatSettings,
+        tools: Sequence[Any] = (),
+        viewer: Viewer | None = None,
+    ) -> None:
+        self._tokenizer, self._system, self.viewer = tokenizer, system or None, viewer
+        self._template = find_template(tokenizer, settings, tools)
         self._warned: set[str] = set()
         # Having a BOS token does not mean wanting one: what counts is whether the tokenizer adds it.
         self._bos: str = tokenizer.bos_token or ""
@@ -34,26 +44,39 @@ class Prompter:
         return self._bos + text if self._lacks_bos(text) else text
 
     def encode(self, problem: Problem) -> list[int]:
+        return self.present(problem)[0]
+
+    def present(self, problem: Problem) -> tuple[list[int], Sight | None]:
+        """The prompt's tokens, and the pictures that some of them stand for."""
         text = self._written(problem)
         # Added as an id: SentencePiece reads the first word differently when it follows a written `<s>`.
         bos = [self._tokenizer.bos_token_id] if self._lacks_bos(text) else []
-        return [*bos, *self._tokenize([text])[0]]
+        if not (problem.pictures and self.viewer):
+            return [*bos, *self._tokenize([text])[0]], None
+        with _blamed(problem):
+            tokens, sight = self.viewer.look(text, problem.pictures)
+        return [*bos, *tokens], sight
 
     def lengths(self, problems: Sequence[Problem]) -> Iterator[int]:
         """`len(encode(problem))` for each, tokenised in batches."""
         for start in range(0, len(problems), _BATCH):
-            texts = [self._written(problem) for problem in problems[start : start + _BATCH]]
-            for text, ids in zip(texts, self._tokenize(texts), strict=True):
-                yield self._lacks_bos(text) + len(ids)
+            batch = problems[start : start + _BATCH]
+            texts = [self._written(problem) for problem in batch]
+            for problem, text, ids in zip(batch, texts, self._tokenize(texts), strict=True):
+                yield self._lacks_bos(text) + len(ids) + self._growth(problem, text)
+
+    def _growth(self, problem: Problem, text: str) -> int:
+        if self.viewer is None:
+            return 0
+        with _blamed(problem):
+            return self.viewer.growth(text, problem.pictures)
 
     def _lacks_bos(self, text: str) -> bool:
         return self._wants_bos and not text.startswith(self._bos)
 
     def _written(self, problem: Problem) -> str:
-        try:
+        with _blamed(problem):
             text = self._render(problem)
-        except RollwiseError as error:
-            raise RollwiseError(f"{problem.where or 'A prompt'}: {error}") from error
         while self._bos and text.startswith(self._bos * 2):
             text = text.removeprefix(self._bos)
         return text
@@ -76,16 +99,18 @@ class Prompter:
             if _ANY_TEMPLATE.match(prompt):
                 self._warn(problem, "the prompt seems templated for another model, and is templated again")
             prompt = [{"role": "user", "content": prompt}]
-        messages = [_text_only(message) for message in prompt]
+        messages = list(prompt) if problem.pictures else [_text_only(message) for message in prompt]
         if self._system:
             if messages[0]["role"] == "system" and messages.pop(0)["content"] != self._system:
                 self._warn(problem, "--system replaces the row's own system prompt")
             messages.insert(0, {"role": "system", "content": self._system})
         if self._template is None:
+            if problem.pictures:
+                raise RollwiseError("pictures need a chat template to place them. Give one in --chat.template.")
             return _plain(messages)
         if messages[0]["role"] == "system":
             self._check_system_is_kept()
-        return self._template.render(messages)
+        return self._template.render(placed(messages, len(problem.pictures)) if problem.pictures else messages)
 
     def _check_system_is_kept(self) -> None:
         if self._template and self._template.system_fault:
@@ -98,6 +123,14 @@ class Prompter:
         if message not in self._warned:
             self._warned.add(message)
             log.warning("%s (and any like it): %s.", problem.where or "A prompt", message)
+
+
+@contextmanager
+def _blamed(problem: Problem) -> Iterator[None]:
+    try:
+        yield
+    except RollwiseError as error:
+        raise RollwiseError(f"{problem.where or 'A prompt'}: {error}") from error
 
 
 def token_limit(limit: int | None, settings: DataSettings) -> int | None:
@@ -135,8 +168,8 @@ def _text_only(message: Message) -> Message:
     if isinstance(content, str):
         return message
     for part in content:
-        if isinstance(part, Mapping) and part.get("type", "text") != "text":
-            raise RollwiseError(f"the prompt has a part of type '{part['type']}', and only text is supported.")
+        if isinstance(part, Mapping) and part.get("type", "text") not in ("text", "image", "image_url"):
+            raise RollwiseError(f"the prompt has a part of type '{part['type']}'; only text and pictures are read.")
     return {**message, "content": content_text(message)}
 
 

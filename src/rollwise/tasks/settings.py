@@ -19,6 +19,10 @@ class DataSettings(Settings):
     """The column that holds the gold answer, where it is not recognised. `a.b` reaches into a column."""
     template: str | None = None
     """A prompt made of columns, such as '{context} {question}'."""
+    pictures: str | None = None
+    """The column that holds pictures, where it is neither `images` nor `image`; or none, to leave them out."""
+    max_pixels: pydantic.PositiveInt = 40_000_000
+    """Refuse a picture with more pixels than this. vision.shrink_to scales pictures down instead."""
     encoding: str | None = None
     """The encoding of a text file that is not Unicode, such as cp1252."""
     max_row_chars: pydantic.PositiveInt = 1_000_000
@@ -49,3 +53,15 @@ class ChatSettings(Settings):
     """Arguments for the chat template, such as enable_thinking=false."""
     template: str | None = None
     """A Jinja file or text to use in place of the model's chat template, or `none` for raw text."""
+
+
+class VisionSettings(Settings):
+    shrink_to: pydantic.PositiveInt | None = None
+    """Scale larger pictures down to this many pixels before the model's processor sees them."""
+    args: dict[str, Any] = pydantic.Field(default_factory=dict)
+    """Arguments for the image processor, such as do_image_splitting=false."""
+
+
+class TrainedVisionSettings(VisionSettings):
+    frozen: bool = False
+    """Train only the language model. A picture's features are then kept from one visit to the next."""

@@ -1,5 +1,6 @@
 """What there is to say about a set of problems, as labelled lines for `rollwise data`."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -43,6 +44,9 @@ def counts(problems: Sequence[Problem]) -> dict[str, str]:
     facts = {"problems": f"{len(problems):,}"}
     if sources := Counter(str(p.columns["data_source"]) for p in problems if "data_source" in p.columns):
         facts["sources"] = _commonest(sources, 10)
+    if pictured := [problem for problem in problems if problem.pictures]:
+        pixels = [math.prod(picture.size) for problem in pictured for picture in problem.pictures]
+        facts["pictures"] = f"{len(pixels):,} in {len(pictured):,} problems; pixels: {_spread(pixels)}"
     if answers := Counter(problem.answer for problem in problems if problem.answer is not None):
         facts["commonest golds"] = _commonest(answers, _SHOWN)
     facts["without a gold"] = cases([problem for problem in problems if problem.answer is None])

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from rollwise.policy.head import CHUNK_LOGITS
+from rollwise.policy.loading import model_class
 from rollwise.policy.memory import GIB, activation_bytes, batch_tokens, cache_bytes, choose_device, choose_dtype
 from rollwise.training.job import Job
 
@@ -26,12 +26,13 @@ class Estimate:
 
 
 def estimate_memory(job: Job) -> Estimate:
-    """Assumes that every answer reaches the length limit and carries a gradient."""
+    """Assumes that every answer reaches the length limit and carries a gradient. A tower's activations are left out."""
     config, text = job.config, job.model_config.get_text_config()
     device = choose_device(config.engine)
     dtype = choose_dtype(config.engine, device)
+    kind = model_class(job.model_config, job.pictures != "none")
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(job.model_config, trust_remote_code=config.engine.trust_remote_code)
+        model = kind.from_config(job.model_config, trust_remote_code=config.engine.trust_remote_code)
     count, head = model.num_parameters(), model.get_output_embeddings()
     linears = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
     adapter = config.lora.rank * sum(m.in_features + m.out_features for m in linears if m is not head)
@@ -40,8 +41,8 @@ def estimate_memory(job: Job) -> Estimate:
     resident = _RUNTIME + frozen + 3 * trained  # with AdamW's two moments
 
     answers = config.samples + config.explore.enabled * (config.explore.samples or 4 * config.samples)
-    path = job.task.longest_prompt + config.max_tokens
-    tokens = config.prompts * (job.task.longest_prompt + answers * config.max_tokens)
+    length = config.max_tokens + bool(config.environments) * (config.agent.turns - 1) * config.agent.observation_tokens
+    path, tokens = job.task.longest_prompt + length, config.prompts * (job.task.longest_prompt + answers * length)
     heads = getattr(text, "num_attention_heads", 1)
     width = (getattr(text, "head_dim", None) or text.hidden_size // heads) * getattr(text, "num_key_value_heads", heads)
     cache = min(tokens * text.num_hidden_layers * 2 * width * dtype.itemsize, cache_bytes(config.engine, device))

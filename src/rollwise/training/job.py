@@ -7,18 +7,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from rollwise.assembly import task_maker
 from rollwise.config import Config
 from rollwise.errors import RollwiseError, import_extra
 from rollwise.evaluation.measure import Protocol, subset
 from rollwise.ledger import Ledger
 from rollwise.methods.method import Method
-from rollwise.policy.loading import load_config, load_tokenizer
+from rollwise.policy.loading import Pictures, load_config
 from rollwise.policy.memory import choose_device
 from rollwise.rewards.scorer import Scorer
 from rollwise.runs.advice import replay_outlook, warn_of_idle_settings
 from rollwise.runs.loggers import check_loggers
 from rollwise.runs.progress import Budget
-from rollwise.task import Task, check_golds, make_task, room_for_prompts
+from rollwise.task import Task, check_golds
 from rollwise.tasks.benchmarks import load_benchmark, named_benchmarks
 from rollwise.tasks.chat import find_template
 from rollwise.tasks.load import fingerprint, load_problems, overlap, split_problems
@@ -51,11 +52,17 @@ class Job:
         template = find_template(self.task.tokenizer, self.config.chat)
         return template.source if template else None
 
+    @property
+    def pictures(self) -> Pictures:
+        return "none" if self.task.prompter.viewer is None else "frozen" if self.config.vision.frozen else "trained"
+
     def record(self) -> dict[str, Any]:
         """What makes this run the one it is, but for the model's weights."""
         prompt = stream(*self.task.prompter.encode(self.task.problems[0]))
         content = {"data": fingerprint(self.task.problems), "prompt": f"{prompt:016x}"}
-        return {"config": self.config.plain(), "content": content, "template": self.template}
+        if (environment := self.task.environment) and environment.fingerprint:
+            content["search.corpus"] = environment.fingerprint
+        return {"config": self.config.plain(), "content": content, "template": self.template, "pictures": self.pictures}
 
     def summary(self) -> Iterator[str]:
         config, steps = self.config, self.budget.most_steps(self.config.prompts)
@@ -67,6 +74,7 @@ class Job:
         )
         if graph := self.method.graph:
             edges = f"{graph.edge_tokens} tokens" if graph.edge_tokens else f"text up to {config.graph.delimiter!r}"
+            edges = "one turn" if self.task.environment else edges
             yield f"Graphs branch by {', '.join(map(str, graph.schedule))}, with edges of {edges}."
         yield from replay_outlook(config, self.order, self.budget)
 
@@ -87,18 +95,15 @@ def prepare(config: Config) -> Iterator[Job]:
         check_golds(scorer, problems)
         if held:
             held_scorer.check(held)
-        model_config = load_config(config.model, config.engine.trust_remote_code)
-        tokenizer = load_tokenizer(config.model, config.engine.trust_remote_code)
-
-        def task_of(problems: list[Problem], scorer: Scorer, max_tokens: int) -> Task:
-            room = room_for_prompts(model_config, max_tokens)
-            return make_task(problems, scorer, tokenizer, config.system, config.chat, config.dataset, room)
-
-        task = task_of(problems, scorer, config.max_tokens)
-        held_out = task_of(held, held_scorer, held_tokens) if held else None
-        order, ledger = _order(config, len(task.problems)), Ledger()
-        method = Method(config, task, ledger)
-        yield Job(config, model_config, task, held_out, order, Budget.of(config, order), method, ledger)
+        with task_maker(config.model, config, [*problems, *held]) as task_of:
+            task = task_of(problems, scorer, config.max_tokens)
+            held_out = task_of(held, held_scorer, held_tokens) if held else None
+            order, ledger = _order(config, len(task.problems)), Ledger()
+            model_config, method = (
+                load_config(config.model, config.engine.trust_remote_code),
+                Method(config, task, ledger),
+            )
+            yield Job(config, model_config, task, held_out, order, Budget.of(config, order), method, ledger)
 
 
 def _problems(config: Config) -> tuple[list[Problem], list[Problem]]:

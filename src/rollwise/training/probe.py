@@ -23,7 +23,9 @@ def probe(config: Config) -> dict[str, Any]:
             return [leaf.correct for _, leaf in leaves]
 
         graph.states = recorder = StateRecorder(graph.states)
-        policy = load_policy(config.model, config.engine, stop_tokens=config.sampling.stop_tokens)
+        policy = load_policy(
+            config.model, config.engine, stop_tokens=config.sampling.stop_tokens, pictures=job.pictures
+        )
         sampler = sampler_for(policy, Truncation(config.sampling.top_k, config.sampling.top_p), job.ledger)
         trees = [job.task.plant(job.order[i][0], stream(config.seed, "probe", i)) for i in range(config.prompts)]
         with job.ledger.timed("sample"):

@@ -162,7 +162,7 @@ class Recorder:
                 "step": self._state.progress.step,
                 "prompt": problem.prompt,
                 "answer": problem.answer,
-                "response": task.text(leaf),
+                "response": task.transcript(leaf),
                 "reward": leaf.reward,
                 "correct": leaf.correct,
             }

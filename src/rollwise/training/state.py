@@ -26,7 +26,9 @@ class State:
     def __init__(self, job: Job) -> None:
         config, self._job = job.config, job
         truncation = Truncation(config.sampling.top_k, config.sampling.top_p)
-        self.policy = load_policy(config.model, config.engine, config.lora, config.sampling.stop_tokens, config.seed)
+        self.policy = load_policy(
+            config.model, config.engine, config.lora, config.sampling.stop_tokens, config.seed, job.pictures
+        )
         self.sampler = sampler_for(self.policy, truncation, job.ledger)
         self.learner = Learner(self.policy, config.loss, config.optim, truncation, job.ledger)
         self.progress = Progress()

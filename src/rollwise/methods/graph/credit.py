@@ -15,7 +15,11 @@ def graph_advantages(tree: Tree, settings: GraphSettings) -> Advantages:
     """A(e) = A_cor(e) + lambda * A_eff(e), parents first. An edge above no scored leaf has none."""
     values = pooled_values(tree, settings)
     correct, efficient = correctness(tree, values, settings), efficiency(tree, values, settings)
-    return {edge: correct[edge] + settings.efficiency * efficient.get(edge, 0) for edge in values if edge in correct}
+    credit = {edge: correct[edge] + settings.efficiency * efficient.get(edge, 0) for edge in values if edge in correct}
+    for edge in credit:  # an agent's last layer runs to the end, so its later turns continue the same edge
+        if (turn := edge.above) is not edge.parent and turn in credit and turn not in tree.classes:
+            credit[edge] = credit[turn]
+    return credit
 
 
 def pooled_values(tree: Tree, settings: GraphSettings) -> Values:
@@ -28,9 +32,9 @@ def pooled_values(tree: Tree, settings: GraphSettings) -> Values:
             c[node], t[node] = node.reward, 1
         if t[node] and settings.value == "children":
             c[node], t[node] = c[node] / t[node], 1
-        if node.parent is not None:
-            c[node.parent] += c[node]
-            t[node.parent] += t[node]
+        if (parent := node.above) is not None:
+            c[parent] += c[node]
+            t[parent] += t[node]
 
     w, values = settings.pooling, {node: c[node] / t[node] for node in nodes if t[node]}
     for members in _classes(tree, values):
@@ -44,7 +48,7 @@ def correctness(tree: Tree, values: Values, settings: GraphSettings) -> Advantag
     """The z-score of r(u->v) = (S(v) - S(u)) * (1 - sim(u, v)), among the edges that leave u's class."""
     groups: dict[Segment, dict[Segment, float]] = defaultdict(dict)
     for v in values:
-        if (u := v.parent) is not None:
+        if (u := v.above) is not None:
             groups[tree.classes[u][0] if u in tree.classes else u][v] = values[v] - values[u]
 
     result: Advantages = {}
@@ -60,7 +64,7 @@ def efficiency(tree: Tree, values: Values, settings: GraphSettings) -> Advantage
     """The class's mean value times the z-score of -length, for every edge of each route into a class."""
     shares: dict[Segment, list[float]] = defaultdict(list)
     for members in _classes(tree, values):
-        paths = [member.path() for member in members]
+        paths = [member.turns() for member in members]
         common = sum(len(set(layer)) == 1 for layer in zip(*paths, strict=False))
         worth = sum(values[member] for member in members) / len(members)
         for path, score in zip(paths, _z([-len(path) for path in paths], settings.normalise), strict=True):

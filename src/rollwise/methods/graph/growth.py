@@ -13,41 +13,53 @@ from rollwise.ledger import Ledger
 from rollwise.methods.graph.merging import Classes
 from rollwise.methods.graph.states import StateFunction
 from rollwise.methods.growth import Judge
-from rollwise.methods.rollout import batched, extend
+from rollwise.methods.rollout import batched
 from rollwise.methods.settings import MethodSettings
+from rollwise.methods.writers import ends_in, writer_for
 from rollwise.policy.sampler import Request
-from rollwise.tree import Finish, Tree
+from rollwise.task import Task
+from rollwise.tree import Segment, Tree
 
 
 class GraphGrowth:
     def __init__(
-        self, config: MethodSettings, request: Request, tokenizer: Any, states: StateFunction, ledger: Ledger
+        self, config: MethodSettings, request: Request, task: Task, states: StateFunction, ledger: Ledger
     ) -> None:
-        graph = config.graph
+        graph, turns = config.graph, task.environment.settings.turns if task.environment else None
         self.states, self._threshold, self._ledger = states, graph.threshold, ledger
-        self.schedule = tuple(graph.schedule or default_schedule(config.samples, even=not graph.delimiter))
+        self._writer, self._request = writer_for(task, ledger), request
+        even = not (graph.delimiter or turns)
+        self.schedule = tuple(graph.schedule or default_schedule(config.samples, even, min(turns or 5, 5)))
         layers = len(self.schedule)
-        self.edge_tokens = graph.edge_tokens or (None if graph.delimiter else max(1, config.max_tokens // layers))
+        self.edge_tokens = graph.edge_tokens or (max(1, config.max_tokens // layers) if even else None)
+        if turns and (graph.edge_tokens or graph.delimiter):
+            raise RollwiseError("An agent's edges are its turns. Unset graph.edge_tokens and graph.delimiter.")
+        if turns and layers > turns:
+            raise RollwiseError(f"graph.schedule has {layers} layers, and an episode only {turns} (agent.turns).")
         if (self.edge_tokens or 1) * (layers - 1) >= config.max_tokens:
             raise RollwiseError(
                 f"{layers} layers of {self.edge_tokens or 1} tokens do not fit max_tokens {config.max_tokens}. "
                 "Shorten graph.schedule or graph.edge_tokens."
             )
-        edge = replace(request, edge=_edge_end(self.edge_tokens, graph.delimiter, tokenizer))
-        self._requests = [edge] * (layers - 1) + [request]  # the last layer runs to the end
+        self._edge = replace(request, edge=_edge_end(self.edge_tokens, graph.delimiter, task.tokenizer))
 
     async def __call__(self, tree: Tree, judge: Judge) -> None:
         classes = Classes(tree, self._threshold)
         live, novel = [tree.root], [True]
-        for children, request in zip(self.schedule, self._requests, strict=True):
-            counts = share_out(children, novel)
-            tree.moved += sum(count - children for count in counts if count > children)
-            nodes = await extend([(node, request) for node, n in zip(live, counts, strict=True) for _ in range(n)])
-            live = [node for node in nodes if node.finish is Finish.EDGE]
+        for children in self.schedule[:-1]:
+            live = await self._writer.edges(tree, _parents(tree, live, novel, children), self._edge)
             states = await self.states(tree, live)
             with self._ledger.timed("credit"):
                 novel = list(map(classes.place, live, states))
+        await self._writer.answers(tree, _parents(tree, live, novel, self.schedule[-1]), self._request)
         await batched(judge, [(tree, leaf) for leaf in tree.leaves()])
+
+
+def _parents(tree: Tree, live: Sequence[Segment], novel: Sequence[bool], children: int) -> list[Segment]:
+    """Each live node, once for every child that it is to have."""
+    counts = share_out(children, novel)
+    tree.moved += sum(count - children for count in counts if count > children)
+    return [node.tip for node, count in zip(live, counts, strict=True) for _ in range(count)]
 
 
 def share_out(children: int, novel: Sequence[bool]) -> list[int]:
@@ -59,8 +71,8 @@ def share_out(children: int, novel: Sequence[bool]) -> list[int]:
 
 
 @functools.cache
-def default_schedule(samples: int, even: bool = True) -> tuple[int, ...]:
-    """The deepest schedule, of up to five layers, that costs no more than `samples` chains.
+def default_schedule(samples: int, even: bool = True, deepest: int = 5) -> tuple[int, ...]:
+    """The deepest schedule, of up to `deepest` layers, that costs no more than `samples` chains.
 
     An even edge is 1 / layers of an answer, so the budget is `samples * layers` edges. Otherwise the last
     layer may hold nearly all of an answer, and each leaf counts as a whole one. Among the schedules that use
@@ -70,7 +82,7 @@ def default_schedule(samples: int, even: bool = True) -> tuple[int, ...]:
     def edges(schedule: tuple[int, ...]) -> int:
         return sum(itertools.accumulate(schedule, operator.mul)) if even else math.prod(schedule) * len(schedule)
 
-    for layers in range(5, 1, -1):
+    for layers in range(deepest, 1, -1):
         fitting = [s for s in itertools.product(range(2, 7), repeat=layers) if edges(s) <= samples * layers]
         if fitting:
             return max(fitting, key=lambda schedule: (edges(schedule), schedule))
@@ -78,10 +90,5 @@ def default_schedule(samples: int, even: bool = True) -> tuple[int, ...]:
 
 
 def _edge_end(length: int | None, delimiter: str | None, tokenizer: Any) -> Callable[[Sequence[int]], bool]:
-    text = (delimiter or "").replace("\\n", "\n")
-    reach = len(text.encode()) + 1  # no token is shorter than a byte
-
-    def ends(tokens: Sequence[int]) -> bool:
-        return len(tokens) == length or (bool(text) and text in tokenizer.decode(tokens[-reach:]))
-
-    return ends
+    delimited = ends_in([delimiter.replace("\\n", "\n")], tokenizer) if delimiter else None
+    return lambda tokens: len(tokens) == length or (delimited is not None and delimited(tokens))

@@ -28,16 +28,16 @@ class Classes:
 
     def place(self, node: Segment, state: State) -> bool:
         """Put a node into the closest class that it may join. True if it founds a new one instead."""
-        assert node.parent is not None
-        classes = self._tree.classes
+        parent, classes = node.above, self._tree.classes
+        assert parent is not None
         if state.embedding is not None:
             self._embeddings[node] = state.embedding
-            if node.parent in self._embeddings:
-                self._tree.similarity[node] = float(self._embeddings[node.parent] @ state.embedding)
+            if parent in self._embeddings:
+                self._tree.similarity[node] = float(self._embeddings[parent] @ state.embedding)
 
         peers = _Peers() if state.key is None else self._peers[state.key]
         candidates = peers.within(state, self._threshold, classes)
-        barred = self._upstream(node.parent) if candidates else ()
+        barred = self._upstream(parent) if candidates else ()
         founder = next((candidate for candidate in candidates if candidate not in barred), node)
         classes[node] = classes.get(founder, [])
         classes[node].append(node)
@@ -51,7 +51,7 @@ class Classes:
         while frontier:
             if (members := self._tree.classes.get(frontier.pop())) and members[0] not in seen:
                 seen.add(members[0])
-                frontier += [member.parent for member in members if member.parent]
+                frontier += [member.above for member in members if member.above]
         return seen
 
 

@@ -9,7 +9,7 @@ def graph_metrics(trees: Sequence[Tree]) -> dict[str, float]:
     inner = sum(len(tree.classes) for tree in trees)
     sizes = [len(members) for tree in trees for node, members in tree.classes.items() if node is members[0]]
     tokens = sum(len(edge.tokens) for tree in trees for edge in tree.edges())
-    paths = [(leaf.end - tree.root.end, leaf.depth) for tree in trees for leaf in tree.leaves()]
+    paths = [(leaf.written, len(leaf.turns())) for tree in trees for leaf in tree.leaves()]
     return {
         "graph/merge_rate": 1 - len(sizes) / inner if inner else 0,
         "graph/largest_class": max(sizes, default=0),

@@ -24,6 +24,10 @@ StateFunction = Callable[[Tree, Sequence[Segment]], Awaitable[Sequence[State]]]
 def state_function(settings: GraphSettings, task: Task, engine: EngineSettings, ledger: Ledger) -> StateFunction:
     if settings.state == "none":
         return _unique
+    if settings.state == "observations":
+        if task.environment is None:
+            raise RollwiseError("graph.state observations is for agents, and this run has no environment.")
+        return _observed
     if settings.state not in ("path", "summary"):
         return functools.partial(_exact, task, resolve(settings.state, STATE_KEYS))
     embedder = Embedder(settings.embedder, engine, ledger)
@@ -38,6 +42,11 @@ def state_function(settings: GraphSettings, task: Task, engine: EngineSettings, 
 
 async def _unique(tree: Tree, nodes: Sequence[Segment]) -> Sequence[State]:
     return [State(None)] * len(nodes)
+
+
+async def _observed(tree: Tree, nodes: Sequence[Segment]) -> Sequence[State]:
+    """The set of documents or results so far, in whichever order and by whichever words they were got."""
+    return [State(frozenset().union(*(seen.facts for seen in node.tip.observations()))) for node in nodes]
 
 
 async def _exact(task: Task, key: Callable[[Problem, str], Any], tree: Tree, nodes: Sequence[Segment]) -> list[State]:

@@ -6,13 +6,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from rollwise.errors import RollwiseError, suggest
-from rollwise.tasks.generated import countdown, routes, words
+from rollwise.tasks.generated import countdown, lookup, routes, shapes, words
 from rollwise.tasks.problem import Problem
 
 GENERATORS: dict[str, Callable[..., Problem]] = {
     "words": words.problem,
     "countdown": countdown.problem,
     "routes": routes.problem,
+    "lookup": lookup.problem,
+    "shapes": shapes.problem,
 }
 STATE_KEYS = {"countdown": countdown.state, "routes": routes.state}
 
@@ -38,7 +40,7 @@ def generate(spec: str) -> list[Problem]:
     problems: dict[str, Problem] = {}
     for _ in range(20 * count):
         problem = GENERATORS[name](rng, **options)
-        problems.setdefault(str(problem.prompt), problem)
+        problems.setdefault(problem.identity, problem)
         if len(problems) == count:
             break
     return [

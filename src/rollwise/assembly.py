@@ -1,0 +1,44 @@
+"""From settings to tasks, with all of a model that they need short of its weights."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rollwise.config import Config
+from rollwise.environments.choice import open_environment
+from rollwise.errors import RollwiseError
+from rollwise.evaluation.settings import EvalConfig
+from rollwise.policy.loading import load_config, load_reader
+from rollwise.rewards.scorer import Scorer
+from rollwise.task import Task
+from rollwise.tasks.problem import Problem
+from rollwise.tasks.prompts import Prompter, fit_prompts
+
+
+@contextmanager
+def task_maker(
+    model: str, config: Config | EvalConfig, problems: Sequence[Problem]
+) -> Iterator[Callable[[Sequence[Problem], Scorer, int], Task]]:
+    """A function from some of `problems`, a scorer and a length limit to the task of those whose prompts fit."""
+    trust = config.engine.trust_remote_code
+    context = getattr(load_config(model, trust).get_text_config(), "max_position_embeddings", None)
+    tokenizer, viewer = load_reader(model, problems, config.vision, trust)
+    with open_environment(config, tokenizer, config.chat) as environment:
+        prompter = Prompter(tokenizer, config.system, config.chat, environment.tools if environment else (), viewer)
+        observed = (config.agent.turns - 1) * config.agent.observation_tokens if environment else 0
+
+        def make(own: Sequence[Problem], scorer: Scorer, max_tokens: int) -> Task:
+            own = [environment.introduce(problem) for problem in own] if environment else own
+            kept, _, longest = fit_prompts(own, prompter, _room(context, max_tokens, observed), config.dataset)
+            return Task(kept, tokenizer, config.chat, prompter, scorer, longest, environment)
+
+        yield make
+
+
+def _room(context: int | None, max_tokens: int, observed: int) -> int | None:
+    """How long a prompt may be, if the model has a limit."""
+    if not context or context < 0:
+        return None
+    if context <= max_tokens + observed:
+        more = f", and agent.turns with agent.observation_tokens add {observed}" if observed else ""
+        raise RollwiseError(f"max_tokens is {max_tokens}{more}, but the model's whole context is {context} tokens.")
+    return context - max_tokens - observed

@@ -1,0 +1,45 @@
+"""The protocol: the policy writes a turn, and the environment answers it or ends the episode."""
+
+import types
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from rollwise.environments.settings import AgentSettings
+from rollwise.tasks.problem import Problem
+from rollwise.tree import Observation
+
+Result = TypeVar("Result")
+
+
+class Environment(ABC):
+    stop: Sequence[str] = ()
+    """Texts that end a turn, besides the model's stop token."""
+    tools: Sequence[dict[str, Any]] = ()
+    """Schemas for the chat template."""
+    fingerprint: str | None = None
+    """Of the data behind it, where that is known."""
+
+    def __init__(self, settings: AgentSettings) -> None:
+        self.settings = settings
+
+    def introduce(self, problem: Problem) -> Problem:
+        """The problem with whatever its prompt must say of the protocol."""
+        return problem
+
+    @abstractmethod
+    async def respond(self, problem: Problem, turns: Sequence[str], stop_token: str) -> Observation | None:
+        """The answer to the last of `turns`, which ended in `stop_token` if in any. It may await `waited`."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """End its threads."""
+
+
+@types.coroutine
+def waited(future: Future[Result]) -> Generator[Any, Any, Result]:
+    """The future's result. Other episodes go on sampling until it is there."""
+    if not future.done():
+        yield future
+    return future.result()

@@ -1,0 +1,44 @@
+"""An environment that is one function of the user's."""
+
+import functools
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from rollwise.environments.base import Environment, waited
+from rollwise.environments.calls import Calls
+from rollwise.environments.encoding import Encoder
+from rollwise.environments.settings import AgentSettings
+from rollwise.errors import RollwiseError
+from rollwise.plugins import resolve
+from rollwise.tasks.problem import Problem
+from rollwise.tree import Observation
+
+
+class OwnEnvironment(Environment):
+    def __init__(self, settings: AgentSettings, tokenizer: Any) -> None:
+        super().__init__(settings)
+        self._function = resolve(settings.environment or "", {})
+        try:
+            inspect.signature(self._function).bind("problem", "turns")
+        except TypeError as error:
+            raise RollwiseError(f"agent.environment must take (problem, turns): {error}.") from error
+        self.stop = [settings.stop.replace("\\n", "\n")] if settings.stop else []
+        self._calls, self._encoder = Calls(settings), Encoder(tokenizer, settings.observation_tokens)
+
+    async def respond(self, problem: Problem, turns: Sequence[str], stop_token: str) -> Observation | None:
+        failures = 0
+        try:
+            text = await waited(self._calls.submit(functools.partial(self._function, problem, list(turns))))
+        except Exception as error:
+            text, failures = f"\n{self._calls.failure('agent.environment', error)}\n", 1
+        if text is None:
+            return None
+        # Not defused: the function is the user's own, and may well open the next turn of a chat.
+        if not isinstance(text, str) or not (tokens := self._encoder.encode(text)):
+            raise RollwiseError(f"agent.environment must return some text, or None to end the episode, not {text!r}.")
+        messages = [{"role": "assistant", "content": turns[-1]}, {"role": "tool", "content": text}]
+        return Observation(tokens[: self.settings.observation_tokens], messages, frozenset([text]), 1, failures)
+
+    def close(self) -> None:
+        self._calls.close()

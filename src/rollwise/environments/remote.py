@@ -1,0 +1,110 @@
+"""A retriever behind Search-R1's `POST /retrieve`: batched, timed out and retried."""
+
+import contextlib
+import logging
+import queue
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import httpx
+
+from rollwise.environments.calls import within
+from rollwise.environments.retriever import Document, Retriever, SearchFailed
+from rollwise.environments.settings import AgentSettings, SearchSettings
+from rollwise.errors import RollwiseError
+
+log = logging.getLogger(__name__)
+
+_LINGER = 0.01  # seconds that a query waits for company
+_FIRST_PAUSE = 0.5  # before a retry; it doubles
+_PATIENCE = 5  # requests in a row that fail all their tries before the run stops
+
+Asked = tuple[str, Future[list[Document]]]
+
+
+class RemoteRetriever(Retriever):
+    def __init__(self, settings: SearchSettings, agent: AgentSettings) -> None:
+        self._settings, self._seconds, self._url = settings, agent.timeout, str(settings.url)
+        self._client = httpx.Client(timeout=agent.timeout)
+        self._asked: queue.SimpleQueue[Asked | None] = queue.SimpleQueue()
+        self._gathering, self._closed, self._failures = threading.Lock(), threading.Event(), 0
+        try:
+            self._retrieve(["rollwise"])
+        except SearchFailed as error:
+            self._client.close()
+            raise RollwiseError(f"The retriever at {self._url} does not answer a first query: {error}.") from error
+        for _ in range(agent.concurrency):
+            threading.Thread(target=self._serve, name="rollwise-search", daemon=True).start()
+
+    def search(self, query: str) -> Future[list[Document]]:
+        found: Future[list[Document]] = Future()
+        if self._settings.top_k:
+            self._asked.put((query, found))
+        else:  # Search-R1's server would read 0 as "its default"
+            found.set_result([])
+        return found
+
+    def close(self) -> None:
+        self._closed.set()
+        self._asked.put(None)
+        self._client.close()
+
+    def _serve(self) -> None:
+        while batch := self._gather():
+            queries = list(dict.fromkeys(query for query, _ in batch))
+            try:
+                results = dict(zip(queries, self._retrieve(queries), strict=True))
+            except Exception as error:
+                failure = self._escalated(error)
+                for _, found in batch:
+                    found.set_exception(failure)
+            else:
+                self._failures = 0
+                for query, found in batch:
+                    found.set_result(results[query])
+
+    def _gather(self) -> list[Asked]:
+        """The next batch; or none once it is closed, which it tells the next thread too."""
+        batch: list[Asked] = []
+        with self._gathering, contextlib.suppress(queue.Empty):
+            while len(batch) < self._settings.batch:
+                asked = self._asked.get(timeout=_LINGER if batch else None)
+                if asked is None or self._closed.is_set():
+                    self._asked.put(None)
+                    return []
+                batch.append(asked)
+        return batch
+
+    def _escalated(self, error: Exception) -> Exception:
+        """Training on a dead retriever would teach the model not to search."""
+        self._failures += 1
+        if self._failures >= _PATIENCE:
+            return RollwiseError(f"The retriever at {self._url} has failed {_PATIENCE} requests in a row: {error}.")
+        if not self._closed.is_set():
+            log.warning("A request to %s failed: %s. Its episodes are told so.", self._url, error)
+        return error
+
+    def _retrieve(self, queries: Sequence[str]) -> list[list[Document]]:
+        body = {"queries": queries, "topk": self._settings.top_k or 1, "return_scores": True}
+        for attempt in range(self._settings.retries + 1):
+            if attempt and self._closed.wait(_FIRST_PAUSE * 2 ** (attempt - 1)):
+                break
+            try:  # the client's own limit is for each read, which a dribbling server never reaches
+                reply = within(self._seconds, lambda: self._client.post(self._url, json=body))
+                if reply.is_success:
+                    return [found[: self._settings.top_k] for found in _documents(reply.json(), len(queries))]
+                cause = f"status {reply.status_code}"
+            except (httpx.HTTPError, httpx.InvalidURL, TimeoutError) as error:
+                cause = str(error) or type(error).__name__
+            except (ValueError, LookupError, TypeError, AttributeError) as error:
+                cause = f"its reply is not Search-R1's ({type(error).__name__}: {error})"
+        raise SearchFailed(cause)
+
+
+def _documents(reply: Any, count: int) -> list[list[Document]]:
+    if len(results := reply["result"]) != count:
+        raise ValueError(f"{len(results)} results for {count} queries")
+    hits = [[hit.get("document", hit) for hit in result] for result in results]
+    return [[Document.of(hit.get("id", hit["contents"]), hit["contents"]) for hit in own] for own in hits]

@@ -1,0 +1,55 @@
+"""Search-R1's protocol: <search>, <information> and <answer> in one running text."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from rollwise.environments.base import Environment, waited
+from rollwise.environments.encoding import Encoder
+from rollwise.environments.retriever import Retriever, SearchFailed
+from rollwise.environments.settings import AgentSettings, SearchSettings
+from rollwise.tasks.messages import content_text, prompt_text
+from rollwise.tasks.problem import Problem
+from rollwise.tree import Observation
+
+_ACTION = re.compile(r"<(search|answer)>((?:(?!<\1>).)*?)</\1>", re.DOTALL)
+_REMINDER = "\nThat was neither a search nor an answer. Write <search> a query </search> or <answer> it </answer>.\n"
+
+
+class Search(Environment):
+    stop = ("</search>", "</answer>")
+
+    def __init__(self, settings: AgentSettings, search: SearchSettings, retriever: Retriever, tokenizer: Any) -> None:
+        super().__init__(settings)
+        self._instruction, self._retriever = search.instruction.replace("\\n", "\n"), retriever
+        self._encoder = Encoder(tokenizer, settings.observation_tokens)
+        self.fingerprint = retriever.fingerprint
+
+    def introduce(self, problem: Problem) -> Problem:
+        prompt = problem.prompt
+        if "<search>" in prompt_text(prompt):
+            return problem
+        if isinstance(prompt, str):
+            return replace(problem, prompt=self._instruction.replace("{question}", prompt))
+        last = max((i for i, message in enumerate(prompt) if message["role"] == "user"), default=0)
+        asked = prompt[last] | {"content": self._instruction.replace("{question}", content_text(prompt[last]))}
+        return replace(problem, prompt=[*prompt[:last], asked, *prompt[last + 1 :]])
+
+    async def respond(self, problem: Problem, turns: Sequence[str], stop_token: str) -> Observation | None:
+        action, said = _ACTION.search(turns[-1]), {"role": "assistant", "content": turns[-1]}
+        if action and action[1] == "answer":
+            return None
+        if not action or not (query := action[2].strip()):
+            return Observation(self._encoder.encode(_REMINDER), [said, {"role": "tool", "content": _REMINDER}])
+        try:
+            found, failures = await waited(self._retriever.search(query)), 0
+            text = "".join(f"Doc {i}(Title: {doc.title}) {doc.text}\n" for i, doc in enumerate(found, 1))
+        except SearchFailed:
+            found, failures, text = [], 1, "The search failed."
+        tokens, (shown,) = self._encoder([text.strip()], lambda it: f"\n\n<information>{it[0]}</information>\n\n")
+        facts = frozenset(document.id for document in found)
+        return Observation(tokens, [said, {"role": "tool", "content": shown}], facts, 1, failures)
+
+    def close(self) -> None:
+        self._retriever.close()

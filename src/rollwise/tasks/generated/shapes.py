@@ -1,0 +1,28 @@
+"""Shapes: name the colour at one corner of a picture. The question alone leaves one chance in six."""
+
+import io
+import random
+from pathlib import Path
+
+from rollwise.errors import import_extra
+from rollwise.tasks.pictures import Picture
+from rollwise.tasks.problem import Problem
+
+COLOURS = ("red", "green", "blue", "yellow", "purple", "black")
+CORNERS = ("top left", "top right", "bottom left", "bottom right")
+_CELL = 128
+
+
+def problem(rng: random.Random) -> Problem:
+    image = import_extra("PIL.Image", "vision").new("RGB", (2 * _CELL, 2 * _CELL), "white")
+    pen, colours = import_extra("PIL.ImageDraw", "vision").Draw(image), rng.sample(COLOURS, len(CORNERS))
+    for cell, colour in enumerate(colours):
+        radius = rng.randint(24, 48)
+        x, y = (_CELL * at + rng.randint(radius + 4, _CELL - radius - 4) for at in (cell % 2, cell // 2))
+        pen.regular_polygon((x, y, radius), rng.choice([3, 4, 60]), fill=colour)
+    image.save(file := io.BytesIO(), "PNG")
+    asked = rng.randrange(len(CORNERS))
+    picture = Picture.read(file.getvalue(), Path(), image.width * image.height)
+    return Problem(
+        f"What color is the {CORNERS[asked]} shape? Answer with one word.", colours[asked], pictures=(picture,)
+    )
