@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from statistics import fmean
 
-from workloads import LR, MODEL, SAMPLES, WORKLOADS, coin, rows
+from workloads import LR, MODEL, ONE_TILE, SAMPLES, WORKLOADS, coin, rows
 
 STAGES = ("sample", "score", "learn")
 
@@ -26,7 +26,8 @@ def run_rollwise(workload, data, folder, _micro_batch):
     reward = coin if workload.coin else "math"
     shape = {"prompts": workload.prompts, "samples": SAMPLES, "max_tokens": workload.max_tokens}
     quietly = {"order.shuffle": False, "engine.device": "cpu", "log.quiet": True}
-    metrics = Trainer(MODEL, data, reward, out=folder, lr=LR, **shape, **quietly).train().metrics
+    shape |= {"vision.args": ONE_TILE} if workload.pictures else {}
+    metrics = Trainer(workload.model, data, reward, out=folder, lr=LR, **shape, **quietly).train().metrics
     totals = {stage: f"seconds/{stage}" for stage in STAGES}
     totals |= {name: f"tokens/{name}" for name in ("generated", "prefilled", "learner")}
     return [
@@ -96,7 +97,13 @@ def run_trl(workload, data, folder, micro_batch):
         disable_tqdm=True,
     )
     reward = coin if workload.coin else math
-    trainer = trl.GRPOTrainer(MODEL, reward, config, datasets.Dataset.from_list(data), callbacks=[Clock()])
+    reader = (
+        transformers.AutoProcessor.from_pretrained(workload.model, padding_side="left", **ONE_TILE)
+        if workload.pictures
+        else None
+    )
+    dataset = datasets.Dataset.from_list(data)
+    trainer = trl.GRPOTrainer(workload.model, reward, config, dataset, processing_class=reader, callbacks=[Clock()])
     trainer._generate = timed(trainer._generate, "sample")
     trainer._calculate_rewards = timed(trainer._calculate_rewards, "score")
     trainer.train()
@@ -164,7 +171,7 @@ def main():
             r = results[side] = measure(side, name, args)
             times = "".join(f"{r[key]:8.1f}" for key in ("step", *STAGES))
             print(f"  {side:10}{times}{r['gib']:10.1f}{r['generated']:8.0f}  {r['signal']:.0%}", flush=True)
-        if ours := results.get("rollwise"):
+        if (ours := results.get("rollwise")) and not WORKLOADS[name].pictures:
             limit = flop * (ours["generated"] + ours["prefilled"] + 3 * ours["learner"]) / rate
             print(f"  The limit is {limit:.1f} s: rollwise runs at {limit / ours['step']:.0%} of it.")
         if ours and (theirs := results.get("TRL")):

@@ -1,4 +1,4 @@
-"""The three workloads of the step benchmark, the same for rollwise and for TRL."""
+"""The workloads of the step benchmark, the same for rollwise and for TRL."""
 
 import json
 import random
@@ -6,8 +6,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from rollwise.tasks.generated import generate
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SAMPLES, LR = 8, 1e-6
+ONE_TILE = {"do_image_splitting": False}
 INSTRUCTION = "Please reason step by step, and put your final answer within \\boxed{}."
 
 
@@ -20,17 +23,27 @@ class Workload:
     """Reward by a coin toss, so that nearly every group has a gradient; or else by the answer."""
     steps: int
     """Timed steps, after one for warming up."""
+    pictures: bool = False
+
+    @property
+    def model(self):
+        return "HuggingFaceTB/SmolVLM-256M-Instruct" if self.pictures else MODEL
 
 
 WORKLOADS = {
     "live": Workload(prompts=4, max_tokens=128, shots=0, coin=True, steps=2),
     "real reward": Workload(prompts=4, max_tokens=128, shots=0, coin=False, steps=4),
     "long prompt": Workload(prompts=2, max_tokens=32, shots=4, coin=True, steps=2),
+    "pictures": Workload(prompts=1, max_tokens=16, shots=0, coin=True, steps=2, pictures=True),
 }
 
 
 def rows(workload, gsm8k, count):
     """Chat prompts from GSM8K's training file, in its order. Each prompt has its own worked examples."""
+    if workload.pictures:
+        for problem in generate(f"shapes,count={count}"):
+            yield {"prompt": [{"role": "user", "content": problem.prompt}], "image": problem.pictures[0].pixels()}
+        return
     problems = map(json.loads, Path(gsm8k).read_text("utf-8").splitlines())
     for _ in range(count):
         *shots, problem = (next(problems) for _ in range(workload.shots + 1))

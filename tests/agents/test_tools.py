@@ -5,7 +5,9 @@ import threading
 from contextlib import closing
 from importlib.resources import files
 
+import looping
 import pytest
+import testbed
 from episodes import respond
 from transformers import AutoTokenizer
 
@@ -113,3 +115,20 @@ def test_results_share_the_limit_and_stay_inside_their_frames(words):
 def test_tools_that_could_not_work_are_refused(words, template, functions, message):
     with pytest.raises(RollwiseError, match=message):
         tools(words, template, functions)
+
+
+def test_a_model_calls_a_tool_through_the_real_loop(tmp_path):
+    """It was taught to write one call and then to repeat the result, half of the time."""
+    turn = call("multiply", '{"a": 2, "b": 3}')
+    template = (
+        "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}{% for m in messages %}{{ m.content }}"
+        "{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}"
+        "{{ '<end>' if m.role == 'assistant' else '<go>' }}{% endfor %}"
+    )
+    texts = [f"multiply?<go>{turn}<end>6<go>{last}<end>" for last in "67"] * 16
+    spelled = testbed.tokenizer(["multiply", *sorted(set("".join(texts)) - {" "})], r"multiply|[\s\S]")
+    testbed.teach(spelled, texts, tmp_path / "model", 80, batch=4)
+    settings = {"agent.tools": [multiply], "chat.template": template, "max_tokens": 80, "steps": 1}
+    rows = [{"prompt": "?", "answer": "6"}] * 4
+    (row,) = looping.train(tmp_path / "model", tmp_path / "run", "exact", rows, **settings).metrics
+    assert row["calls/tool"] - row["calls/tool_failed"] > 4 and 0 < row["accuracy"] < 1 and row["updates/taken"] == 1

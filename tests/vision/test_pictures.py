@@ -110,9 +110,9 @@ def test_the_shapes_answer_is_in_the_picture_alone():
     problems = load("generated:shapes,count=240")
     assert len(problems) == 240 and len({(problem.prompt, problem.answer) for problem in problems}) == 4 * 6
     for problem in problems[:20]:
-        left, top = 128 * ("right" in problem.prompt), 128 * ("bottom" in problem.prompt)
+        left, top = 128 * ("right" in problem.answer), 128 * ("bottom" in problem.answer)
         corner = problem.pictures[0].pixels().crop((left, top, left + 128, top + 128))
-        expected = {Image.new("RGB", (1, 1), name).getpixel((0, 0)) for name in ("white", problem.answer)}
+        expected = {Image.new("RGB", (1, 1), name).getpixel((0, 0)) for name in ("white", problem.prompt.split()[3])}
         assert {colour for _, colour in corner.getcolors()} == expected
 
 

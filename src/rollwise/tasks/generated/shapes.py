@@ -1,4 +1,4 @@
-"""Shapes: name the colour at one corner of a picture. The question alone leaves one chance in six."""
+"""Shapes: in which corner of a picture is one colour? The question alone leaves one chance in four."""
 
 import io
 import random
@@ -23,6 +23,5 @@ def problem(rng: random.Random) -> Problem:
     image.save(file := io.BytesIO(), "PNG")
     asked = rng.randrange(len(CORNERS))
     picture = Picture.read(file.getvalue(), Path(), image.width * image.height)
-    return Problem(
-        f"What color is the {CORNERS[asked]} shape? Answer with one word.", colours[asked], pictures=(picture,)
-    )
+    question = f"Where is the {colours[asked]} shape: {', '.join(CORNERS[:-1])} or {CORNERS[-1]}?"
+    return Problem(question, CORNERS[asked], pictures=(picture,))

@@ -1,0 +1,23 @@
+# A second generated task, whose routes differ in length: does auto carry over, and what does GraphPO's efficiency do?
+#   rollwise compare studies/routes/study.yaml --out runs/routes
+format: 1
+make_model: ../testbed.py:routes
+base:
+  data: generated:routes,largest=20
+  reward: routes
+  prompts: 8
+  samples: 8
+  max_tokens: 96
+  eval: {holdout: 64, samples: 8, temperature: 1}
+  engine: {device: cpu, threads: 1}
+budget: {tokens: 60000}
+seeds: [0, 1, 2, 3, 4]
+learning_rates: [1.5e-4, 3.0e-4, 6.0e-4]
+search_beyond: 1
+target: 1
+points: 4
+arms:
+  grpo: {}
+  auto: {method: auto}
+  graphpo: {method: graphpo, graph: {state: routes, delimiter: "\n", schedule: [2, 2, 2, 1]}}
+  graphpo-no-efficiency: {method: graphpo, graph: {state: routes, delimiter: "\n", schedule: [2, 2, 2, 1], efficiency: 0}}
