@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from rollwise.config import Config
+from rollwise.engine.local import Engine
 from rollwise.study.settings import Study
 from rollwise.training.job import prepare
 from rollwise.training.state import State
@@ -22,7 +23,8 @@ from rollwise.tree import stream
 
 def measure(config, problems, repeats):
     with prepare(config) as job:
-        state, advantages, gradients = State(job), defaultdict(list), []
+        engine = Engine(config, job.pictures, job.ledger)
+        state, advantages, gradients = State(job, engine, engine.sampler), defaultdict(list), []
         for repeat in range(repeats):
             trees = [job.task.plant(index, stream("variance", repeat, index)) for index in range(problems)]
             batch = job.method.roll_out(state.sampler, lambda _, trees=trees: trees, state.judge)
@@ -33,7 +35,7 @@ def measure(config, problems, repeats):
                         first.setdefault(job.task.text(segment).partition("\n")[0], advantage)
                 for line, advantage in first.items():
                     advantages[lesson.tree.problem, line].append(advantage)
-            state.learner.accumulate(job.method.updates(batch, 0)[0])
+            engine.learner.accumulate(job.method.updates(batch, 0)[0])
             gradients.append(torch.cat([weight.grad.flatten() for weight in state.policy.trainable().values()]))
         tokens = job.ledger["tokens/generated"] / repeats
     recurring = [values for values in advantages.values() if len(values) > 1]

@@ -26,6 +26,14 @@ def always(completions, **_):
     return [1.0] * len(completions)
 
 
+def is_digit(problem, text):
+    return text.isdigit()
+
+
+def nudge(problem, turns):
+    return "=?"
+
+
 def train(model, out, reward=starts_in_hex, data=ROWS, **settings):
     return Trainer(model, data, reward, out=out, **SMALL | settings).train()
 

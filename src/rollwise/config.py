@@ -18,6 +18,7 @@ from rollwise.plugins import describe
 from rollwise.policy.settings import LoraSettings
 from rollwise.rewards.settings import RewardSettings
 from rollwise.runs.settings import CheckpointSettings, LogSettings, OrderSettings, StopSettings
+from rollwise.serving.settings import VllmSettings
 from rollwise.settings import Data, Functions, Place, flatten, merge
 from rollwise.tasks.settings import ChatSettings, DataSettings, TrainedVisionSettings
 
@@ -68,6 +69,7 @@ class Config(EnvironmentSettings, MethodSettings):
     order: OrderSettings = OrderSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     log: LogSettings = LogSettings()
+    vllm: VllmSettings = VllmSettings()
 
     @classmethod
     def build(cls, given: Mapping[str, Any], recipe: Mapping[str, Any] | None = None) -> Self:
@@ -98,6 +100,10 @@ class Config(EnvironmentSettings, MethodSettings):
     def _consistent(self) -> Self:
         if self.loss.kl and (self.sampling.top_k or self.sampling.top_p < 1):
             raise ValueError("loss.kl needs untruncated sampling. Unset sampling.top_k and sampling.top_p.")
+        if self.engine.shard and self.lora.rank:
+            raise ValueError("engine.shard saves nothing with LoRA: each rank samples from a whole copy. Unset it.")
+        if self.vllm.used and self.entropy.target and self.explore.enabled:
+            raise ValueError("entropy.target scores hot samples at another temperature, which vLLM cannot.")
         if self.resume and self.out is None:
             raise ValueError("resume needs `out`, the run folder.")
         return self

@@ -73,6 +73,14 @@ class Ledger:
     def totals(self) -> dict[str, float]:
         return dict(self._totals)
 
+    def take_counts(self) -> dict[str, float]:
+        """The costs since the last call, for another ledger to absorb."""
+        return {cost: self._totals.pop(cost, 0) for cost in get_args(Cost)}
+
+    def absorb(self, counts: Mapping[str, float]) -> None:
+        for cost, amount in counts.items():
+            self._totals[cost] += amount
+
     def restore(self, totals: Mapping[str, float]) -> None:
         self._totals = defaultdict(float, dict.fromkeys(get_args(Cost), 0) | dict(totals))
 

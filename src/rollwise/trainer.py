@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from rollwise.config import Config, read_recipe
+from rollwise.engine.crew import Crew, assemble
+from rollwise.engine.member import Recruit
+from rollwise.errors import RollwiseError
 from rollwise.learning.optimizer import lr_factor
 from rollwise.runs.folder import RunFolder, new_folder
 from rollwise.runs.signals import Interrupts
@@ -51,15 +54,29 @@ class Trainer:
 
 
 def train(config: Config) -> Result:
+    if (crew := assemble(config.engine)) is None:
+        return _lead(config, None)
+    crew.member, result = Recruit(config, crew), None
+    try:
+        result = crew.serve() if crew.rank else _lead(config, crew)
+    finally:
+        if not crew.rank:
+            crew.dismiss(result)
+    if result is None:
+        raise RollwiseError("Rank 0 has stopped the run. Its output says why.")
+    return result
+
+
+def _lead(config: Config, crew: Crew | None) -> Result:
     with prepare(config) as job:
         folder, interrupts = RunFolder(Path(config.out) if config.out else new_folder()), Interrupts()
-        with open_run(job, folder) as (state, recorder), interrupts.installed():
+        with open_run(job, folder, crew) as (state, recorder), interrupts.installed():
             try:
                 _loop(job, state, recorder, interrupts)
             except BaseException:
                 if not interrupts.held:
                     interrupts.hold()
-                    recorder.checkpoint()
+                    recorder.checkpoint_if_possible()
                 recorder.say_what_is_saved()
                 raise
     return Result(folder.path, folder.model, folder.metrics.read())
@@ -85,7 +102,7 @@ def _loop(job: Job, state: State, recorder: Recorder, interrupts: Interrupts) ->
 
 
 def _step(job: Job, state: State, interrupts: Interrupts) -> dict[str, float]:
-    config, method, ledger, learner = job.config, job.method, job.ledger, state.learner
+    config, method, ledger, engine = job.config, job.method, job.ledger, state.engine
     began, spent, generated = time.perf_counter(), state.spent, ledger["tokens/generated"]
 
     with ledger.timed("credit"):  # what the stages within do not claim
@@ -93,12 +110,12 @@ def _step(job: Job, state: State, interrupts: Interrupts) -> dict[str, float]:
         state.lessons = batch.lessons
         state.progress.step += 1
         lr = config.learning_rate * lr_factor(config.optim, spent, state.spent_after(time.perf_counter() - began))
-        learner.learn(method.updates(batch, state.progress.step), lr, before_change=interrupts.hold)
+        engine.learn(method.updates(batch, state.progress.step), lr, interrupts.hold)
         interrupts.hold()
         method.remember(batch)
-        learner.learn(method.rehearsal(state.progress.step), lr)
+        engine.learn(method.rehearsal(state.progress.step), lr, interrupts.hold)
 
     seconds = time.perf_counter() - began
     state.progress.seconds += seconds
     pace = {"step_time": seconds, "tokens_per_second": (ledger["tokens/generated"] - generated) / seconds}
-    return batch.metrics | learner.take_metrics() | method.metrics() | {"learning_rate": lr} | pace
+    return batch.metrics | engine.learner.take_metrics() | method.metrics() | {"learning_rate": lr} | pace

@@ -83,7 +83,7 @@ def test_gradient_is_independent_of_budget_chunks_and_checkpointing(model_folder
 def test_skipping_zero_advantages_saves_work_and_leaves_the_gradient(model_folder, monkeypatch):
     terms = random_terms(tiny.stock_model(model_folder()), seed=3)
     pruning, plain = make_learner(model_folder()), make_learner(model_folder())
-    monkeypatch.setattr(plain, "_needed", list)
+    monkeypatch.setattr(plain, "needed", list)
     assert tiny.relative_error(tree_gradient(pruning, terms), tree_gradient(plain, terms)) < 1e-5
     assert pruning._ledger["tokens/learner"] < plain._ledger["tokens/learner"]
 

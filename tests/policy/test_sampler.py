@@ -15,7 +15,7 @@ from rollwise.policy import linear
 from rollwise.policy.cache import PAGE
 from rollwise.policy.drawing import Truncation, draw
 from rollwise.policy.loading import load_policy, sampler_for
-from rollwise.policy.sampler import Request
+from rollwise.policy.sampler import Edge, Request
 from rollwise.policy.settings import EngineSettings, LoraSettings
 from rollwise.tree import Author, Finish, Segment, Term
 
@@ -36,7 +36,7 @@ def prompts(count=3):
 
 def grow(sampler, roots, children=3, temperature=1.0, max_tokens=90, edge=None, observe=False):
     """Grow trees until every path has ended. With `observe`, an environment speaks at each fork."""
-    request = Request(temperature, max_tokens, edge and (lambda tokens: len(tokens) >= edge))
+    request = Request(temperature, max_tokens, Edge(edge))
     with sampler.session():
         pending = len([sampler.submit(root, request) for root in roots for _ in range(children)])
         while pending:

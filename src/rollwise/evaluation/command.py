@@ -19,7 +19,7 @@ from rollwise.errors import RollwiseError
 from rollwise.evaluation.measure import FORMAT, Protocol, measure, report, subset, units
 from rollwise.evaluation.settings import EvalConfig
 from rollwise.evaluation.statistics import Outcomes, paired
-from rollwise.policy.loading import load_policy
+from rollwise.policy.loading import load_policy, sampler_for
 from rollwise.policy.model import Policy
 from rollwise.policy.saving import weights_fingerprint
 from rollwise.rewards.scorer import Scorer
@@ -138,7 +138,7 @@ def _run(
     for each, task in zip(sets, tasks, strict=True):
         journal = Journal(Path(config.out, _file_name(config, policy, each, task))) if config.out else None
         progress = functools.partial(on_progress, each.name, len(task.problems))
-        outcomes = measure(policy, task, each.protocol, journal, on_progress=progress)
+        outcomes = measure(functools.partial(sampler_for, policy), task, each.protocol, journal, on_progress=progress)
         extras = asdict(each.protocol) | ({"responses": str(journal.path)} if journal else {})
         results.append((outcomes, report(task, outcomes) | extras))
     return results

@@ -10,9 +10,7 @@ from rollwise.ledger import Ledger
 from rollwise.methods.rollout import grow
 from rollwise.methods.writers import writer_for
 from rollwise.policy.drawing import Truncation
-from rollwise.policy.loading import sampler_for
-from rollwise.policy.model import Policy
-from rollwise.policy.sampler import Request
+from rollwise.policy.sampler import Request, Samplers
 from rollwise.rewards.scorer import Response, TrainerState
 from rollwise.runs.files import Journal
 from rollwise.task import Task
@@ -40,7 +38,7 @@ def subset(problems: Sequence[Problem], limit: int | None, seed: int) -> list[Pr
 
 
 def measure(
-    policy: Policy,
+    samplers: Samplers,
     task: Task,
     protocol: Protocol,
     journal: Journal | None = None,
@@ -61,11 +59,12 @@ def measure(
         on_progress(len(responses) // k)
 
     samples: dict[Key, Sample] = {}
-    chunk = max(1, 4 * policy.settings.max_rows // k)  # a broken reward shows after one of these
+    sampler = samplers(Truncation(top_p=protocol.top_p), Ledger())
+    chunk = max(1, 4 * sampler.width // k)  # a broken reward shows after one of these
     for start in range(0, count, chunk):
         keys = [(index, sample) for index in range(start, min(start + chunk, count)) for sample in range(k)]
         if lacking := dict.fromkeys(index for index, sample in keys if (index, sample) not in responses):
-            grow(sampler_for(policy, Truncation(top_p=protocol.top_p), Ledger()), [answer(i) for i in lacking])
+            grow(sampler, [answer(i) for i in lacking])
         batch = [responses[key] for key in keys]
         for key, r, s in zip(keys, batch, task.scorer.score(batch, state or TrainerState()), strict=True):
             samples[key] = Sample(

@@ -25,13 +25,26 @@ from rollwise.tree import Origin, Segment, Term
 
 log = logging.getLogger(__name__)
 
-_LARGEST_GAP = {torch.float32: 0.01, torch.bfloat16: 0.25}  # mean |learner - sampler| that rounding explains
+_LARGEST_GAP = {False: 0.01, True: 0.25}  # mean |learner - sampler| that rounding explains, by `mismatched`
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    signs = ("out of memory", "can't allocate memory", "bad_alloc")
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
 
 
 class Learner:
     def __init__(
-        self, policy: Policy, loss: LossSettings, optim: OptimSettings, truncation: Truncation, ledger: Ledger
+        self,
+        policy: Policy,
+        loss: LossSettings,
+        optim: OptimSettings,
+        truncation: Truncation,
+        ledger: Ledger,
+        remote: bool = False,
+        reference: Policy | None = None,
     ) -> None:
+        """`remote` says that another engine samples, whose rounding and precision are its own."""
         self.policy = policy
         boosted = policy.last_norm() if optim.norm_boost != 1 else []
         if optim.norm_boost != 1 and not boosted:
@@ -39,9 +52,9 @@ class Learner:
         self.optimizer = Optimizer(policy.trainable(), optim, boosted)
         self.budget = batch_tokens(policy.settings, policy.model.config, policy.device)
         self._loss, self._truncation, self._ledger = loss, truncation, ledger
-        self._mismatched = policy.dtype != torch.float32
-        self._reference = policy  # with LoRA, the same model with its adapter switched off
-        if loss.kl and policy.adapter is None:
+        self._mismatched = remote or policy.dtype != torch.float32
+        self._reference = reference or policy  # with LoRA, the same model with its adapter switched off
+        if loss.kl and policy.adapter is None and reference is None:
             self._reference = dataclasses.replace(policy, model=copy.deepcopy(policy.model).requires_grad_(False))
         self._own_logprobs: dict[Segment, Tensor] = {}
         self._sums: Counter[str] = Counter()
@@ -53,7 +66,7 @@ class Learner:
         try:
             with self._ledger.timed("learn"):
                 if self._mismatched:
-                    self._note_own_logprobs([term for terms in updates[1:] for term in self._needed(terms)])
+                    self._note_own_logprobs([term for terms in updates[1:] for term in self.needed(terms)])
                 for terms in updates:
                     self._sums["updates"] += 1
                     if self.accumulate(terms):
@@ -64,7 +77,7 @@ class Learner:
 
     def accumulate(self, terms: Sequence[Term]) -> bool:
         """Set the weights' gradient to that of the terms' loss. False if there is none to take."""
-        terms = self._needed(terms)
+        terms = self.needed(terms)
         while terms:
             self.optimizer.clear()
             try:
@@ -95,12 +108,15 @@ class Learner:
             | {"updates/taken": sums["steps"], "updates/non_finite": sums["non_finite"]}
         )
 
-    def _needed(self, terms: Sequence[Term]) -> list[Term]:
+    def needed(self, terms: Sequence[Term]) -> list[Term]:
         """A term without advantage has no gradient but the KL's. The others' weights already count it."""
         return [term for term in terms if term.weight and (term.advantage or self._loss.kl)]
 
+    def _batches(self, terms: Sequence[Term]) -> Iterator[MicroBatch]:
+        return micro_batches(terms, self.budget)
+
     def _passes(self, terms: Sequence[Term]) -> Iterator[tuple[MicroBatch, Pass]]:
-        for batch in micro_batches(terms, self.budget):
+        for batch in self._batches(terms):
             yield batch, Pass(batch, self.policy.device, self._truncation, self._ledger)
 
     def _note_own_logprobs(self, terms: Sequence[Term]) -> None:
@@ -141,7 +157,7 @@ class Learner:
             return run.logprobs(self.policy)
 
     def _account(self, terms: Sequence[Term], sums: Counter[str]) -> None:
-        if sums["current"] and (gap := sums["gap"] / sums["current"]) > _LARGEST_GAP[self.policy.dtype]:
+        if sums["current"] and (gap := sums["gap"] / sums["current"]) > _LARGEST_GAP[self._mismatched]:
             raise RollwiseError(
                 f"The sampler's log-probs differ from the learner's by {gap:.2g} on average, so the answers "
                 "do not come from the model that is being trained. engine.flat takes the stock path instead."
@@ -168,8 +184,7 @@ class Learner:
 
     def _shrink_budget(self, error: Exception, terms: Sequence[Term]) -> None:
         """Halve the largest micro-batch after running out of memory; any other error goes on its way."""
-        signs = ("out of memory", "can't allocate memory", "bad_alloc")
-        if not isinstance(error, MemoryError) and not any(sign in str(error) for sign in signs):
+        if not is_out_of_memory(error):
             raise error
         if 2 * self.budget < min(term.segment.end for term in terms) or self.budget == 1:
             raise RollwiseError(

@@ -1,6 +1,7 @@
 """AdamW with clipping, a schedule, and a state that is only tensors."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 import torch
@@ -26,24 +27,24 @@ class Optimizer:
     ) -> None:
         self._weights = dict(weights)
         self._max_norm = settings.max_grad_norm
-        fast = set(boosted)
+        fast, kinds = set(boosted), defaultdict(list)
+        for weight in weights.values():  # one fused kernel cannot take both shards and whole tensors
+            kinds[settings.norm_boost if weight in fast else 1, type(weight)].append(weight)
         groups = [
-            {"params": [weight for weight in weights.values() if weight not in fast], "boost": 1},
-            {
-                "params": list(boosted),
-                "boost": settings.norm_boost,
-                "weight_decay": settings.weight_decay / settings.norm_boost,
-            },
+            {"params": own, "boost": boost, "weight_decay": settings.weight_decay / boost}
+            for (boost, _), own in kinds.items()
         ]
-        self._adam = torch.optim.AdamW(groups, betas=settings.betas, weight_decay=settings.weight_decay, fused=True)
+        self._adam = torch.optim.AdamW(groups, betas=settings.betas, fused=True)
 
     def clip(self) -> float:
         """Clip the gradient, and return the norm that it had."""
-        weights = list(self._weights.values())
-        norm = nn.utils.get_total_norm([weight.grad for weight in weights if weight.grad is not None])
+        groups = [[w.grad for w in group["params"] if w.grad is not None] for group in self._adam.param_groups]
+        norms = [nn.utils.get_total_norm(gradients) for gradients in groups]
+        norm = math.hypot(*(float(own.full_tensor() if hasattr(own, "full_tensor") else own) for own in norms))
         if self._max_norm and norm > self._max_norm:
-            nn.utils.clip_grads_with_norm_(weights, self._max_norm, norm)
-        return float(norm)
+            for gradients in filter(None, groups):
+                torch._foreach_mul_(gradients, self._max_norm / (norm + 1e-6))
+        return norm
 
     def step(self, lr: float) -> None:
         for group in self._adam.param_groups:

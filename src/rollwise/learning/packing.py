@@ -32,7 +32,7 @@ def micro_batches(terms: Sequence[Term], budget: int) -> Iterator[MicroBatch]:
     A tree stays whole if it fits the budget. A single path above the budget has a micro-batch to itself.
     """
     batch = MicroBatch()
-    for tree in _depth_first(terms):
+    for tree in depth_first(terms):
         whole = MicroBatch().cost(tree)
         if batch.terms and whole <= budget < batch.size + whole:
             yield batch
@@ -47,7 +47,7 @@ def micro_batches(terms: Sequence[Term], budget: int) -> Iterator[MicroBatch]:
         yield batch
 
 
-def _depth_first(terms: Sequence[Term]) -> Iterator[list[Term]]:
+def depth_first(terms: Sequence[Term]) -> Iterator[list[Term]]:
     by_segment: dict[Segment, list[Term]] = {}
     for term in terms:
         by_segment.setdefault(term.segment, []).append(term)

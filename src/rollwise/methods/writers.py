@@ -1,15 +1,14 @@
 """How an answer gets written: in one go, or in an agent's turns. Every growth works with either."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from rollwise.environments.base import Environment
 from rollwise.ledger import Ledger
 from rollwise.methods.rollout import extend, together
-from rollwise.policy.sampler import Request
+from rollwise.policy.sampler import Edge, Request
 from rollwise.task import Task
 from rollwise.tree import Author, Finish, Segment, Tree
 
@@ -29,7 +28,7 @@ class Agent(Writer):
 
     def __init__(self, task: Task, environment: Environment, ledger: Ledger) -> None:
         self._task, self._environment, self._ledger = task, environment, ledger
-        self._ends = ends_in(environment.stop, task.tokenizer) if environment.stop else None
+        self._ends = Edge(texts=tuple(environment.stop))
 
     async def answers(self, tree: Tree, parents: Sequence[Segment], request: Request) -> list[Segment]:
         return await together([self._episode(tree, parent, request) for parent in parents])
@@ -61,14 +60,3 @@ class Agent(Writer):
 
 def writer_for(task: Task, ledger: Ledger) -> Writer:
     return Agent(task, task.environment, ledger) if task.environment else Writer()
-
-
-def ends_in(texts: Sequence[str], tokenizer: Any) -> Callable[[Sequence[int]], bool]:
-    """Whether the newest of some tokens completes one of the texts."""
-    reach = max(len(text.encode()) for text in texts) + 1  # no token is shorter than a byte
-
-    def ends(tokens: Sequence[int]) -> bool:
-        tail = tokenizer.decode(tokens[-reach:])
-        return any(text in tail for text in texts)
-
-    return ends

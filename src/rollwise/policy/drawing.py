@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollwise.errors import RollwiseError
+from rollwise.policy.settings import SamplingSettings
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -19,6 +20,10 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 class Truncation:
     top_k: int | None = None
     top_p: float = 1.0
+
+    @classmethod
+    def of(cls, settings: SamplingSettings) -> "Truncation":
+        return cls(settings.top_k, settings.top_p)
 
     def apply(self, logprobs: Tensor, keep: Tensor | None = None) -> Tensor:
         """Renormalise [rows, vocabulary] log-probs over the kept tokens, among which is `keep`."""

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,14 +19,28 @@ from rollwise.tree import Author, Finish, Origin, Segment
 
 
 @dataclass(frozen=True, slots=True)
+class Edge:
+    """Where a segment ends with its answer unfinished: at a length, or at one of some texts."""
+
+    tokens: int | None = None
+    texts: tuple[str, ...] = ()
+
+    def ends(self, tokens: Sequence[int], tokenizer: Any) -> bool:
+        if len(tokens) == self.tokens or not self.texts:
+            return len(tokens) == self.tokens
+        reach = max(len(text.encode()) for text in self.texts) + 1  # no token is shorter than a byte
+        tail = tokenizer.decode(tokens[-reach:])
+        return any(text in tail for text in self.texts)
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """How to draw a child."""
 
     temperature: float
     max_tokens: int
     """The limit on all that the policy writes on the path, ancestors included."""
-    edge: Callable[[Sequence[int]], bool] | None = None
-    """Given the child's tokens so far, whether it ends here with its answer unfinished."""
+    edge: Edge | None = None
     origin: Origin = Origin.FRESH
     cost: Cost = "tokens/generated"
     scored_at: float | None = None
@@ -57,6 +72,11 @@ class Sampler(ABC):
         self.truncation = truncation
         self.ledger = ledger
         self._waiting: deque[Row] = deque()
+
+    @property
+    def width(self) -> int:
+        """How many answers it can write at once."""
+        return self.policy.settings.max_rows
 
     @abstractmethod
     def session(self) -> AbstractContextManager[None]:
@@ -94,17 +114,23 @@ class Sampler(ABC):
             targets = Targets(tokens, temperatures, self.truncation)
             scores = targets.pick(targets.logprobs(logits)).tolist()
             drawn = [(token, score, entropy) for (token, _, entropy), score in zip(drawn, scores, strict=True)]
-        for row, (token, logprob, entropy) in zip(rows, drawn, strict=True):
-            row.last = token
-            row.tokens.append(token)
-            row.logprobs.append(logprob)
-            row.segment.entropy += entropy
-            if token in self.policy.stop_ids:
-                row.segment.finish = Finish.STOP
-            elif len(row.tokens) >= row.room:
-                row.segment.finish = Finish.LENGTH
-            elif row.request.edge and row.request.edge(row.tokens):
-                row.segment.finish = Finish.EDGE
-            if row.segment.finish:
-                row.publish()
-                self.ledger.add(row.request.cost, len(row.tokens))
+        for row, own in zip(rows, drawn, strict=True):
+            self._append(row, *own)
+
+    def _append(self, row: Row, token: int, logprob: float, entropy: float) -> None:
+        row.last = token
+        row.tokens.append(token)
+        row.logprobs.append(logprob)
+        row.segment.entropy += entropy
+        if token in self.policy.stop_ids:
+            row.segment.finish = Finish.STOP
+        elif len(row.tokens) >= row.room:
+            row.segment.finish = Finish.LENGTH
+        elif row.request.edge and row.request.edge.ends(row.tokens, self.policy.tokenizer):
+            row.segment.finish = Finish.EDGE
+        if row.segment.finish:
+            row.publish()
+            self.ledger.add(row.request.cost, len(row.tokens))
+
+
+Samplers = Callable[[Truncation, Ledger], Sampler]

@@ -10,8 +10,18 @@ from transformers import GenerationConfig
 from rollwise.policy.model import Policy
 
 
-def save_model(policy: Policy, folder: Path, template: str | None, *, merge: bool = True) -> None:
-    """An adapter is merged into a float32 copy. In place or in bfloat16, frozen weights would move."""
+def save_model(
+    policy: Policy,
+    folder: Path,
+    template: str | None,
+    *,
+    merge: bool = True,
+    weights: dict[str, torch.Tensor] | None = None,
+) -> None:
+    """An adapter is merged into a float32 copy. In place or in bfloat16, frozen weights would move.
+
+    `weights` are saved in place of the model's own.
+    """
     model = policy.model
     if policy.adapter is not None and merge:
         model = copy.deepcopy(policy.adapter).to("cpu", torch.float32).merge_and_unload()
@@ -20,7 +30,7 @@ def save_model(policy: Policy, folder: Path, template: str | None, *, merge: boo
         policy.adapter.save_pretrained(folder, save_embedding_layers=False)
         model.generation_config.save_pretrained(folder)
     else:
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, state_dict=weights)
     if policy.processor:
         policy.processor.chat_template = template
         policy.processor.save_pretrained(folder)

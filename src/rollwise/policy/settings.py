@@ -20,6 +20,8 @@ class EngineSettings(Settings):
     """Tokens in one forward pass of the learner. It changes memory and speed, never the gradient."""
     checkpointing: Literal["auto", "always", "never"] = "auto"
     """Recompute activations in the backward pass; auto does so for a path above engine.batch_tokens."""
+    shard: bool = False
+    """Under torchrun, split weights and optimiser over the ranks with FSDP2, instead of repeating them."""
     flat: bool = False
     """Run plain sequences through the stock model, sharing nothing."""
     threads: int | None = Field(None, ge=1)

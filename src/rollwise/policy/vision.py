@@ -61,6 +61,10 @@ class Vision:
             embeddings = embeddings.index_copy(0, where, torch.cat(features).to(embeddings.dtype))
         return {"inputs_embeds": embeddings[None], "position_ids": positions[None] if axes is None else axes[:, None]}
 
+    def forget(self) -> None:
+        """The tower's weights have been replaced."""
+        self._features = {}
+
     def _encoded(self, sight: Any) -> Tensor:
         if self._trained and torch.is_grad_enabled():
             return self._encode(sight)

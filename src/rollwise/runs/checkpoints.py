@@ -3,7 +3,7 @@
 import json
 import logging
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -13,10 +13,13 @@ from torch import Tensor
 
 from rollwise.errors import RollwiseError
 from rollwise.runs.files import atomically, remove
+from rollwise.runs.shards import Like, read_shards, split_like
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+
+Files = Callable[[Path], Mapping[str, Mapping[str, Tensor]]]  # it may also write shards into the folder
 
 
 class DamagedError(RollwiseError):
@@ -43,8 +46,11 @@ class Checkpoint:
             raise DamagedError(f"The checkpoint {path} is damaged: {error}.") from error
         return cls(path, stored["state"])
 
-    def tensors(self, name: str) -> dict[str, Tensor]:
-        return load_file(self.path / f"{name}.safetensors")
+    def tensors(self, name: str, like: Like = lambda name: None) -> dict[str, Tensor]:
+        """Whole, or split as `like` says, whichever way they were written."""
+        if (self.path / name).is_dir():
+            return read_shards(self.path / name, like)
+        return {k: split_like(v, like(k)) for k, v in load_file(self.path / f"{name}.safetensors").items()}
 
 
 class Checkpoints:
@@ -54,7 +60,7 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self._folder / f"step-{step:06d}"
 
-    def save(self, step: int, state: Mapping[str, Any], files: Mapping[str, Mapping[str, Tensor]]) -> None:
+    def save(self, step: int, state: Mapping[str, Any], files: Files) -> None:
         path = self.path(step)
         if path.exists():  # only an evaluation can have happened since, so the tensors are the same
             with atomically(path / "state.json") as partial:
@@ -62,7 +68,7 @@ class Checkpoints:
             return
         with atomically(path) as partial:
             partial.mkdir(parents=True)
-            for name, tensors in files.items():
+            for name, tensors in files(partial).items():
                 save_file({k: v.detach().contiguous() for k, v in tensors.items()}, partial / f"{name}.safetensors")
             (partial / "state.json").write_text(_document(partial, state), "utf-8")
 
@@ -109,9 +115,9 @@ def _document(folder: Path, state: Mapping[str, Any]) -> str:
 
 def _checksums(folder: Path, state: Mapping[str, Any]) -> dict[str, int]:
     sums = {"state.json": zlib.crc32(json.dumps(state, sort_keys=True).encode())}
-    for path in sorted(folder.glob("*.safetensors")):
+    for path in sorted(folder.rglob("*.safetensors")):
         with path.open("rb") as file:
-            sums[path.name] = 0
+            sums[name := path.relative_to(folder).as_posix()] = 0
             while block := file.read(2**20):
-                sums[path.name] = zlib.crc32(block, sums[path.name])
+                sums[name] = zlib.crc32(block, sums[name])
     return sums

@@ -24,6 +24,7 @@ _FREE = (
     "checkpoint",
     "log.",
     "engine.",
+    "vllm.",
     "eval.every",
     "eval.points",
     "dataset.max_row_chars",

@@ -4,7 +4,7 @@ import logging
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 log = logging.getLogger(__name__)
@@ -22,19 +22,8 @@ class Interrupts:
         """Whether the state is half changed, and must not be saved."""
         self._received: int | None = None
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        numbers = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-            numbers.append(signal.SIGHUP)
-        if threading.current_thread() is not threading.main_thread():
-            numbers.clear()
-        earlier = {number: signal.signal(number, self._receive) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in earlier.items():
-                signal.signal(number, handler)
+    def installed(self) -> AbstractContextManager[Any]:
+        return handled(self._receive)
 
     def hold(self) -> None:
         self.held = True
@@ -51,3 +40,28 @@ class Interrupts:
         if insists or not (self.held or stopping):
             raise Interrupted(number)
         log.warning("Stopping once the update or save in hand is whole. Ctrl-C again quits without it.")
+
+
+@contextmanager
+def handled(handler: Any) -> Iterator[None]:
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        numbers.clear()
+    earlier = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, own in earlier.items():
+            signal.signal(number, own)
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """Signals take effect afterwards."""
+    received: list[int] = []
+    with handled(lambda number, _: received.append(number)):
+        yield
+    for number in received:
+        signal.raise_signal(number)

@@ -98,6 +98,8 @@ def prepare(config: Config) -> Iterator[Job]:
         with task_maker(config.model, config, [*problems, *held]) as task_of:
             task = task_of(problems, scorer, config.max_tokens)
             held_out = task_of(held, held_scorer, held_tokens) if held else None
+            if config.vllm.used and task.prompter.viewer:
+                raise RollwiseError("rollwise does not send pictures to vLLM. Unset vllm.* for the built-in sampler.")
             order, ledger = _order(config, len(task.problems)), Ledger()
             model_config, method = (
                 load_config(config.model, config.engine.trust_remote_code),

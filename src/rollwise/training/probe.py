@@ -26,7 +26,7 @@ def probe(config: Config) -> dict[str, Any]:
         policy = load_policy(
             config.model, config.engine, stop_tokens=config.sampling.stop_tokens, pictures=job.pictures
         )
-        sampler = sampler_for(policy, Truncation(config.sampling.top_k, config.sampling.top_p), job.ledger)
+        sampler = sampler_for(policy, Truncation.of(config.sampling), job.ledger)
         trees = [job.task.plant(job.order[i][0], stream(config.seed, "probe", i)) for i in range(config.prompts)]
         with job.ledger.timed("sample"):
             grow(sampler, [graph(tree, judge) for tree in trees])

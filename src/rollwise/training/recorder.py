@@ -4,12 +4,14 @@ import logging
 import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from typing import Any
 
+from rollwise.engine.crew import Crew
+from rollwise.errors import RollwiseError
 from rollwise.evaluation.measure import measure, report
-from rollwise.policy.saving import save_model, weights_fingerprint
+from rollwise.policy.saving import weights_fingerprint
 from rollwise.report.graph import describe, most_telling
 from rollwise.report.run import write_run_report
 from rollwise.runs.advice import Advisor
@@ -20,16 +22,17 @@ from rollwise.runs.identity import check_same_run, same_evaluation
 from rollwise.runs.loggers import Logger, loggers
 from rollwise.tasks.messages import prompt_text
 from rollwise.training.job import Job
+from rollwise.training.start import started
 from rollwise.training.state import State
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def open_run(job: Job, folder: RunFolder) -> Iterator[tuple[State, "Recorder"]]:
+def open_run(job: Job, folder: RunFolder, crew: Crew | None) -> Iterator[tuple[State, "Recorder"]]:
     """Start the run in its folder, or bring both back to the latest checkpoint."""
     display = Display(job.config.log.quiet)
-    with locked(folder.path):
+    with locked(folder.path), ExitStack() as stack:
         record = job.record()
         earlier, checkpoint = folder.find(job.config.resume)
         if earlier:
@@ -37,7 +40,7 @@ def open_run(job: Job, folder: RunFolder) -> Iterator[tuple[State, "Recorder"]]:
         for line in job.summary():
             display.say(line)
 
-        state = State(job)
+        state = stack.enter_context(started(job, crew, folder.path))
         record["content"]["model"] = weights_fingerprint(state.policy)
         record["id"] = earlier["id"] if earlier else uuid.uuid4().hex[:12]
         record["packages"] = {name: version(name) for name in ("rollwise", "torch", "transformers")}
@@ -103,7 +106,7 @@ class Recorder:
         path = self._folder.responses(state.progress.step)
         path.parent.mkdir(exist_ok=True)
         path.unlink(missing_ok=True)
-        summary = report(task, measure(state.policy, task, self._job.protocol, Journal(path), state.for_rewards))
+        summary = report(task, measure(state.samplers, task, self._job.protocol, Journal(path), state.for_rewards))
         summary |= {f"{source}/accuracy": each["accuracy"] for source, each in summary.pop("sources", {}).items()}
         self._display.doing("")
         return {"step": state.progress.step} | {f"eval/{k}": v for k, v in summary.items() if v is not None}
@@ -128,10 +131,17 @@ class Recorder:
             self._display.doing("saving")
             journals = {journal.path.name: journal.mark() for journal in folder.journals}
             stored = {**numbers, "journals": journals, "run": self._record}
-            folder.checkpoints.save(state.progress.step, stored, state.tensors())
+            folder.checkpoints.save(state.progress.step, stored, state.tensors)
             folder.checkpoints.prune(self._job.config.checkpoint.keep, state.progress.best_step)
             self._saved, self._saved_at = numbers, time.monotonic()
             self._display.doing("")
+
+    def checkpoint_if_possible(self) -> None:
+        """On the way out after a failure, which must stay the one that is reported."""
+        try:
+            self.checkpoint()
+        except RollwiseError as error:
+            log.warning("%s", error)
 
     def say_what_is_saved(self) -> None:
         step, saved = self._state.progress.step, self._saved["progress"]["step"] if self._saved else 0
@@ -142,7 +152,7 @@ class Recorder:
     def finish(self) -> None:
         self.checkpoint()
         with atomically(self._folder.model) as partial:
-            save_model(self._state.policy, partial, self._record["template"])
+            self._state.engine.save_model(partial, self._record["template"])
         write_run_report(self._folder)
         if not self._state.policy.version:
             log.warning("No update was ever taken, so the saved model is the one that the run started from.")

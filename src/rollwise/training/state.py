@@ -4,15 +4,16 @@ import dataclasses
 import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from rollwise.learning.learner import Learner
+from rollwise.engine.local import Engine
 from rollwise.methods.credit import Lesson
 from rollwise.policy.drawing import Truncation
-from rollwise.policy.loading import load_policy, sampler_for
+from rollwise.policy.sampler import Samplers
 from rollwise.rewards.scorer import TrainerState
 from rollwise.runs.checkpoints import Checkpoint
 from rollwise.runs.progress import Progress
@@ -23,14 +24,9 @@ from rollwise.tree import Segment, Tree, stream
 class State:
     """There is no random state to keep: every stream follows from the seed and the progress."""
 
-    def __init__(self, job: Job) -> None:
-        config, self._job = job.config, job
-        truncation = Truncation(config.sampling.top_k, config.sampling.top_p)
-        self.policy = load_policy(
-            config.model, config.engine, config.lora, config.sampling.stop_tokens, config.seed, job.pictures
-        )
-        self.sampler = sampler_for(self.policy, truncation, job.ledger)
-        self.learner = Learner(self.policy, config.loss, config.optim, truncation, job.ledger)
+    def __init__(self, job: Job, engine: Engine, samplers: Samplers) -> None:
+        self._job, self.engine, self.samplers, self.policy = job, engine, samplers, engine.policy
+        self.sampler = samplers(Truncation.of(job.config.sampling), job.ledger)
         self.progress = Progress()
         self.judged: list[tuple[Tree, Segment]] = []
         """This step's answers, in the order in which the rewards saw them."""
@@ -91,14 +87,12 @@ class State:
         progress, ledger = dataclasses.asdict(self.progress), self._job.ledger.totals()
         return {"progress": progress, "ledger": ledger, "version": self.policy.version}
 
-    def tensors(self) -> dict[str, Mapping[str, torch.Tensor]]:
+    def tensors(self, folder: Path) -> dict[str, Mapping[str, torch.Tensor]]:
         method = {name: torch.from_numpy(array) for name, array in self._job.method.state().items()}
-        return {"weights": self.policy.trainable(), "optimizer": self.learner.optimizer.state(), "method": method}
+        return {**self.engine.save(folder), "method": method}
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.progress = Progress(**checkpoint.state["progress"])
-        self.policy.version = checkpoint.state["version"]
-        self.policy.set_weights(checkpoint.tensors("weights"))
-        self.learner.optimizer.restore(checkpoint.tensors("optimizer"))
+        self.engine.restore(checkpoint)
         self._job.ledger.restore(checkpoint.state["ledger"])
         self._job.method.restore({name: tensor.numpy() for name, tensor in checkpoint.tensors("method").items()})

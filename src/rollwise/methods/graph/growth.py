@@ -4,9 +4,8 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from rollwise.errors import RollwiseError
 from rollwise.ledger import Ledger
@@ -15,8 +14,8 @@ from rollwise.methods.graph.states import StateFunction
 from rollwise.methods.growth import Judge
 from rollwise.methods.rollout import batched
 from rollwise.methods.settings import MethodSettings
-from rollwise.methods.writers import ends_in, writer_for
-from rollwise.policy.sampler import Request
+from rollwise.methods.writers import writer_for
+from rollwise.policy.sampler import Edge, Request
 from rollwise.task import Task
 from rollwise.tree import Segment, Tree
 
@@ -41,7 +40,8 @@ class GraphGrowth:
                 f"{layers} layers of {self.edge_tokens or 1} tokens do not fit max_tokens {config.max_tokens}. "
                 "Shorten graph.schedule or graph.edge_tokens."
             )
-        self._edge = replace(request, edge=_edge_end(self.edge_tokens, graph.delimiter, task.tokenizer))
+        delimiters = (graph.delimiter.replace("\\n", "\n"),) if graph.delimiter else ()
+        self._edge = replace(request, edge=Edge(self.edge_tokens, delimiters))
 
     async def __call__(self, tree: Tree, judge: Judge) -> None:
         classes = Classes(tree, self._threshold)
@@ -87,8 +87,3 @@ def default_schedule(samples: int, even: bool = True, deepest: int = 5) -> tuple
         if fitting:
             return max(fitting, key=lambda schedule: (edges(schedule), schedule))
     return (samples,)
-
-
-def _edge_end(length: int | None, delimiter: str | None, tokenizer: Any) -> Callable[[Sequence[int]], bool]:
-    delimited = ends_in([delimiter.replace("\\n", "\n")], tokenizer) if delimiter else None
-    return lambda tokens: len(tokens) == length or (delimited is not None and delimited(tokens))

@@ -1,0 +1,76 @@
+"""Does a server sample from the learner's weights, and report the log-probs that it sampled by?"""
+
+import threading
+
+import numpy as np
+import torch
+
+from rollwise.errors import RollwiseError
+from rollwise.policy.drawing import Truncation
+from rollwise.policy.model import Policy
+from rollwise.serving.sampler import sampling
+from rollwise.serving.server import Server
+
+_TEXT = "If 3 pens cost 12 coins, then 7 pens cost 28 coins, since each costs 4. so far, so good?"
+_LARGEST_GAP = 0.25  # mean difference in log-probs that bfloat16 explains
+_LEAST_MOVE = 1e-4  # of the learner's, that a server's must follow
+_HOT = 2.0
+
+
+class Check:
+    """One update moves log-probs less than rounding parts two engines, so a gap alone cannot show stale
+    weights. But where the learner's have moved, a server's cannot be what they were.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self._lock = policy, threading.Lock()
+        self._tokens = policy.tokenizer.encode(_TEXT, add_special_tokens=False)
+        self._logits = torch.empty(0)
+        self._seen: dict[Server, tuple[np.ndarray, np.ndarray]] = {}
+        self.gap = 0.0
+
+    def expect(self) -> None:
+        """Note the learner's side. Servers are checked against it later, and from other threads."""
+        with torch.no_grad():
+            tokens = torch.tensor(self._tokens, device=self._policy.device)
+            self._logits = self._policy.flat_logits(tokens, len(tokens)).float().cpu()
+
+    def __call__(self, server: Server) -> None:
+        tokens, logits = self._tokens, self._logits
+        choice = server.complete_once(
+            prompt=tokens, max_tokens=1, prompt_logprobs=0, seed=0, **sampling(_HOT, Truncation())
+        )
+        try:
+            told = zip(tokens[1:], choice["prompt_logprobs"][1:], strict=True)
+            theirs = np.array([entry[str(token)]["logprob"] for token, entry in told])
+            (drawn,), (reported,) = choice["token_ids"], choice["logprobs"]["token_logprobs"]
+            hot, raw = (float((logits[-1] / t).log_softmax(-1)[drawn]) for t in (_HOT, 1))
+        except (LookupError, TypeError, ValueError) as error:
+            raise RollwiseError(f"{server.url} does not return token ids and log-probs as vLLM does.") from error
+        ours = logits[:-1].log_softmax(-1)[range(len(tokens) - 1), tokens[1:]].numpy()
+        with self._lock:
+            self._judge(server, ours, theirs)
+        if abs(reported - raw) < abs(reported - hot) and abs(raw - hot) > 2 * self.gap:
+            raise RollwiseError(
+                f"{server.url} reports log-probs without the temperature. "
+                "Start it with --logprobs-mode processed_logprobs."
+            )
+
+    def _judge(self, server: Server, ours: np.ndarray, theirs: np.ndarray) -> None:
+        self.gap = _distance(ours, theirs)
+        if server in self._seen:
+            moved, followed = map(_distance, (ours, theirs), self._seen[server])
+            if (moved > _LEAST_MOVE and followed < moved / 100) or not self.gap <= _LARGEST_GAP:
+                raise RollwiseError(
+                    f"{server.url} has stale weights: the learner's log-probs moved by {moved:.2g} and its own by "
+                    f"{followed:.2g}. Does it see vllm.folder under the same path, and serve no other run?"
+                )
+        elif not self.gap <= _LARGEST_GAP:
+            raise RollwiseError(
+                f"{server.url} serves another model: its log-probs differ from the learner's by {self.gap:.2g}."
+            )
+        self._seen[server] = ours, theirs
+
+
+def _distance(first: np.ndarray, second: np.ndarray) -> float:
+    return float(np.abs(first - second).mean())

@@ -1,0 +1,62 @@
+"""A vLLM server that rollwise starts, restarts and stops itself, on loopback."""
+
+import contextlib
+import os
+import shlex
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+from rollwise.config import Config
+from rollwise.errors import RollwiseError
+from rollwise.policy.loading import base_of
+
+_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM accepts as the largest
+_LAUNCHERS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
+_GRACE = 20  # seconds
+
+
+class ServerProcess:
+    def __init__(self, config: Config, log: Path) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as spare:
+            port = spare.getsockname()[1]
+        self.url, self._log, self._starts = f"http://127.0.0.1:{port}", log, config.vllm.retries + 1
+        self._command = [*shlex.split(config.vllm.command or ""), "--model", base_of(config.model)]
+        self._command += ["--host", "127.0.0.1", "--port", str(port), "--logprobs-mode", "processed_logprobs"]
+        self._command += ["--enable-sleep-mode"] * config.vllm.sleep
+        self._command += ["--trust-remote-code"] * config.engine.trust_remote_code
+        self._environment = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHERS)}
+        self._environment |= {"VLLM_SERVER_DEV_MODE": "1"}
+        if rank := config.lora.rank:
+            self._command += ["--enable-lora", "--max-lora-rank", str(next((r for r in _RANKS if r >= rank), rank))]
+            self._environment |= {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True"}
+        self._process: subprocess.Popen[bytes] | None = None
+        self.has_served = False
+
+    def keep_running(self) -> None:
+        """Start it, or start it again. One that ends before it has ever answered would only end again."""
+        if self._process and self._process.poll() is None:
+            return
+        if self._process and not (self.has_served and self._starts):
+            end = self._log.read_text("utf-8", errors="replace").splitlines()[-12:]
+            raise RollwiseError("\n".join([f"vLLM ended with status {self._process.returncode}. {self._log}:", *end]))
+        self.close()
+        self._starts -= 1
+        try:
+            with self._log.open("ab") as log:
+                self._process = subprocess.Popen(
+                    self._command, stdout=log, stderr=log, env=self._environment, start_new_session=True
+                )
+        except OSError as error:
+            raise RollwiseError(f"Cannot run vllm.command '{self._command[0]}': {error.strerror}.") from error
+
+    def close(self) -> None:
+        """Ends its workers too, which hold the GPU."""
+        if process := self._process:
+            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, signal.SIGTERM)
+                process.wait(_GRACE)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()

@@ -1,0 +1,36 @@
+"""Settings of sampling on vLLM."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from rollwise.settings import Place, Settings
+
+
+class VllmSettings(Settings):
+    urls: list[Annotated[str, Field(pattern=r"^https?://[^@\s?]+$")]] = Field([])
+    """Sample on these servers, each as http://HOST:PORT. An API key is read from VLLM_API_KEY."""
+    command: str | None = Field(None, min_length=1)
+    """Or start one on loopback with this command, such as 'vllm serve --max-model-len 4096', and stop it after."""
+    sleep: bool = False
+    """Have the servers free their GPU memory while the learner works."""
+    folder: Place | None = None
+    """Where weights are handed over. The servers must see it under the same path; by default the run folder."""
+    concurrency: PositiveInt = 256
+    """Requests in flight on each server."""
+    timeout: PositiveFloat = 600
+    """Seconds for one request; and for a server to start, or to come back."""
+    retries: NonNegativeInt = 3
+    """How often a failed request is repeated."""
+
+    @property
+    def used(self) -> bool:
+        return bool(self.urls or self.command)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.urls and self.command:
+            raise ValueError("give either vllm.urls or vllm.command, not both.")
+        if not self.used and (idle := self.model_dump(exclude_defaults=True)):
+            raise ValueError(f"vllm.{next(iter(idle))} needs vllm.urls or vllm.command.")
+        return self
