@@ -54,7 +54,9 @@ class Bench:
         keys = ["step", "reward", "grad_norm", "kl", "updates/taken", "eval/accuracy", "replay/ratio", "entropy"]
         keys += [f"tokens/{kind}" for kind in ("generated", "trained", "replayed", "discarded", "observed")]
         for row, other in zip(found.metrics.read(), expected.metrics.read(), strict=True):
-            assert [row.get(key) for key in keys] == pytest.approx([other.get(key) for key in keys], rel=2e-3, abs=1e-6)
+            assert {k: row[k] for k in keys & row.keys()} == pytest.approx(
+                {k: other[k] for k in keys & other.keys()}, rel=2e-3, abs=1e-6
+            )
         start = looping.weights(self.seer[0] if case == "pictures" else self.model)
         assert tiny.relative_error(looping.weights(found.model) - start, looping.weights(expected.model) - start) < 0.01
 

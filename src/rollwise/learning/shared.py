@@ -76,13 +76,13 @@ class SharedLearner(Learner):
 
     def _batches(self, terms: Sequence[Term]) -> Iterator[MicroBatch]:
         """Every pass through shards involves all ranks, so one with fewer batches makes up empty ones."""
-        yield from (batches := list(super()._batches(terms)))
+        batches = list(super()._batches(terms))
         if isinstance(self.policy.model, FSDPModule):
             token = np.zeros(1, np.int32)
             idle = Segment(token, Segment(token), Author.POLICY, logprobs=np.zeros(1, np.float32), version=-1)
-            yield from list(micro_batches([Term(idle, 0, 0, imitated=True)], 2)) * (
-                self._most(len(batches)) - len(batches)
-            )
+            (empty,) = micro_batches([Term(idle, 0, 0, imitated=True)], 2)
+            batches += [empty] * (self._most(len(batches)) - len(batches))
+        return iter(batches)
 
     def _add_gradients(self) -> None:
         """Of the weights that FSDP does not hold. One that no rank has a gradient for keeps none."""

@@ -93,7 +93,7 @@ class Policy:
         def divert(hidden: Tensor) -> Tensor:
             assert head is not None
             results.append(head(hidden.squeeze(0)))
-            return hidden[..., :0]
+            return hidden.new_empty(*hidden.shape[:-1], 0)
 
         with self.autocast(), forwards({self.head.linear: divert} if head else {}):
             inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
