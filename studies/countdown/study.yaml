@@ -18,30 +18,30 @@ search_beyond: 2
 target: 1
 points: 4
 arms:
-  grpo: {}
-  grpo-16-samples: {samples: 16}
-  grpo-2-passes: {optim.passes: 2}
-  dapo: {method: dapo}
+  grpo: {lr: 1.5e-4}
+  grpo-16-samples: {lr: 3.0e-4, samples: 16}
+  grpo-2-passes: {lr: 1.5e-4, optim.passes: 2}
+  dapo: {lr: 3.0e-4, method: dapo}
 
-  repo-recency: {method: repo}
-  repo-full: {method: repo, replay.strategy: full}
-  repo-reward: {method: repo, replay.strategy: reward}
-  repo-variance: {method: repo, replay.strategy: variance}
-  repo-random: {method: repo, replay.strategy: random}
-  repo-mixed: {method: repo, replay.advantages: mixed}
-  repo-4-replayed: {method: repo, replay.samples: 4}
-  repo-16-replayed: {method: repo, replay.samples: 16}
+  repo-recency: {lr: 1.5e-4, method: repo}
+  repo-full: {lr: 3.0e-4, method: repo, replay.strategy: full}
+  repo-reward: {lr: 1.5e-4, method: repo, replay.strategy: reward}
+  repo-variance: {lr: 3.0e-4, method: repo, replay.strategy: variance}
+  repo-random: {lr: 3.0e-4, method: repo, replay.strategy: random}
+  repo-mixed: {lr: 1.5e-4, method: repo, replay.advantages: mixed}
+  repo-4-replayed: {lr: 1.5e-4, method: repo, replay.samples: 4}
+  repo-16-replayed: {lr: 3.0e-4, method: repo, replay.samples: 16}
 
-  eframe: {method: eframe, samples: 5}
-  eframe-no-explore: {method: eframe, samples: 5, explore.enabled: false}
-  eframe-no-filter: {method: eframe, samples: 5, filter.enabled: false}
-  eframe-no-replay: {method: eframe, samples: 5, rehearse.enabled: false}
+  eframe: {lr: 3.0e-4, method: eframe, samples: 5}
+  eframe-no-explore: {lr: 1.5e-4, method: eframe, samples: 5, explore.enabled: false}
+  eframe-no-filter: {lr: 3.0e-4, method: eframe, samples: 5, filter.enabled: false}
+  eframe-no-replay: {lr: 3.0e-4, method: eframe, samples: 5, rehearse.enabled: false}
 
   # An edge is a line. These 21 edges cost a little less than 8 chains of 3.
-  tree: {method: tree, graph: {delimiter: "\n", schedule: [3, 2, 2]}}
-  graphpo: {method: graphpo, graph: {delimiter: "\n", schedule: [3, 2, 2], state: countdown}}
+  tree: {lr: 3.0e-4, method: tree, graph: {delimiter: "\n", schedule: [3, 2, 2]}}
+  graphpo: {lr: 1.5e-4, method: graphpo, graph: {delimiter: "\n", schedule: [3, 2, 2], state: countdown}}
 
   # Developed on seeds 100 and 101, and on the validation half.
-  auto: {method: auto}
-  auto-no-imitation: {method: auto, imitate.enabled: false}
-  auto-no-boost: {method: auto, optim.norm_boost: 1}
+  auto: {lr: 1.5e-4, method: auto}
+  auto-no-imitation: {lr: 1.5e-4, method: auto, imitate.enabled: false}
+  auto-no-boost: {lr: 3.0e-4, method: auto, optim.norm_boost: 1}

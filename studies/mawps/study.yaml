@@ -13,7 +13,7 @@ base:
   lr: 3.0e-5
   eval: {holdout: 320, samples: 8, temperature: 1}  # of which about 36 are short enough and in the test half
   engine: {device: cpu, threads: 1}
-budget: {tokens: 18000}
+budget: {tokens: 15000}
 seeds: [0, 1, 2]
 target: 1
 points: 2
