@@ -1,6 +1,6 @@
 # Does auto carry over to a real model? Short word problems from MAWPS (Koncel-Kedziorski and others).
 #   rollwise compare studies/mawps/study.yaml --out runs/mawps      # in a folder with mawps.jsonl
-# Both arms take the demo's learning rate, without a search.
+# Both arms take one learning rate, without a search.
 format: 1
 base:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -10,10 +10,10 @@ base:
   prompts: 6
   samples: 8
   max_tokens: 16
-  lr: 3.0e-5
-  eval: {holdout: 320, samples: 8, temperature: 1}  # of which about 36 are short enough and in the test half
+  lr: 5.0e-5
+  eval: {holdout: 200, samples: 8, temperature: 1}  # of which about 23 are short enough and in the test half
   engine: {device: cpu, threads: 1}
-budget: {tokens: 15000}
+budget: {tokens: 10000}
 seeds: [0, 1, 2]
 target: 1
 points: 2

@@ -10,12 +10,12 @@ base:
   max_tokens: 96
   eval: {holdout: 64, samples: 8, temperature: 1}
   engine: {device: cpu, threads: 1}
-budget: {tokens: 60000}
+budget: {tokens: 40000}
 seeds: [0, 1, 2, 3, 4]
 learning_rates: [1.5e-4, 3.0e-4, 6.0e-4]
 search_beyond: 1
 target: 1
-points: 4
+points: 2
 arms:
   grpo: {}
   auto: {method: auto}
