@@ -11,6 +11,7 @@ from rollwise import RollwiseError, evaluate
 from rollwise.cli import main
 from rollwise.evaluation import measure
 from rollwise.evaluation.statistics import Sample, interval, majority, paired, pass_at, summarise
+from rollwise.methods import writers
 from rollwise.runs.files import Journal
 
 
@@ -62,7 +63,7 @@ def test_results_come_by_data_source(model_folder):
 
 def test_an_interrupted_evaluation_resumes_and_its_file_can_be_graded(model_folder, tmp_path, monkeypatch, capsys):
     settings = {"samples": 4, "max_tokens": 6, "engine.max_rows": 12}
-    expected, sampled, extend = evaluate(model_folder(), ROWS, **settings), [], measure.extend
+    expected, sampled, extend = evaluate(model_folder(), ROWS, **settings), [], writers.extend
 
     async def watched(requests):
         leaves = await extend(requests)
@@ -71,7 +72,7 @@ def test_an_interrupted_evaluation_resumes_and_its_file_can_be_graded(model_fold
             raise KeyboardInterrupt
         return leaves
 
-    monkeypatch.setattr(measure, "extend", watched)
+    monkeypatch.setattr(writers, "extend", watched)
     with pytest.raises(KeyboardInterrupt):
         evaluate(model_folder(), ROWS, **settings, out=tmp_path)
     (path,) = tmp_path.glob("*.jsonl")

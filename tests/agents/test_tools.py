@@ -119,16 +119,16 @@ def test_tools_that_could_not_work_are_refused(words, template, functions, messa
 
 def test_a_model_calls_a_tool_through_the_real_loop(tmp_path):
     """It was taught to write one call and then to repeat the result, half of the time."""
-    turn = call("multiply", '{"a": 2, "b": 3}')
+    turn = '{"name":"multiply","arguments":{"a":2,"b":3}}'
     template = (
         "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}{% for m in messages %}{{ m.content }}"
         "{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}"
         "{{ '<end>' if m.role == 'assistant' else '<go>' }}{% endfor %}"
     )
     texts = [f"multiply?<go>{turn}<end>6<go>{last}<end>" for last in "67"] * 16
-    spelled = testbed.tokenizer(["multiply", *sorted(set("".join(texts)) - {" "})], r"multiply|[\s\S]")
+    spelled = testbed.tokenizer([turn, "multiply", "?", "6", "7"], r"\{.*\}|multiply|.")
     testbed.teach(spelled, texts, tmp_path / "model", 80, batch=4)
-    settings = {"agent.tools": [multiply], "chat.template": template, "max_tokens": 80, "steps": 1}
+    settings = {"agent.tools": [multiply], "chat.template": template, "steps": 1}
     rows = [{"prompt": "?", "answer": "6"}] * 4
     (row,) = looping.train(tmp_path / "model", tmp_path / "run", "exact", rows, **settings).metrics
     assert row["calls/tool"] - row["calls/tool_failed"] > 4 and 0 < row["accuracy"] < 1 and row["updates/taken"] == 1

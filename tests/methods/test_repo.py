@@ -17,7 +17,8 @@ ONE_BATCH = ROWS[:4]
 
 
 def record(problem, length=3, reward=1.0):
-    leaf = Segment(np.arange(length, dtype=np.int32), logprobs=np.full(length, -0.5, np.float32), reward=reward)
+    tokens = np.arange(length, dtype=np.int32)
+    leaf = Segment(tokens, Segment(tokens), Author.POLICY, logprobs=np.full(length, -0.5, np.float32), reward=reward)
     return Record.of(problem, {leaf: 0.25})
 
 
@@ -67,13 +68,13 @@ def test_a_buffer_keeps_its_bounds_and_counts_what_was_never_used():
 def test_a_deep_record_comes_back_as_the_tree_it_was():
     rng = np.random.default_rng(1)
     root = tiny.random_tree(rng, 4)
-    credit = {segment: float(rng.normal()) for segment in list(root.walk())[1:]}
+    credit = {segment: float(rng.normal()) for segment in root.walk() if segment.author is Author.POLICY}
     for segment in credit:
         segment.logprobs, segment.reward = rng.normal(size=len(segment.tokens)).astype(np.float32), 1.0
     grafted = Record.of(0, credit).graft(Segment(root.tokens))
 
     def content(advantages):
-        return [(s.sequence().tolist(), s.logprobs.tolist(), a) for s, a in advantages.items()]
+        return [(s.sequence().tolist(), s.answer(), s.logprobs.tolist(), a) for s, a in advantages.items()]
 
     assert content(grafted) == content(credit)
     assert {(s.author, s.origin) for s in grafted} == {(Author.POLICY, Origin.REPLAYED)}
