@@ -1,4 +1,4 @@
-"""Sampling on a server, and all that can go wrong with one. `make test-vllm` runs the real thing."""
+"""Sampling on a server, and all that can go wrong with one."""
 
 import itertools
 import sys
@@ -13,6 +13,7 @@ import standin
 import tiny
 
 from rollwise import RollwiseError
+from rollwise.learning.learner import Learner
 
 GAP = "sampling/sampling_logp_difference/mean"
 
@@ -137,6 +138,20 @@ def test_its_own_server_is_started_and_stopped(train, tmp_path):
     assert not [child for child in psutil.Process().children() if standin.__file__ in child.cmdline()]
     with pytest.raises(RollwiseError, match=r"(?s)vLLM ended with status 1.*out of GPUs"):
         train(resume=True, steps=4, **{"vllm.command": f"{sys.executable} -c 'exit(\"out of GPUs\")'"})
+
+
+def test_sampling_ahead_is_one_step_stale_and_loses_no_batch(serve, train, monkeypatch):
+    ages, accumulate = [], Learner.accumulate
+
+    def watched(self, terms):
+        ages.append({self.policy.version - term.segment.version for term in terms})
+        return accumulate(self, terms)
+
+    monkeypatch.setattr(Learner, "accumulate", watched)
+    server, settings = serve(), {"vllm.ahead": True, "samples": 12, "resume": True}
+    train(server, steps=4, **settings)
+    train(server, steps=6, **settings)
+    assert ages == [{0}, {1}, {1}, {1}, {0}, {1}]
 
 
 def test_pictures_are_refused(serve, tmp_path):

@@ -4,25 +4,31 @@ import argparse
 
 from rollwise.cli.flags import add_flags, given
 from rollwise.config import Config, read_recipe
+from rollwise.errors import RollwiseError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", nargs="?", metavar="RECIPE.yaml", help="Settings in YAML. Flags override them.")
     parser.add_argument("--dry-run", action="store_true", help="Check everything, estimate peak memory, and stop.")
+    parser.add_argument("--ranks", type=int, default=1, help="For --dry-run: how many ranks torchrun will start.")
     add_flags(parser, Config)
 
 
 def run(args: argparse.Namespace) -> None:
     config = Config.build(given(args), read_recipe(args.recipe) if args.recipe else None)
     if args.dry_run:
-        _dry_run(config)
+        _dry_run(config, max(1, args.ranks))
+    elif args.ranks != 1:
+        raise RollwiseError(
+            "--ranks is for --dry-run. Start several with: torchrun --nproc-per-node N -m rollwise train"
+        )
     else:
         from rollwise.trainer import train
 
         train(config)
 
 
-def _dry_run(config: Config) -> None:
+def _dry_run(config: Config, ranks: int) -> None:
     from pathlib import Path
 
     from rollwise.policy.memory import GIB, choose_device, total_bytes
@@ -35,7 +41,7 @@ def _dry_run(config: Config) -> None:
         if config.out and (earlier := RunFolder(Path(config.out)).find(config.resume)[0]):
             check_same_run(config.out, earlier, job.record())
         print(*job.summary(), sep="\n")
-        estimate, total = estimate_memory(job), total_bytes(choose_device(config.engine))
+        estimate, total = estimate_memory(job, ranks), total_bytes(choose_device(config.engine))
     print(
         f"Estimated peak memory: {estimate.peak / GIB:.1f} of {total / GIB:.1f} GiB. That is "
         f"{estimate.resident / GIB:.1f} for weights, optimiser and runtime, and the larger of "

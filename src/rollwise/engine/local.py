@@ -30,6 +30,9 @@ class Engine:
     def learn(self, updates: Sequence[Sequence[Term]], lr: float, before_change: Callable[[], None]) -> None:
         self.learner.learn(updates, lr, before_change)
 
+    def settle(self) -> None:
+        """Finish any learning that was put off."""
+
     def save(self, folder: Path) -> Mapping[str, Mapping[str, Tensor]]:
         """The tensors that a checkpoint must hold, by file; less any that it has written to the folder itself."""
         return {"weights": self.learner.policy.trainable(), "optimizer": self.learner.optimizer.state()}

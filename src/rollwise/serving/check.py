@@ -8,8 +8,10 @@ import torch
 from rollwise.errors import RollwiseError
 from rollwise.policy.drawing import Truncation
 from rollwise.policy.model import Policy
+from rollwise.policy.packed import Packed
 from rollwise.serving.sampler import sampling
 from rollwise.serving.server import Server
+from rollwise.tree import Segment
 
 _TEXT = "If 3 pens cost 12 coins, then 7 pens cost 28 coins, since each costs 4. so far, so good?"
 _LARGEST_GAP = 0.25  # mean difference in log-probs that bfloat16 explains
@@ -31,9 +33,13 @@ class Check:
 
     def expect(self) -> None:
         """Note the learner's side. Servers are checked against it later, and from other threads."""
+        policy = self._policy
+        plan = Packed([Segment(np.array([*self._tokens, 0], np.int32))], policy.device)  # its last token is not read
         with torch.no_grad():
-            tokens = torch.tensor(self._tokens, device=self._policy.device)
-            self._logits = self._policy.flat_logits(tokens, len(tokens)).float().cpu()
+            if policy.flat:
+                self._logits = policy.flat_logits(plan.tokens, len(plan.tokens)).float().cpu()
+            else:
+                self._logits = policy.forward(plan.tokens, plan.positions, plan).float().cpu()
 
     def __call__(self, server: Server) -> None:
         tokens, logits = self._tokens, self._logits

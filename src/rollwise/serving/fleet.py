@@ -15,6 +15,7 @@ from rollwise.ledger import Ledger
 from rollwise.policy.drawing import Truncation
 from rollwise.policy.sampler import Sampler
 from rollwise.runs.files import remove
+from rollwise.serving.ahead import Ahead
 from rollwise.serving.check import Check
 from rollwise.serving.process import ServerProcess
 from rollwise.serving.sampler import VllmSampler
@@ -56,27 +57,33 @@ class Fleet:
         )
 
     @contextmanager
-    def _ready(self) -> Iterator[None]:
+    def _ready(self) -> Iterator[int]:
+        """Yields the version that the servers hold."""
         earlier, self._weights = self._weights, self._latest()
+        if isinstance(self._engine, Ahead):
+            self._engine.resume()
         if self._asleep:
             torch.cuda.empty_cache()
             self._each(Server.wake)
         self._each(lambda server, weights=self._weights: server.hold(weights))
         if earlier and earlier is not self._weights:
             remove(earlier.path)
-        yield
+        yield self._weights.version
         if self._settings.sleep:
             self._each(Server.sleep)
         self._asleep = self._settings.sleep
 
     def _latest(self) -> Weights:
         policy = self._engine.policy
-        path = self._folder / f"version-{policy.version}"
-        if self._weights and self._weights.path == path:
+        moving = isinstance(self._engine, Ahead) and self._engine.busy
+        if self._weights and (moving or self._weights.version == policy.version):
             return self._weights
+        path = self._folder / f"version-{policy.version}"
         self._engine.save_model(path, policy.tokenizer.chat_template, merge=False)
         self._check.expect()
-        return Weights(path, f"{self._folder.name}-{policy.version}" if policy.adapter else None, self._check)
+        return Weights(
+            policy.version, path, f"{self._folder.name}-{policy.version}" if policy.adapter else None, self._check
+        )
 
     def _each(self, action: Callable[[Server], None]) -> None:
         pool = ThreadPoolExecutor(len(self._servers))

@@ -33,7 +33,7 @@ class VllmSampler(Sampler):
     def __init__(
         self,
         servers: Sequence[Server],
-        ready: Callable[[], AbstractContextManager[None]],
+        ready: Callable[[], AbstractContextManager[int]],
         concurrency: int,
         policy: Policy,
         truncation: Truncation,
@@ -45,6 +45,7 @@ class VllmSampler(Sampler):
         self._done: queue.SimpleQueue[tuple[Row, Future[dict[str, Any]]]]
         self._homes: dict[Segment, Server] = {}
         self._loads: Counter[Server] = Counter()
+        self._version = 0
 
     @property
     def width(self) -> int:
@@ -55,7 +56,7 @@ class VllmSampler(Sampler):
         self._pools = {server: ThreadPoolExecutor(self._concurrency, "rollwise-vllm") for server in self._servers}
         self._done, self._homes, self._loads = queue.SimpleQueue(), {}, Counter()
         try:
-            with self._ready():
+            with self._ready() as self._version:
                 yield
         finally:
             self._waiting.clear()
@@ -79,6 +80,7 @@ class VllmSampler(Sampler):
     def _send(self, row: Row) -> None:
         request, (root, *_, segment) = row.request, row.segment.path()
         assert segment.parent is not None
+        segment.version = self._version
         if root not in self._homes:
             self._homes[root] = min(self._servers, key=self._loads.__getitem__)
             self.ledger.add("tokens/prefilled", len(root.inputs))

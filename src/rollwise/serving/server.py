@@ -27,6 +27,7 @@ class Unavailable(RollwiseError):
 
 @dataclass(frozen=True)
 class Weights:
+    version: int
     path: Path
     adapter: str | None
     """The name to load them under, if they are an adapter's."""

@@ -14,6 +14,8 @@ class VllmSettings(Settings):
     """Or start one on loopback with this command, such as 'vllm serve --max-model-len 4096', and stop it after."""
     sleep: bool = False
     """Have the servers free their GPU memory while the learner works."""
+    ahead: bool = False
+    """Sample the next batch while learning from this one. Answers are then one step stale."""
     folder: Place | None = None
     """Where weights are handed over. The servers must see it under the same path; by default the run folder."""
     concurrency: PositiveInt = 256
@@ -31,6 +33,8 @@ class VllmSettings(Settings):
     def _consistent(self) -> Self:
         if self.urls and self.command:
             raise ValueError("give either vllm.urls or vllm.command, not both.")
+        if self.sleep and self.ahead:
+            raise ValueError("a server cannot both sleep and sample ahead while the learner works.")
         if not self.used and (idle := self.model_dump(exclude_defaults=True)):
             raise ValueError(f"vllm.{next(iter(idle))} needs vllm.urls or vllm.command.")
         return self

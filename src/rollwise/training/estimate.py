@@ -25,8 +25,8 @@ class Estimate:
         return self.resident + max(self.sampling, self.learning)
 
 
-def estimate_memory(job: Job) -> Estimate:
-    """Assumes that every answer reaches the length limit and carries a gradient. A tower's activations are left out."""
+def estimate_memory(job: Job, ranks: int = 1) -> Estimate:
+    """For one rank, if every answer reaches the length limit and has a gradient. A tower's activations are left out."""
     config, text = job.config, job.model_config.get_text_config()
     device = choose_device(config.engine)
     dtype = choose_dtype(config.engine, device)
@@ -38,11 +38,19 @@ def estimate_memory(job: Job) -> Estimate:
     adapter = config.lora.rank * sum(m.in_features + m.out_features for m in linears if m is not head)
     trained = 4 * (adapter or count)
     frozen = count * dtype.itemsize if adapter else trained * bool(config.loss.kl)
+    gathered = 0
+    if config.engine.shard and ranks > 1:
+        outside = 4 * sum(w.numel() for w in {head.weight, model.get_input_embeddings().weight})
+        gathered = (
+            2 * outside + 3 * (trained - outside) // text.num_hidden_layers
+        )  # with gradients; a layer is prefetched
+        frozen, trained = count * dtype.itemsize * (1 + bool(config.loss.kl)), trained // ranks
     resident = _RUNTIME + frozen + 3 * trained  # with AdamW's two moments
 
     answers = config.samples + config.explore.enabled * (config.explore.samples or 4 * config.samples)
     length = config.max_tokens + bool(config.environments) * (config.agent.turns - 1) * config.agent.observation_tokens
     path, tokens = job.task.longest_prompt + length, config.prompts * (job.task.longest_prompt + answers * length)
+    tokens = max(path, tokens // ranks)
     heads = getattr(text, "num_attention_heads", 1)
     width = (getattr(text, "head_dim", None) or text.hidden_size // heads) * getattr(text, "num_key_value_heads", heads)
     cache = min(tokens * text.num_hidden_layers * 2 * width * dtype.itemsize, cache_bytes(config.engine, device))
@@ -56,4 +64,6 @@ def estimate_memory(job: Job) -> Estimate:
     )
     masks = batch * path * dtype.itemsize / 2
     logits = 4 * (3 * min(CHUNK_LOGITS[device.type], batch * head.out_features) + head.weight.numel() * (not adapter))
-    return Estimate(resident, copies + cache, trained + batch * per_token + masks + logits)
+    return Estimate(
+        resident, 0 if config.vllm.used else copies + cache, trained + gathered + batch * per_token + masks + logits
+    )

@@ -102,6 +102,7 @@ class Recorder:
         task, state = self._job.held_out, self._state
         assert task is not None
         self._display.doing("evaluating")
+        state.engine.settle()
         state.seed_globals("evaluation")
         path = self._folder.responses(state.progress.step)
         path.parent.mkdir(exist_ok=True)
@@ -127,6 +128,7 @@ class Recorder:
 
     def checkpoint(self) -> None:
         state, folder = self._state, self._folder
+        state.engine.settle()
         if (numbers := state.numbers()) != self._saved:
             self._display.doing("saving")
             journals = {journal.path.name: journal.mark() for journal in folder.journals}

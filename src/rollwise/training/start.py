@@ -8,6 +8,8 @@ from pathlib import Path
 from rollwise.engine.crew import Crew
 from rollwise.engine.leader import Leader
 from rollwise.engine.local import Engine
+from rollwise.ledger import Ledger
+from rollwise.serving.ahead import Ahead
 from rollwise.serving.fleet import Fleet, connected
 from rollwise.training.job import Job
 from rollwise.training.state import State
@@ -22,5 +24,7 @@ def started(job: Job, crew: Crew | None, run: Path) -> Iterator[State]:
         log.warning("engine.shard will have no effect, since there is one process. torchrun starts several.")
     with ExitStack() as stack:
         servers = stack.enter_context(connected(config, run)) if config.vllm.used else None
-        engine = Leader(crew, job.pictures, job.ledger) if crew else Engine(config, job.pictures, job.ledger)
+        ledger = Ledger() if config.vllm.ahead else job.ledger
+        engine = Leader(crew, job.pictures, ledger) if crew else Engine(config, job.pictures, ledger)
+        engine = Ahead(engine, job.ledger) if config.vllm.ahead else engine
         yield State(job, engine, Fleet(config, *servers, engine).sampler if servers else engine.sampler)
