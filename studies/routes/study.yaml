@@ -17,7 +17,7 @@ search_beyond: 1
 target: 1
 points: 2
 arms:
-  grpo: {}
-  auto: {method: auto}
-  graphpo: {method: graphpo, graph: {state: routes, delimiter: "\n", schedule: [2, 2, 2, 1]}}
-  graphpo-no-efficiency: {method: graphpo, graph: {state: routes, delimiter: "\n", schedule: [2, 2, 2, 1], efficiency: 0}}
+  grpo: {lr: 1.5e-4}
+  auto: {lr: 1.2e-3, method: auto}
+  graphpo: {lr: 3.0e-4, method: graphpo, graph: {state: routes, delimiter: "\n", schedule: [2, 2, 2, 1]}}
+  graphpo-no-efficiency: {lr: 1.5e-4, method: graphpo, graph: {state: routes, delimiter: "\n", schedule: [2, 2, 2, 1], efficiency: 0}}

@@ -42,7 +42,7 @@ def write_study_report(folder: Path) -> Path:
         Chart(
             "Test accuracy",
             label,
-            [_line(name, **arm["curves"][cost]) for name, arm in summary["arms"].items()],
+            [curve_line(name, **arm["curves"][cost]) for name, arm in summary["arms"].items()],
             percent=True,
             level=summary["target"]["accuracy"],
         )
@@ -51,6 +51,6 @@ def write_study_report(folder: Path) -> Path:
     return write_page(folder, "study.html", summary=summary, findings=list(findings(summary)), charts=charts)
 
 
-def _line(name: str, cost: list[float], accuracy: list[float], margin: list[float]) -> Line:
+def curve_line(name: str, cost: list[float], accuracy: list[float], margin: list[float]) -> Line:
     low, high = (np.clip(np.add(accuracy, sign * np.array(margin)), 0, 1).tolist() for sign in (-1, 1))
     return Line(name, cost, accuracy, (low, high))

@@ -57,11 +57,11 @@ def summarise(study: Study, runs: Mapping[str, Sequence[Run]], searches: Mapping
             "seeds": study.seeds,
             "lr": runs[arm][0].config.learning_rate,
             "search": searches.get(arm),
-            "accuracy": estimate(last(arm, "accuracy")),
+            "accuracy": _share(last(arm, "accuracy")),
             "accuracies": last(arm, "accuracy").tolist(),
             "difference": estimate(differences[arm]) if arm != base else None,
             "verdict": verdicts[arm],
-            "pass_at_k": estimate(last(arm, f"pass@{k}" if k > 1 else "accuracy")),
+            "pass_at_k": _share(last(arm, f"pass@{k}" if k > 1 else "accuracy")),
             "length": estimate(last(arm, "mean_length")),
             "entropy": estimate([outcome.entropy for outcome in own]),
             "tokens": {kind: fmean(outcome.tokens[kind] for outcome in own) for kind in own[0].tokens},
@@ -82,6 +82,11 @@ def summarise(study: Study, runs: Mapping[str, Sequence[Run]], searches: Mapping
         "k": k,
         "arms": arms,
     }
+
+
+def _share(values: Floats) -> list[float | None]:
+    """Student's interval knows nothing of 0 and 1."""
+    return [None if value is None else min(max(value, 0), 1) for value in estimate(values)]
 
 
 def _sampled(curves: Curves) -> dict[str, list[float]]:
