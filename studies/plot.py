@@ -17,14 +17,14 @@ def draw(summary, arms):
     lines = [curve_line(arm, **summary["arms"][arm]["curves"]["tokens"]) for arm in arms]
     chart = Chart("", "", lines)
     x, y = chart.x, chart.y
-    yield '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 600 256" width="720" font-family="sans-serif" font-size="11">'
+    yield '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 600 256" font-family="sans-serif" font-size="11">'
     yield '<rect width="600" height="256" fill="white"/>'
     for tick in y.ticks:
         yield f'<path d="M{x.start},{y(tick)} H{x.end}" stroke="#e4e4e4"/>'
         yield f'<text x="{x.start - 6}" y="{y(tick) + 4}" text-anchor="end">{tick:.0%}</text>'
     for tick in x.ticks:
         yield f'<text x="{x(tick)}" y="231" text-anchor="middle">{short(tick)}</text>'
-    yield '<text x="255" y="249" text-anchor="middle">test accuracy by generated tokens, with 95% bands over seeds</text>'
+    yield '<text x="255" y="249" text-anchor="middle">test accuracy by generated tokens, with 95% bands</text>'
     for index, (line, colour) in enumerate(zip(lines, COLOURS, strict=False)):
         band = f"{chart.points(line.x, line.band[0])} {chart.points(line.x[::-1], line.band[1][::-1])}"
         yield f'<polygon points="{band}" fill="{colour}" opacity="0.12"/>'

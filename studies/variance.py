@@ -2,8 +2,8 @@
 
     python studies/variance.py runs/countdown/start
 
-Each estimator runs many times on the same problems, and nothing is trained. For an edge that recurs with the same
-text before it, the variance is that of its advantage from one rollout to the next. Signal to noise is the squared
+Each estimator runs many times on the same problems, and nothing is trained. For a first line that recurs,
+the variance is that of its advantage from one rollout to the next. Signal to noise is the squared
 length of the mean gradient over its variance, scaled to 1,000 generated tokens.
 """
 
