@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rollwise.config import Config
+from rollwise.environments.base import Environment
 from rollwise.environments.choice import open_environment
 from rollwise.errors import RollwiseError
 from rollwise.evaluation.settings import EvalConfig
@@ -27,11 +28,17 @@ def task_maker(
         observed = (config.agent.turns - 1) * config.agent.observation_tokens if environment else 0
 
         def make(own: Sequence[Problem], scorer: Scorer, max_tokens: int) -> Task:
-            own = [environment.introduce(problem) for problem in own] if environment else own
+            own = [_introduced(problem, environment, prompter) for problem in own] if environment else own
             kept, _, longest = fit_prompts(own, prompter, _room(context, max_tokens, observed), config.dataset)
             return Task(kept, tokenizer, config.chat, prompter, scorer, longest, environment)
 
         yield make
+
+
+def _introduced(problem: Problem, environment: Environment, prompter: Prompter) -> Problem:
+    if (introduced := environment.introduce(problem)) is not problem and prompter.is_templated(problem):
+        raise RollwiseError(f"{problem.where}: the prompt is already templated, and does not explain <search>.")
+    return introduced
 
 
 def _room(context: int | None, max_tokens: int, observed: int) -> int | None:

@@ -77,6 +77,8 @@ class Config(EnvironmentSettings, MethodSettings):
         if method != recipe.get("method", method):  # or the recipe's stages would stay under the new name
             implied = {key: field.default for key, field in cls.leaves() if any(key in m for m in METHODS.values())}
             implied |= METHODS.get(str(recipe["method"]), {})
+            if recipe.get("graph.state") == "observations":  # an agent's default
+                implied["graph.state"] = "observations"
             recipe = {key: value for key, value in recipe.items() if key not in implied or value != implied[key]}
         config = cls.read(METHODS.get(str(method), {}), recipe, given)
         if config.environments and config.graph.enabled:

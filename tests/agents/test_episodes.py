@@ -1,5 +1,6 @@
 """Episodes through the real loop, with every method."""
 
+import asyncio
 import itertools
 import json
 import threading
@@ -11,6 +12,7 @@ import tiny
 import torch
 
 from rollwise import RollwiseError, evaluate
+from rollwise.config import Config
 from rollwise.learning.learner import Learner
 from rollwise.tree import Author, Origin
 
@@ -109,6 +111,23 @@ def test_a_failing_environment_is_counted_and_a_wrong_reply_refused(model_folder
         run(model_folder, tmp_path / "b", lambda problem, turns: 7)
 
 
+def test_a_long_reply_keeps_its_end_and_async_calls_share_a_loop(model_folder, tmp_path, updates):
+    loops = set()
+
+    async def rambling(problem, turns):
+        loops.add(asyncio.get_running_loop())
+        return "12" + "x" * 50 + "345"
+
+    run(model_folder, tmp_path, rambling, AGENT | {"observation_tokens": 5}, steps=1)
+    seen = {tiny.tokenizer().decode(term.segment.parent.tokens) for term in updates[0] if term.segment.depth > 1}
+    assert seen == {"12345"} and len(loops) == 1
+
+
+def test_a_saved_graphpo_run_turns_into_a_plain_tree():
+    saved = Config.build({"model": "m", "data": "d", "method": "graphpo", "search.corpus": "c"})
+    assert saved.graph.state == "observations" and Config.build({"method": "tree"}, saved.plain()).graph.state == "none"
+
+
 def test_rewards_see_the_dialogue_as_in_trl(model_folder, tmp_path):
     seen, rows = [], [{"prompt": [{"role": "user", "content": "1"}]}] * 4
     run(model_folder, tmp_path, reward=lambda completions: seen.extend(completions) or [0] * 16, data=rows, steps=1)
@@ -135,6 +154,7 @@ def test_an_evaluation_continues_with_its_episodes(model_folder, tmp_path):
         ({"agent": {"environment": lambda: 0}}, "must take"),
         ({"agent": {"environment": echo, "observation_tokens": 10_000}}, "whole context"),
         ({"agent": {"environment": echo}, "method": "graphpo", "graph.delimiter": "x"}, "edges are its turns"),
+        ({"data": [{"prompt": "<s>1"}], "search.corpus": "generated:lookup"}, "already templated"),
         ({"method": "graphpo", "graph.state": "observations"}, "is for agents"),
     ],
 )

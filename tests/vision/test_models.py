@@ -119,6 +119,12 @@ def test_methods_replay_resume_export_and_evaluate(folder, tmp_path, family, set
         assert evaluate(tmp_path / "adapter", ROWS, looping.always, max_tokens=2)["problems"] == 4
 
 
+def test_the_reference_sees_through_the_tower_without_its_adapter(folder, tmp_path):
+    settings = {"data": ROWS[:2], "prompts": 2, "steps": 3, "lr": 1e-2, "lora.rank": 2, "loss.kl": 0.1}
+    settings["lora.modules"] = ["fc1", "fc2"]  # only the tower has these
+    assert looping.train(folder("idefics3"), tmp_path, varied, **settings).metrics[-1]["kl"] > 1e-5
+
+
 def test_a_checkpoint_refers_to_pictures_and_notices_a_changed_one(folder, tmp_path):
     seeing.noise(0, (600, 600)).save(tmp_path / "a.png")
     data = looping.write_rows(tmp_path / "rows.jsonl", [{"prompt": "what?", "image": "a.png"}])

@@ -47,7 +47,12 @@ def test_every_layout_gives_the_same_picture(tmp_path):
         folder / "rows.csv",
         looping.write_rows(folder / "easyr1.jsonl", [{"problem": "<image>Find x.", "images": ["a.png"]}]),
         datasets.Dataset.from_list([{"prompt": [{"role": "user", "content": "Find x."}], "image": image}]),
-        [{"prompt": [{"role": "user", "content": [{"type": "image", "text": None}, parts[1]]}], "images": [image]}],
+        [
+            {
+                "prompt": [{"role": "user", "content": [{"type": "image", "index": 0, "text": None}, parts[1]]}],
+                "images": [image],
+            }
+        ],
         [{"prompt": [{"role": "user", "content": parts}]}],
         [{"prompt": [{"role": "user", "content": [url, parts[1]]}]}],
         [{"prompt": "Find x.", "images": [{"image": (folder / "a.png").as_uri()}]}],

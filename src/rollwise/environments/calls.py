@@ -1,10 +1,11 @@
 """Running calls beside the sampler, a bounded number at once and each for a bounded time."""
 
 import asyncio
+import contextlib
 import inspect
 import logging
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -17,11 +18,13 @@ class Calls:
     def __init__(self, settings: AgentSettings) -> None:
         self._seconds = settings.timeout
         self._pool = ThreadPoolExecutor(settings.concurrency, "rollwise-call")
+        self._loop = asyncio.new_event_loop()  # one for all calls, since a tool's clients are bound to their first
+        threading.Thread(target=self._serve, name="rollwise-async-calls", daemon=True).start()
         self._reported: set[tuple[str, type]] = set()
 
     def submit(self, call: Callable[[], Any]) -> Future[Any]:
         """Its time counts from its start, not from its place in the queue."""
-        return self._pool.submit(within, self._seconds, call)
+        return self._pool.submit(within, self._seconds, lambda: self._awaited(call()))
 
     def failure(self, name: str, error: Exception) -> str:
         """The error as the model is told it. The user hears of each kind once."""
@@ -33,19 +36,27 @@ class Calls:
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _serve(self) -> None:
+        while True:
+            with contextlib.suppress(SystemExit):  # a task's sys.exit() stops the loop, after failing the task
+                self._loop.run_forever()
+                return self._loop.close()
+
+    def _awaited(self, result: Any) -> Any:
+        if not inspect.isawaitable(result):
+            return result
+        return asyncio.run_coroutine_threadsafe(asyncio.wait_for(result, 2 * self._seconds), self._loop).result()
 
 
 def within(seconds: float, call: Callable[[], Any]) -> Any:
-    """A call's result, awaited if need be. One that overruns is left behind in a thread that holds up nothing."""
+    """A call's result. One that overruns is left behind in a thread that holds up nothing."""
     outcome: Future[Any] = Future()
-
-    async def awaited(result: Awaitable[Any]) -> Any:
-        return await asyncio.wait_for(result, 2 * seconds)
 
     def work() -> None:
         try:
-            result = call()
-            outcome.set_result(asyncio.run(awaited(result)) if inspect.isawaitable(result) else result)
+            outcome.set_result(call())
         except BaseException as error:  # sys.exit() in a tool must not end the run
             outcome.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
 

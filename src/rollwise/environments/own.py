@@ -37,8 +37,10 @@ class OwnEnvironment(Environment):
         # Not defused: the function is the user's own, and may well open the next turn of a chat.
         if not isinstance(text, str) or not (tokens := self._encoder.encode(text)):
             raise RollwiseError(f"agent.environment must return some text, or None to end the episode, not {text!r}.")
+        if len(tokens) > (limit := self.settings.observation_tokens):  # its end may open the next turn, and must stay
+            tokens[limit // 2 : len(tokens) - (limit - limit // 2)] = []
         messages = [{"role": "assistant", "content": turns[-1]}, {"role": "tool", "content": text}]
-        return Observation(tokens[: self.settings.observation_tokens], messages, frozenset([text]), 1, failures)
+        return Observation(tokens, messages, frozenset([text]), 1, failures)
 
     def close(self) -> None:
         self._calls.close()

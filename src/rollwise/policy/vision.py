@@ -37,6 +37,7 @@ class Vision:
     def __init__(self, model: Any) -> None:
         self._model, self._placeholder = model, model.config.image_token_id
         self._trained = any(w.requires_grad for module in tower(model) for w in module.parameters(recurse=False))
+        self._adapted: list[Any] = [module for module in tower(model) if hasattr(module, "lora_A")]
         self._features: dict[tuple[str, ...], Tensor] = {}  # least recently used first
         self._version = 0
         self._axes: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
@@ -62,7 +63,8 @@ class Vision:
         return {"inputs_embeds": embeddings[None], "position_ids": positions[None] if axes is None else axes[:, None]}
 
     def _encoded(self, sight: Any) -> Tensor:
-        if self._trained and torch.is_grad_enabled():
+        as_reference = any(layer.disable_adapters for layer in self._adapted)  # those features are not the policy's
+        if as_reference or (self._trained and torch.is_grad_enabled()):
             return self._encode(sight)
         if (features := self._features.pop(sight.key, None)) is None:
             with torch.inference_mode(False), torch.no_grad():  # the learner may use what the sampler made

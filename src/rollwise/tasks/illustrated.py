@@ -8,7 +8,7 @@ from typing import Any
 from rollwise.errors import RollwiseError, suggest
 from rollwise.tasks.columns import Row, find_column, is_blank, pick, unpack
 from rollwise.tasks.messages import prompt_text
-from rollwise.tasks.pictures import Picture
+from rollwise.tasks.pictures import HOLDERS, Picture
 from rollwise.tasks.problem import Message, Problem
 from rollwise.tasks.settings import DataSettings
 
@@ -22,7 +22,7 @@ def illustrate(problem: Problem, row: Row, folder: Path, settings: DataSettings)
         return problem
     prompt, listed = problem.prompt, _listed(row, settings.pictures)
     parts = [] if isinstance(prompt, str) else [part for m in prompt for part in _parts(m) if _is_picture(part)]
-    within = [part for part in parts if any(value is not None for key, value in part.items() if key != "type")]
+    within = [part for part in parts if any(part.get(key) is not None for key in HOLDERS)]
     values = within or listed
     places = len(parts) or prompt_text(prompt).count(MARK)
     named = settings.pictures or any(find_column(name, row) for name in ("images", "image"))

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from rollwise.errors import RollwiseError, import_extra
 
-_HOLDERS = ("bytes", "path", "image", "image_url", "url")  # where datasets, verl and chat parts keep one
+HOLDERS = ("bytes", "path", "image", "image_url", "url")  # where datasets, verl and chat parts keep one
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,9 +42,9 @@ class Picture:
 
 def _source(value: Any, folder: Path) -> Any:
     if isinstance(value, Mapping):
-        held = next((value[key] for key in _HOLDERS if value.get(key) is not None), None)
+        held = next((value[key] for key in HOLDERS if value.get(key) is not None), None)
         if held is None:
-            raise RollwiseError(f"a picture should have one of {', '.join(_HOLDERS)}, unlike {value!r:.60}.")
+            raise RollwiseError(f"a picture should have one of {', '.join(HOLDERS)}, unlike {value!r:.60}.")
         return _source(held, folder)
     if isinstance(value, str) and value.startswith("data:"):
         try:

@@ -31,6 +31,7 @@ class Prompter:
     ) -> None:
         self._tokenizer, self._system, self.viewer = tokenizer, system or None, viewer
         self._template = find_template(tokenizer, settings, tools)
+        self._tools = tools
         self._warned: set[str] = set()
         # Having a BOS token does not mean wanting one: what counts is whether the tokenizer adds it.
         self._bos: str = tokenizer.bos_token or ""
@@ -71,6 +72,11 @@ class Prompter:
         with _blamed(problem):
             return self.viewer.growth(text, problem.pictures)
 
+    def is_templated(self, problem: Problem) -> bool:
+        if not isinstance(text := problem.prompt, str):
+            return False
+        return self._template.was_applied(text) if self._template else bool(_ANY_TEMPLATE.match(text))
+
     def _lacks_bos(self, text: str) -> bool:
         return self._wants_bos and not text.startswith(self._bos)
 
@@ -92,7 +98,9 @@ class Prompter:
     def _render(self, problem: Problem) -> str:
         prompt = problem.prompt
         if isinstance(prompt, str):
-            if self._template.was_applied(prompt) if self._template else _ANY_TEMPLATE.match(prompt):
+            if self.is_templated(problem):
+                if self._tools:
+                    raise RollwiseError("the prompt is already templated, so agent.tools cannot be shown in it.")
                 if self._system:
                     raise RollwiseError("the prompt is already templated, so --system has no place in it.")
                 return prompt
