@@ -22,7 +22,9 @@ class ServerProcess:
         with socket.create_server(("127.0.0.1", 0)) as spare:
             port = spare.getsockname()[1]
         self.url, self._log, self._starts = f"http://127.0.0.1:{port}", log, config.vllm.retries + 1
-        self._command = [*shlex.split(config.vllm.command or ""), "--model", base_of(config.model)]
+        self._command, model = shlex.split(config.vllm.command or ""), base_of(config.model)
+        at = self._command.index("serve") + 1 if "serve" in self._command else 0
+        self._command = [*self._command[:at], model, *self._command[at:]] if at else [*self._command, "--model", model]
         self._command += ["--host", "127.0.0.1", "--port", str(port), "--logprobs-mode", "processed_logprobs"]
         self._command += ["--enable-sleep-mode"] * config.vllm.sleep
         self._command += ["--trust-remote-code"] * config.engine.trust_remote_code

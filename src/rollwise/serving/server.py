@@ -65,9 +65,10 @@ class Server:
             raise Unavailable(f"{self.url} gave a reply that is not a completion") from error
 
     def sleep(self) -> None:
-        self._send("POST", "/sleep?level=1")
+        self._persistently(lambda: self._send("POST", "/sleep?level=1"))
 
     def wake(self) -> None:
+        self.await_start()
         self._send("POST", "/wake_up")
 
     def await_start(self) -> str:

@@ -84,6 +84,8 @@ def prepare(config: Config) -> Iterator[Job]:
     warn_of_idle_settings(config)
     check_loggers(config.log.to)
     choose_device(config.engine)
+    if config.lora.rank and config.vllm.used and Path(config.model, "adapter_config.json").exists():
+        raise RollwiseError("vLLM takes one adapter, and the model is one already. Merge it with rollwise export.")
     if config.lora.rank:
         import_extra("peft", "lora")
     problems, held = _problems(config)
