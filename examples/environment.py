@@ -20,10 +20,11 @@ if __name__ == "__main__":
 
     rollwise.Trainer(
         model="HuggingFaceTB/SmolLM2-135M-Instruct",
-        data="generated:words,count=4",
+        data="generated:words,count=2",
         agent={"environment": second_chance, "turns": 2},
         system="Answer with one short equation.",
         prompts=2,
+        samples=4,
         max_tokens=48,
         lr=3e-5,
     ).train()

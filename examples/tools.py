@@ -39,11 +39,12 @@ if __name__ == "__main__":
 
     result = rollwise.Trainer(
         model="HuggingFaceTB/SmolLM2-135M-Instruct",
-        data=[{"prompt": f"What is {a} times {a + 17}?", "answer": a * (a + 17)} for a in range(41, 45)],
+        data=[{"prompt": f"What is {a} times {a + 17}?", "answer": a * (a + 17)} for a in range(41, 43)],
         agent={"tools": [multiply], "turns": 2, "observation_tokens": 40},
         chat={"template": TEMPLATE},
         prompts=2,
-        max_tokens=48,
+        samples=4,
+        max_tokens=40,
         lr=3e-5,
     ).train()
     print(

@@ -1,4 +1,4 @@
-# A third generated task, in which a tiny agent must learn to search.
+# A second generated task, in which a tiny agent must learn to search.
 #   rollwise compare studies/lookup/study.yaml --out runs/lookup
 format: 1
 make_model: ../testbed.py:lookup

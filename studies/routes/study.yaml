@@ -1,4 +1,4 @@
-# A second generated task, whose routes differ in length: does auto carry over, and what does GraphPO's efficiency do?
+# A task whose routes differ in length: what does GraphPO's efficiency do?
 #   rollwise compare studies/routes/study.yaml --out runs/routes
 format: 1
 make_model: ../testbed.py:routes
@@ -18,6 +18,5 @@ target: 1
 points: 2
 arms:
   grpo: {lr: 1.5e-4}
-  auto: {lr: 1.2e-3, method: auto}
   graphpo: {lr: 3.0e-4, method: graphpo, graph: {state: routes, delimiter: "\n", schedule: [2, 2, 2, 1]}}
   graphpo-no-efficiency: {lr: 1.5e-4, method: graphpo, graph: {state: routes, delimiter: "\n", schedule: [2, 2, 2, 1], efficiency: 0}}

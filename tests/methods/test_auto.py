@@ -1,4 +1,4 @@
-"""The two parts of the method auto, through the real loop."""
+"""The method auto and the imitation stage, through the real loop."""
 
 import looping
 import pytest
@@ -7,6 +7,9 @@ import torch
 from safetensors.torch import load_file
 
 from rollwise.learning.learner import Learner
+
+IMITATING = {"imitate.enabled": True}
+BOTH = IMITATING | {"method": "auto"}
 
 
 @pytest.mark.parametrize("mini_batches", [1, 2])
@@ -29,13 +32,13 @@ def test_imitation_adds_the_plain_likelihood_of_right_answers(model_folder, tmp_
 
     monkeypatch.setattr(Learner, "accumulate", checked)
     settings = {"imitate.answers": 6, "optim.mini_batches": mini_batches, "steps": 5}
-    looping.train(model_folder(), tmp_path, method="auto", **settings)
+    looping.train(model_folder(), tmp_path, **settings | IMITATING)
     assert counts[0] == 0 and counts[-1] == 6 // mini_batches
 
 
 def test_a_right_answer_is_stored_once(model_folder, tmp_path):
     settings = {"max_tokens": 1, "sampling.top_k": 2, "steps": 9, "lr": 1e-9}
-    rows = looping.train(model_folder(), tmp_path, looping.always, method="auto", **settings).metrics
+    rows = looping.train(model_folder(), tmp_path, looping.always, **settings | IMITATING).metrics
     assert len(looping.ROWS) <= rows[-1]["imitate/records"] <= 2 * len(looping.ROWS)
 
 
@@ -50,9 +53,9 @@ def test_only_the_last_norm_is_boosted(model_folder, tmp_path, family):
 
 
 def test_it_resumes_bit_for_bit_and_says_what_lora_leaves_out(model_folder, tmp_path, caplog):
-    whole = looping.train(model_folder(), tmp_path / "whole", method="auto", steps=5)
-    looping.train(model_folder(), tmp_path / "halves", method="auto", steps=2)
-    resumed = looping.train(model_folder(), tmp_path / "halves", method="auto", steps=5, resume=True)
+    whole = looping.train(model_folder(), tmp_path / "whole", **BOTH, steps=5)
+    looping.train(model_folder(), tmp_path / "halves", **BOTH, steps=2)
+    resumed = looping.train(model_folder(), tmp_path / "halves", **BOTH, steps=5, resume=True)
     assert torch.equal(looping.weights(whole.model), looping.weights(resumed.model)) and "boost" not in caplog.text
     looping.train(model_folder(), tmp_path / "lora", method="auto", steps=1, lora={"rank": 2})
     assert "norm_boost will have no effect" in caplog.text

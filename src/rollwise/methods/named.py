@@ -26,6 +26,6 @@ METHODS: dict[str, dict[str, Any]] = {
     # arXiv 2606.18954: answers branch layer by layer, and nodes in the same state pool their outcomes.
     "graphpo": {"graph.enabled": True},
     "tree": {"graph.enabled": True, "graph.state": "none"},
-    # Ours: GRPO that also imitates the right answers found so far, and learns quickly how sure to be.
-    "auto": {"imitate.enabled": True, "optim.norm_boost": 300},
+    # Ours: GRPO that learns quickly how sure to be.
+    "auto": {"optim.norm_boost": 300},
 }
