@@ -17,4 +17,4 @@ target: 1
 points: 4
 arms:
   grpo: {lr: 1.0e-3}
-  auto: {lr: 5.0e-4, method: auto}
+  auto: {lr: 1.0e-3, method: auto}
