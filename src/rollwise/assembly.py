@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from rollwise.config import Config
 from rollwise.environments.base import Environment
 from rollwise.environments.choice import open_environment
 from rollwise.errors import RollwiseError
 from rollwise.evaluation.settings import EvalConfig
-from rollwise.policy.loading import load_config, load_reader
+from rollwise.policy.loading import load_reader
 from rollwise.rewards.scorer import Scorer
 from rollwise.task import Task
 from rollwise.tasks.problem import Problem
@@ -17,19 +18,18 @@ from rollwise.tasks.prompts import Prompter, fit_prompts
 
 @contextmanager
 def task_maker(
-    model: str, config: Config | EvalConfig, problems: Sequence[Problem]
+    model: str, model_config: Any, config: Config | EvalConfig, problems: Sequence[Problem]
 ) -> Iterator[Callable[[Sequence[Problem], Scorer, int], Task]]:
     """A function from some of `problems`, a scorer and a length limit to the task of those whose prompts fit."""
-    trust = config.engine.trust_remote_code
-    context = getattr(load_config(model, trust).get_text_config(), "max_position_embeddings", None)
-    tokenizer, viewer = load_reader(model, problems, config.vision, trust)
+    context = getattr(model_config.get_text_config(), "max_position_embeddings", None)
+    tokenizer, viewer = load_reader(model, model_config, problems, config.vision, config.engine.trust_remote_code)
     with open_environment(config, tokenizer, config.chat) as environment:
         prompter = Prompter(tokenizer, config.system, config.chat, environment.tools if environment else (), viewer)
-        observed = (config.agent.turns - 1) * config.agent.observation_tokens if environment else 0
 
         def make(own: Sequence[Problem], scorer: Scorer, max_tokens: int) -> Task:
             own = [_introduced(problem, environment, prompter) for problem in own] if environment else own
-            kept, _, longest = fit_prompts(own, prompter, _room(context, max_tokens, observed), config.dataset)
+            room = _room(context, max_tokens, config.observed_tokens)
+            kept, _, longest = fit_prompts(own, prompter, room, config.dataset)
             return Task(kept, tokenizer, config.chat, prompter, scorer, longest, environment)
 
         yield make

@@ -2,12 +2,22 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 
 class RollwiseError(Exception):
     """A fault in the input or the run. The message names the cause and, where there is one, the fix."""
+
+
+@contextmanager
+def blamed(place: str) -> Iterator[None]:
+    """Put a place, such as a row, before the message of any error from within."""
+    try:
+        yield
+    except RollwiseError as error:
+        raise RollwiseError(f"{place}: {error}") from error
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -45,9 +45,10 @@ def run(args: argparse.Namespace) -> None:
     problems, reward = _load(args.data, options.dataset, options, "train")
     prompter = None
     if options.model:
-        from rollwise.policy.loading import load_reader
+        from rollwise.policy.loading import load_config, load_reader
 
-        tokenizer, viewer = load_reader(options.model, problems, options.vision, options.trust_remote_code)
+        model, trust = options.model, options.trust_remote_code
+        tokenizer, viewer = load_reader(model, load_config(model, trust), problems, options.vision, trust)
         prompter = Prompter(tokenizer, options.system, options.chat, viewer=viewer)
     if args.json:
         for record in summary.records(problems, prompter):

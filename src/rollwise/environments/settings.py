@@ -1,10 +1,13 @@
 """Settings of agents. One of search.corpus, search.url, agent.tools and agent.environment makes a run an agent's."""
 
+import operator
 from typing import Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rollwise.settings import Function, Functions, Place, Settings
+
+ENVIRONMENTS = ("search.corpus", "search.url", "agent.tools", "agent.environment")
 
 
 class AgentSettings(Settings):
@@ -63,10 +66,12 @@ class EnvironmentSettings(Settings):
 
     @property
     def environments(self) -> list[str]:
-        agent, search = self.agent, self.search
-        choices = {"search.corpus": search.corpus, "search.url": search.url}
-        choices |= {"agent.tools": agent.tools, "agent.environment": agent.environment}  # type: ignore[dict-item]
-        return [key for key, value in choices.items() if value]
+        return [key for key in ENVIRONMENTS if operator.attrgetter(key)(self)]
+
+    @property
+    def observed_tokens(self) -> int:
+        """The most that the environment appends in one episode."""
+        return (self.agent.turns - 1) * self.agent.observation_tokens if self.environments else 0
 
     @model_validator(mode="after")
     def _one_environment(self) -> Self:

@@ -15,11 +15,12 @@ import torch
 
 from rollwise.assembly import task_maker
 from rollwise.config import plain_value
+from rollwise.environments.settings import ENVIRONMENTS
 from rollwise.errors import RollwiseError
 from rollwise.evaluation.measure import FORMAT, Protocol, measure, report, subset, units
 from rollwise.evaluation.settings import EvalConfig
 from rollwise.evaluation.statistics import Outcomes, paired
-from rollwise.policy.loading import load_policy
+from rollwise.policy.loading import load_config, load_policy
 from rollwise.policy.model import Policy
 from rollwise.policy.saving import weights_fingerprint
 from rollwise.rewards.scorer import Scorer
@@ -90,7 +91,7 @@ def _prompted_as_trained(config: EvalConfig) -> EvalConfig:
     system = config.system if "system" in config.model_fields_set else trained["system"]
     vision = {key: trained[f"vision.{key}"] for key in VisionSettings.model_fields if f"vision.{key}" in trained}
     vision |= config.vision.model_dump(exclude_unset=True)
-    used = [key for key in ("search.corpus", "search.url", "agent.tools", "agent.environment") if trained.get(key)]
+    used = [key for key in ENVIRONMENTS if trained.get(key)]
     if used and not config.environments:
         log.warning("%s was trained as an agent, and is evaluated without its --%s.", record.parent, used[0])
     return config.model_copy(update={"system": system, "chat": chat, "vision": VisionSettings(**vision)})
@@ -124,7 +125,9 @@ def _protocol(config: EvalConfig, benchmark: Benchmark | None) -> Protocol:
 
 
 def _tasks(config: EvalConfig, model: str, sets: Sequence[_Set], stack: ExitStack) -> list[Task]:
-    task_of = stack.enter_context(task_maker(model, config, [problem for each in sets for problem in each.problems]))
+    problems = [problem for each in sets for problem in each.problems]
+    model_config = load_config(model, config.engine.trust_remote_code)
+    task_of = stack.enter_context(task_maker(model, model_config, config, problems))
     return [task_of(each.problems, each.scorer, config.max_tokens) for each in sets]
 
 

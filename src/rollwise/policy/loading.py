@@ -52,10 +52,10 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
 
 
 def load_reader(
-    name: str, problems: Sequence[Problem], settings: VisionSettings, trust_remote_code: bool = False
+    name: str, config: Any, problems: Sequence[Problem], settings: VisionSettings, trust_remote_code: bool = False
 ) -> tuple[Any, Viewer | None]:
     """The tokenizer; and where any of the problems has pictures, what shows them to the model."""
-    tokenizer, config = load_tokenizer(name, trust_remote_code), load_config(name, trust_remote_code)
+    tokenizer = load_tokenizer(name, trust_remote_code)
     first = next((problem for problem in problems if problem.pictures), None)
     if first and type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         raise RollwiseError(

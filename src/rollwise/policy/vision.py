@@ -36,8 +36,9 @@ def stock_inputs(root: Segment | None, rows: int, length: int, device: torch.dev
 class Vision:
     def __init__(self, model: Any) -> None:
         self._model, self._placeholder = model, model.config.image_token_id
-        self._trained = any(w.requires_grad for module in tower(model) for w in module.parameters(recurse=False))
-        self._adapted: list[Any] = [module for module in tower(model) if hasattr(module, "lora_A")]
+        modules = tower(model)
+        self._trained = any(w.requires_grad for module in modules for w in module.parameters(recurse=False))
+        self._adapted: list[Any] = [module for module in modules if hasattr(module, "lora_A")]
         self._features: dict[tuple[str, ...], Tensor] = {}  # least recently used first
         self._version = 0
         self._axes: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()

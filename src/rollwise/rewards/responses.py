@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from pathlib import Path
 
-from rollwise.errors import RollwiseError
+from rollwise.errors import RollwiseError, blamed
 from rollwise.rewards.base import Response
 from rollwise.tasks.columns import PROMPT_TIERS, Row, find_column, is_blank
 from rollwise.tasks.files import read_rows
@@ -23,10 +23,8 @@ def read_responses(
     for where, row in read_rows(path, settings):
         if all(map(is_blank, row.values())):
             continue
-        try:
+        with blamed(where):
             responses.append(_read(row, where, settings, column, chat))
-        except RollwiseError as error:
-            raise RollwiseError(f"{where}: {error}") from None
     if not responses:
         raise RollwiseError(f"{path} has no rows.")
     return responses

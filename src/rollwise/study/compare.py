@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rollwise.errors import RollwiseError
+from rollwise.errors import RollwiseError, blamed
 from rollwise.plugins import load_function
 from rollwise.runs.files import atomically
 from rollwise.runs.folder import locked
@@ -13,7 +13,7 @@ from rollwise.runs.signals import Interrupts
 from rollwise.study.report import write_study_report
 from rollwise.study.runner import Run, find_slots, run_all
 from rollwise.study.search import Search, best
-from rollwise.study.settings import Study, blamed
+from rollwise.study.settings import Study
 from rollwise.study.summary import summarise
 from rollwise.training.estimate import estimate_memory
 from rollwise.training.job import prepare
@@ -57,7 +57,7 @@ def compare(study: Study, out: Path, jobs: int | None, *, dry_run: bool) -> dict
 
 def _peak_memory(arm: str, run: Run) -> float:
     """This also refuses a bad arm before any has run."""
-    with blamed(arm), prepare(run.config) as job:
+    with blamed(f"Arm '{arm}'"), prepare(run.config) as job:
         return estimate_memory(job).peak
 
 

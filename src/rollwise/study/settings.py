@@ -1,15 +1,13 @@
 """A study file: a base configuration, arms, seeds and one budget."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rollwise.config import Config, read_recipe
-from rollwise.errors import RollwiseError, suggest
+from rollwise.errors import RollwiseError, blamed, suggest
 from rollwise.settings import Settings, flatten, merge
 
 # An arm with its own problems, evaluation or stopping rule would not compare with the others.
@@ -89,7 +87,7 @@ class Study(Settings):
         """One run. A search sees only the validation half of the held-out problems, and only at its end."""
         evaluation = {"half": "validation"} if searching else {"half": "test", "points": self.points}
         run = {"seed": seed, "stop": self.budget.model_dump(), "eval": evaluation} | ({"lr": lr} if lr else {})
-        with blamed(arm):
+        with blamed(f"Arm '{arm}'"):
             return Config.build(merge(self.arms[arm], run), self.base)
 
     @model_validator(mode="after")
@@ -110,11 +108,3 @@ class Study(Settings):
         if len(set(self.seeds)) < len(self.seeds):
             raise ValueError("seeds has one twice, which would count one run as two.")
         return self
-
-
-@contextmanager
-def blamed(arm: str) -> Iterator[None]:
-    try:
-        yield
-    except RollwiseError as error:
-        raise RollwiseError(f"Arm '{arm}': {error}") from error

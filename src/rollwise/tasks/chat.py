@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 
 from rollwise.errors import RollwiseError, suggest
+from rollwise.tasks.messages import content_parts
 from rollwise.tasks.problem import Message
 from rollwise.tasks.settings import ChatSettings
 
@@ -40,10 +41,7 @@ class ChatTemplate:
         """The text up to where the model writes. As in TRL, a last assistant message is continued, if not closed."""
         started = messages[-1]["role"] == "assistant"
         if self._in_parts:
-            messages = [
-                m | {"content": [{"type": "text", "text": m["content"]}]} if isinstance(m.get("content"), str) else m
-                for m in messages
-            ]
+            messages = [m | {"content": content_parts(m)} if isinstance(m.get("content"), str) else m for m in messages]
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages,

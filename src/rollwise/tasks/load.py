@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rollwise.errors import RollwiseError
+from rollwise.errors import RollwiseError, blamed
 from rollwise.tasks import geometry
 from rollwise.tasks.columns import Row, is_blank
 from rollwise.tasks.files import READERS, extension, read_rows
 from rollwise.tasks.hub import read_hub, read_objects
-from rollwise.tasks.illustrated import illustrate
+from rollwise.tasks.illustrated import illustrate, picture_columns
 from rollwise.tasks.layout import Layout, find_layout, read_problem
 from rollwise.tasks.messages import prompt_text
 from rollwise.tasks.problem import Problem
@@ -39,17 +39,16 @@ def load_problems(source: Source, settings: DataSettings, *, default_split: str 
         from rollwise.tasks.generated import generate
 
         return generate(source.removeprefix("generated:"))
-    layouts: dict[tuple[str, ...], Layout] = {}
+    layouts: dict[tuple[str, ...], tuple[Layout, list[str]]] = {}
     problems, folder = [], _folder(source)
     for where, row in _rows(source, settings, default_split):
         if all(map(is_blank, row.values())):
             continue
-        try:
+        with blamed(where):
             if (columns := tuple(row)) not in layouts:
-                layouts[columns] = find_layout(columns, settings)
-            problem = illustrate(read_problem(row, layouts[columns], where), row, folder, settings)
-        except RollwiseError as error:
-            raise RollwiseError(f"{where}: {error}") from None
+                layouts[columns] = find_layout(columns, settings), picture_columns(columns, settings)
+            layout, pictured = layouts[columns]
+            problem = illustrate(read_problem(row, layout, where), row, pictured, folder, settings)
         _check(problem, settings)
         problems.append(problem)
     name = source if isinstance(source, str | os.PathLike) else "The data"

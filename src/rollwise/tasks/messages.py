@@ -39,7 +39,25 @@ def content_text(message: Message) -> str:
     content = message.get("content", "")
     if isinstance(content, str):
         return content
-    return "".join((part.get("text") or "") if isinstance(part, Mapping) else str(part) for part in content)
+    return "".join(map(part_text, content))
+
+
+def content_parts(message: Message) -> list[Any]:
+    content = message.get("content", "")
+    return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
+
+
+def part_text(part: Any) -> str:
+    return (part.get("text") or "") if isinstance(part, Mapping) else str(part)
+
+
+def is_picture(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in ("image", "image_url")
+
+
+def check_part(part: Any) -> None:
+    if isinstance(part, Mapping) and part.get("type", "text") != "text" and not is_picture(part):
+        raise RollwiseError(f"the prompt has a part of type '{part['type']}'; only text and pictures are read.")
 
 
 def prompt_text(prompt: str | list[Message], *, system: bool = True) -> str:

@@ -23,6 +23,10 @@ class Problem:
     pictures: tuple[Picture, ...] = ()
 
     @property
+    def picture_digests(self) -> str:
+        return "".join(picture.digest for picture in self.pictures)
+
+    @property
     def identity(self) -> str:
         """Equal for copies of one problem."""
-        return str(self.prompt) + "".join(picture.digest for picture in self.pictures)
+        return str(self.prompt) + self.picture_digests

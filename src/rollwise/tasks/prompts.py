@@ -2,14 +2,13 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rollwise.errors import RollwiseError
+from rollwise.errors import RollwiseError, blamed
 from rollwise.tasks.chat import find_template
 from rollwise.tasks.illustrated import placed
-from rollwise.tasks.messages import content_text
+from rollwise.tasks.messages import check_part, content_text
 from rollwise.tasks.problem import Message, Problem
 from rollwise.tasks.settings import ChatSettings, DataSettings
 from rollwise.tasks.viewer import Sight, Viewer
@@ -54,7 +53,7 @@ class Prompter:
         bos = [self._tokenizer.bos_token_id] if self._lacks_bos(text) else []
         if not (problem.pictures and self.viewer):
             return [*bos, *self._tokenize([text])[0]], None
-        with _blamed(problem):
+        with blamed(_place(problem)):
             tokens, sight = self.viewer.look(text, problem.pictures)
         return [*bos, *tokens], sight
 
@@ -69,7 +68,7 @@ class Prompter:
     def _growth(self, problem: Problem, text: str) -> int:
         if self.viewer is None:
             return 0
-        with _blamed(problem):
+        with blamed(_place(problem)):
             return self.viewer.growth(text, problem.pictures)
 
     def is_templated(self, problem: Problem) -> bool:
@@ -81,7 +80,7 @@ class Prompter:
         return self._wants_bos and not text.startswith(self._bos)
 
     def _written(self, problem: Problem) -> str:
-        with _blamed(problem):
+        with blamed(_place(problem)):
             text = self._render(problem)
         while self._bos and text.startswith(self._bos * 2):
             text = text.removeprefix(self._bos)
@@ -130,15 +129,11 @@ class Prompter:
     def _warn(self, problem: Problem, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            log.warning("%s (and any like it): %s.", problem.where or "A prompt", message)
+            log.warning("%s (and any like it): %s.", _place(problem), message)
 
 
-@contextmanager
-def _blamed(problem: Problem) -> Iterator[None]:
-    try:
-        yield
-    except RollwiseError as error:
-        raise RollwiseError(f"{problem.where or 'A prompt'}: {error}") from error
+def _place(problem: Problem) -> str:
+    return problem.where or "A prompt"
 
 
 def token_limit(limit: int | None, settings: DataSettings) -> int | None:
@@ -176,8 +171,7 @@ def _text_only(message: Message) -> Message:
     if isinstance(content, str):
         return message
     for part in content:
-        if isinstance(part, Mapping) and part.get("type", "text") not in ("text", "image", "image_url"):
-            raise RollwiseError(f"the prompt has a part of type '{part['type']}'; only text and pictures are read.")
+        check_part(part)
     return {**message, "content": content_text(message)}
 
 

@@ -22,8 +22,8 @@ def duplicates(problems: Sequence[Problem]) -> list[list[int]]:
 def overlap(a: Sequence[Problem], b: Sequence[Problem]) -> int:
     """How many problems of `b` are also in `a`, even where each set wraps them in its own instruction."""
     keys_a, keys_b = [_key(problem) for problem in a], [_key(problem) for problem in b]
-    known = {(key, _pictures(p)) for keys in (keys_a, _unframed(keys_a)) for key, p in zip(keys, a, strict=True)}
-    both = zip(keys_b, _unframed(keys_b), map(_pictures, b), strict=True)
+    known = {(key, p.picture_digests) for keys in (keys_a, _unframed(keys_a)) for key, p in zip(keys, a, strict=True)}
+    both = zip(keys_b, _unframed(keys_b), (p.picture_digests for p in b), strict=True)
     return sum((key, seen) in known or (core, seen) in known for key, core, seen in both)
 
 
@@ -58,7 +58,7 @@ def fingerprint(problems: Sequence[Problem]) -> str:
     encode = json.JSONEncoder(sort_keys=True, default=_stable).encode
     for problem in problems:
         digest.update(encode([problem.prompt, problem.answer, problem.alternatives, problem.columns]).encode())
-        digest.update(_pictures(problem).encode())
+        digest.update(problem.picture_digests.encode())
     return digest.hexdigest()[:16]
 
 
@@ -66,14 +66,10 @@ def _key(problem: Problem) -> str:
     return " ".join(prompt_text(problem.prompt, system=False).split())
 
 
-def _pictures(problem: Problem) -> str:
-    return "".join(picture.digest for picture in problem.pictures)
-
-
 def _groups(problems: Sequence[Problem]) -> list[list[int]]:
     groups: dict[str, list[int]] = {}
     for index, problem in enumerate(problems):
-        groups.setdefault(_key(problem) + _pictures(problem), []).append(index)
+        groups.setdefault(_key(problem) + problem.picture_digests, []).append(index)
     return list(groups.values())
 
 

@@ -41,7 +41,7 @@ def estimate_memory(job: Job) -> Estimate:
     resident = _RUNTIME + frozen + 3 * trained  # with AdamW's two moments
 
     answers = config.samples + config.explore.enabled * (config.explore.samples or 4 * config.samples)
-    length = config.max_tokens + bool(config.environments) * (config.agent.turns - 1) * config.agent.observation_tokens
+    length = config.max_tokens + config.observed_tokens
     path, tokens = job.task.longest_prompt + length, config.prompts * (job.task.longest_prompt + answers * length)
     heads = getattr(text, "num_attention_heads", 1)
     width = (getattr(text, "head_dim", None) or text.hidden_size // heads) * getattr(text, "num_key_value_heads", heads)

@@ -95,14 +95,12 @@ def prepare(config: Config) -> Iterator[Job]:
         check_golds(scorer, problems)
         if held:
             held_scorer.check(held)
-        with task_maker(config.model, config, [*problems, *held]) as task_of:
+        model_config = load_config(config.model, config.engine.trust_remote_code)
+        with task_maker(config.model, model_config, config, [*problems, *held]) as task_of:
             task = task_of(problems, scorer, config.max_tokens)
             held_out = task_of(held, held_scorer, held_tokens) if held else None
             order, ledger = _order(config, len(task.problems)), Ledger()
-            model_config, method = (
-                load_config(config.model, config.engine.trust_remote_code),
-                Method(config, task, ledger),
-            )
+            method = Method(config, task, ledger)
             yield Job(config, model_config, task, held_out, order, Budget.of(config, order), method, ledger)
 
 
