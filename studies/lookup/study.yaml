@@ -1,4 +1,4 @@
-# A third generated task, in which a tiny agent must learn to search.
+# A second generated task, in which a tiny agent must learn to search.
 #   rollwise compare studies/lookup/study.yaml --out runs/lookup
 format: 1
 make_model: ../testbed.py:lookup
@@ -17,4 +17,4 @@ target: 1
 points: 4
 arms:
   grpo: {lr: 1.0e-3}
-  auto: {lr: 5.0e-4, method: auto}
+  auto: {lr: 1.0e-3, method: auto}

@@ -8,6 +8,7 @@ from pathlib import Path
 from rollwise.errors import RollwiseError
 from rollwise.tasks.columns import fold
 from rollwise.tasks.files import READERS, extension
+from rollwise.tasks.geometry import DIAGRAM
 from rollwise.tasks.load import load_problems
 from rollwise.tasks.messages import content_text
 from rollwise.tasks.problem import Problem
@@ -118,7 +119,7 @@ def _find_copy(benchmark: Benchmark, folder: Path) -> Path:
         for path, stem in stems
         if stem in (f"{name}test" for name in names) or (stem == "test" and fold(path.parent.name) in names)
     ]
-    folders = sorted({path.parents[1] for path in files if path.name == "img_diagram.png"})
+    folders = sorted({path.parents[1] for path in files if path.name == DIAGRAM})
     tests += [path for path in folders if path.name == "test" and fold(path.parent.name) in names]
     copies = tests or [path for path, stem in stems if stem in names]
     if not copies:

@@ -8,8 +8,11 @@ from rollwise.errors import RollwiseError
 from rollwise.tasks.columns import Row
 
 
+DIAGRAM = "img_diagram.png"
+
+
 def holds_problems(folder: Path) -> bool:
-    return any(folder.glob("*/img_diagram.png"))
+    return any(folder.glob(f"*/{DIAGRAM}"))
 
 
 def read_problems(folder: Path) -> Iterator[tuple[str, Row]]:
@@ -26,4 +29,4 @@ def read_problems(folder: Path) -> Iterator[tuple[str, Row]]:
             raise RollwiseError(
                 f"{where}: data.json should hold problem_text, choices and the answer's letter ({error!r})."
             ) from error
-        yield where, {"problem": f"<image>{text}", "answer": gold, "images": [str(own.absolute() / "img_diagram.png")]}
+        yield where, {"problem": f"<image>{text}", "answer": gold, "images": [str(own.absolute() / DIAGRAM)]}

@@ -48,7 +48,7 @@ def estimate_memory(job: Job, ranks: int = 1) -> Estimate:
     resident = _RUNTIME + frozen + 3 * trained  # with AdamW's two moments
 
     answers = config.samples + config.explore.enabled * (config.explore.samples or 4 * config.samples)
-    length = config.max_tokens + bool(config.environments) * (config.agent.turns - 1) * config.agent.observation_tokens
+    length = config.max_tokens + config.observed_tokens
     path, tokens = job.task.longest_prompt + length, config.prompts * (job.task.longest_prompt + answers * length)
     tokens = max(path, tokens // ranks)
     heads = getattr(text, "num_attention_heads", 1)
