@@ -7,7 +7,6 @@ from pathlib import Path
 from rollwise.errors import RollwiseError
 from rollwise.tasks.columns import Row
 
-
 DIAGRAM = "img_diagram.png"
 
 
