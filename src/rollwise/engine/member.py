@@ -35,7 +35,8 @@ class Replica(Engine):
 
     def __init__(self, config: Config, pictures: Pictures, crew: Crew) -> None:
         super().__init__(config, pictures, Ledger())
-        self._crew, self._shift = crew, None
+        self._crew = crew
+        self._shift: Shift | None = None
         self._viewer = Viewer(self.policy.processor, config.vision) if pictures != "none" else None
 
     def open_shift(self, truncation: Truncation) -> None:
@@ -51,10 +52,14 @@ class Replica(Engine):
         self._shift = None
 
     def learn_share(
-        self, parcel: Parcel, updates: Sequence[Sequence[Sent]], lr: float, before_change: Callable[[], None] = bool
+        self,
+        parcel: Parcel,
+        updates: Sequence[Sequence[Sent]],
+        lr: float,
+        before_change: Callable[[], None] = lambda: None,
     ) -> tuple[Counter[str], Mapping[str, float]]:
         segments = unpack(parcel, {}, self._viewer)
-        self.learn([[Term(segments[number], *rest) for number, *rest in terms] for terms in updates], lr, before_change)
+        self.learn([[Term(segments[sent[0]], *sent[1:]) for sent in terms] for terms in updates], lr, before_change)
         return self.learner.take_share() if self._crew.rank else Counter(), self.ledger.take_counts()
 
     def _make_learner(self) -> Learner:

@@ -23,7 +23,7 @@ class Sender:
                 fields = {name: getattr(own, name) for name in _FIELDS}
                 if own.sight:  # each rank has its own processor
                     fields["sight"] = dataclasses.replace(own.sight, viewer=None)
-                self._parcel.append((self.enrol(own), own.parent and self.numbers[own.parent], fields))
+                self._parcel.append((self.enrol(own), self.numbers[own.parent] if own.parent else None, fields))
         return self.numbers[segment]
 
     def enrol(self, segment: Segment) -> int:

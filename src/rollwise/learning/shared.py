@@ -25,7 +25,7 @@ _SAME_EVERYWHERE = ("updates", "steps", "grad_norm", "non_finite")
 def shard(policy: Policy) -> None:
     """Split the weights layer by layer. A vision model's tower and embeddings run apart, and stay whole."""
     mesh, decoder = init_device_mesh(policy.device.type, (dist.get_world_size(),)), policy.model.get_decoder()
-    layers = [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+    layers: list[Any] = [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
     for layer in layers:
         fully_shard(layer, mesh=mesh)
     outside = {weight for weight in policy.model.parameters() if not isinstance(weight, DTensor)}
@@ -36,7 +36,8 @@ def shard(policy: Policy) -> None:
 
 
 def whole(weight: Tensor) -> Tensor:
-    return weight.detach().full_tensor() if isinstance(weight, DTensor) else weight.detach()
+    weight = weight.detach()
+    return weight.full_tensor() if isinstance(weight, DTensor) else weight
 
 
 class SharedLearner(Learner):

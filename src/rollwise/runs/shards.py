@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.hf_storage import HuggingFaceStorageReader, HuggingFaceStorageWriter
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 Like = Callable[[str], Tensor | None]  # for a name, the weight whose split its tensor is to have
@@ -17,15 +19,13 @@ def write_shards(folder: Path, tensors: Mapping[str, Tensor], group: Any) -> Non
     """All ranks call this together."""
     folder.mkdir(exist_ok=True)
     if tensors:
-        writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
-        dcp.save(
-            {name: tensor.detach() for name, tensor in tensors.items()}, storage_writer=writer, process_group=group
-        )
+        writer = HuggingFaceStorageWriter(str(folder), save_distributed=True)
+        save({name: tensor.detach() for name, tensor in tensors.items()}, storage_writer=writer, process_group=group)
 
 
 def read_shards(folder: Path, like: Like) -> dict[str, Tensor]:
     """Each rank reads only its own parts, however many ranks wrote them."""
-    reader, tensors = dcp.HuggingFaceStorageReader(str(folder)), {}
+    reader, tensors = HuggingFaceStorageReader(str(folder)), {}
     stored: Any
     for name, stored in reader.read_metadata().state_dict_metadata.items():
         if isinstance(weight := like(name), DTensor) and weight.shape == stored.size:
@@ -33,7 +33,7 @@ def read_shards(folder: Path, like: Like) -> dict[str, Tensor]:
         else:
             tensors[name] = torch.empty(stored.size, dtype=stored.properties.dtype)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # that this is one process
-        dcp.load(tensors, storage_reader=reader, no_dist=True)
+        load(tensors, storage_reader=reader, no_dist=True)
     return tensors
 
 

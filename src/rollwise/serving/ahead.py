@@ -50,7 +50,7 @@ class Ahead(Engine):
 
     def _work(self) -> None:
         while self._pending:
-            self._inner.learn(*self._pending.pop(0), bool)
+            self._inner.learn(*self._pending.pop(0), lambda: None)
 
     def _join(self) -> None:
         """A failure is raised again by every later call, so that half-changed weights are never saved."""

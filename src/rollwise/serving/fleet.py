@@ -1,5 +1,6 @@
 """All of a run's servers, kept on the learner's latest weights."""
 
+import operator
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -65,7 +66,7 @@ class Fleet:
         if self._asleep:
             torch.cuda.empty_cache()
             self._each(Server.wake)
-        self._each(lambda server, weights=self._weights: server.hold(weights))
+        self._each(operator.methodcaller("hold", self._weights))
         if earlier and earlier is not self._weights:
             remove(earlier.path)
         yield self._weights.version
