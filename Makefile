@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+VLLM ?= .venv-vllm
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test
+.PHONY: demo test test-vllm
 
 demo: $(VENV)/.installed
 	$(BIN)/rollwise demo
@@ -13,6 +14,14 @@ test: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-vllm: $(VENV)/.installed-dev $(VLLM)/.installed
+	ROLLWISE_VLLM_PYTHON=$(VLLM)/bin/python $(BIN)/pytest tests/real_vllm
+
+$(VLLM)/.installed: tests/real_vllm/install.py
+	$(PYTHON) -m venv $(VLLM)
+	$(VLLM)/bin/python $<
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

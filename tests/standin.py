@@ -30,6 +30,8 @@ class StandIn(ThreadingHTTPServer):
     def answer(self, route, body):
         if route == "/v1/models":
             return {"data": [{"id": name, "parent": None if name == "base" else "base"} for name in self.models]}
+        if route == "/get_world_size":
+            return {"world_size": 1}
         if route == "/v1/completions":
             return {"choices": [self.complete(**body)]} if body["model"] in self.models else 404
         if route == "/collective_rpc" and not self.deaf:

@@ -8,8 +8,8 @@ import rollwise
 
 SOURCE = Path(rollwise.__file__).parent
 LAYERS = """errors settings plugins tree ledger tasks rewards environments task policy learning methods
-evaluation.settings runs.settings serving.settings config assembly runs report evaluation
-engine serving training trainer study cli __main__""".split()  # noqa: SIM905
+evaluation.settings runs.settings serving.settings config assembly runs report
+engine serving evaluation training trainer study cli __main__""".split()  # noqa: SIM905
 
 
 def rank(module):

@@ -23,6 +23,8 @@ def task_maker(
     """A function from some of `problems`, a scorer and a length limit to the task of those whose prompts fit."""
     context = getattr(model_config.get_text_config(), "max_position_embeddings", None)
     tokenizer, viewer = load_reader(model, model_config, problems, config.vision, config.engine.trust_remote_code)
+    if viewer and config.vllm.used:
+        raise RollwiseError("rollwise does not send pictures to vLLM. Unset vllm.* for the built-in sampler.")
     with open_environment(config, tokenizer, config.chat) as environment:
         prompter = Prompter(tokenizer, config.system, config.chat, environment.tools if environment else (), viewer)
 

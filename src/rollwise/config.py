@@ -106,6 +106,8 @@ class Config(EnvironmentSettings, MethodSettings):
             raise ValueError("engine.shard saves nothing with LoRA: each rank samples from a whole copy. Unset it.")
         if self.vllm.used and self.entropy.target and self.explore.enabled:
             raise ValueError("entropy.target scores hot samples at another temperature, which vLLM cannot.")
+        if self.vllm.nccl and self.lora.rank:
+            raise ValueError("vllm.nccl sends whole weights, and an adapter goes through a folder. Unset it.")
         if self.resume and self.out is None:
             raise ValueError("resume needs `out`, the run folder.")
         return self

@@ -3,6 +3,7 @@
 import itertools
 import sys
 import threading
+import types
 from contextlib import ExitStack
 
 import looping
@@ -12,7 +13,7 @@ import seeing
 import standin
 import tiny
 
-from rollwise import RollwiseError
+from rollwise import RollwiseError, evaluate
 from rollwise.learning.learner import Learner
 
 GAP = "sampling/sampling_logp_difference/mean"
@@ -60,7 +61,7 @@ def test_methods_train_on_the_latest_weights_with_each_tree_on_one_server(serve,
     result = train(*servers, **settings)
     assert_on_policy(result)
     asked = [[body["prompt"][:5] for _, body in server.seen if "stop" in body] for server in servers]
-    assert all(asked) and not list(result.folder.glob("weights-*"))
+    assert all(asked) and not list(result.folder.glob(".vllm-weights-*"))
     if settings.get("method") == "tree":
         for own in asked:  # a step's requests to one server are all of one tree
             assert len(list(itertools.groupby(own))) <= 3
@@ -82,6 +83,59 @@ def test_a_restarted_server_gets_the_current_weights(serve, train, rank):
     server.fault = crash
     assert_on_policy(train(server, steps=5, lr=1e-2, **{"lora.rank": rank, "vllm.concurrency": 1}))
     assert next(count) > 40
+
+
+def test_a_restart_that_no_request_notices_is_found_before_the_next_batch(serve, train):
+    server = serve()
+
+    def reward(completions, trainer_state, **_):
+        if trainer_state.global_step != 1:
+            return looping.starts_in_hex(completions)
+        server.restart()
+        return looping.never(completions)  # so there are no new weights to send
+
+    assert_on_policy(train(server, reward=reward, steps=4, samples=12, lr=1e-3))
+
+
+def test_nccl_joins_once_and_again_after_a_restart(serve, train, monkeypatch):
+    """vLLM's sender is a mock that hands the weights over in this process. NCCL itself does not run."""
+    server, joins = serve(), []
+
+    def trainer_init(info, client, source):
+        client.init_weight_transfer_engine(info)
+        joins.append(served := server.models["base"])
+
+        def send_weights():
+            client.start_weight_update()
+            client.update_weights({})
+            served.load_state_dict(source.state_dict())
+            client.finish_weight_update()
+
+        return types.SimpleNamespace(send_weights=send_weights)
+
+    def reward(completions, trainer_state, **_):
+        if trainer_state.global_step == 2:
+            server.restart()
+        return looping.starts_in_hex(completions)
+
+    with pytest.raises(RollwiseError, match="needs the learner on CUDA"):
+        train(server, **{"vllm.nccl": True})
+    mock = types.SimpleNamespace(ModuleSource=lambda model: model, NCCLTrainerInitInfo=lambda *given, rank: given)
+    mock.NCCLTrainerWeightTransferEngine = types.SimpleNamespace(trainer_init=trainer_init)
+    monkeypatch.setattr("rollwise.serving.nccl._vllm", lambda _: mock)
+    monkeypatch.setattr("rollwise.serving.fleet.check_nccl", lambda _: None)
+    assert_on_policy(train(server, reward=reward, steps=5, samples=12, **{"vllm.nccl": True}))
+    meetings = [body["init_info"] for route, body in server.seen if route == "/init_weight_transfer_engine"]
+    assert [(host, size) for host, _, size in meetings] == [("127.0.0.1", 2)] * len(joins) and len(joins) == 2
+
+
+def test_eval_on_a_server_scores_the_given_model_and_not_the_served_one(serve, model_folder, tmp_path):
+    trained = looping.train(model_folder(), tmp_path / "run", steps=3, lr=1e-2).model
+    server, given = serve(), {"reward": looping.starts_in_hex, "max_tokens": 6, "against": model_folder()}
+    expected = evaluate(trained, looping.ROWS, **given)
+    assert evaluate(trained, looping.ROWS, vllm={"urls": [server.url]}, **given) == expected
+    assert expected["accuracy"] != expected["against"]["accuracy"]
+    assert sum("stop" in body for _, body in server.seen) == 2 * len(looping.ROWS)
 
 
 @pytest.mark.parametrize("rank", [0, 2])

@@ -4,8 +4,9 @@ import functools
 import logging
 import os
 import re
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean
@@ -22,10 +23,13 @@ from rollwise.evaluation.settings import EvalConfig
 from rollwise.evaluation.statistics import Outcomes, paired
 from rollwise.policy.loading import load_config, load_policy, sampler_for
 from rollwise.policy.model import Policy
-from rollwise.policy.saving import weights_fingerprint
+from rollwise.policy.sampler import Samplers
+from rollwise.policy.saving import save_model, weights_fingerprint
 from rollwise.rewards.scorer import Scorer
 from rollwise.runs.files import Journal
 from rollwise.runs.folder import locked, read_record
+from rollwise.serving.fleet import Fleet, connected
+from rollwise.serving.settings import VllmSettings
 from rollwise.settings import Function
 from rollwise.task import Task, check_golds
 from rollwise.tasks.benchmarks import Benchmark, load_benchmark, named_benchmarks
@@ -134,17 +138,31 @@ def _tasks(config: EvalConfig, model: str, sets: Sequence[_Set], stack: ExitStac
 def _run(
     config: EvalConfig, model: str, sets: Sequence[_Set], tasks: Sequence[Task], on_progress: Callable[..., None]
 ) -> list[tuple[Outcomes, dict[str, Any]]]:
-    policy = load_policy(
-        model, config.engine, stop_tokens=config.stop_tokens, pictures="frozen" if tasks[0].prompter.viewer else "none"
-    )
     results = []
-    for each, task in zip(sets, tasks, strict=True):
-        journal = Journal(Path(config.out, _file_name(config, policy, each, task))) if config.out else None
-        progress = functools.partial(on_progress, each.name, len(task.problems))
-        outcomes = measure(functools.partial(sampler_for, policy), task, each.protocol, journal, on_progress=progress)
-        extras = asdict(each.protocol) | ({"responses": str(journal.path)} if journal else {})
-        results.append((outcomes, report(task, outcomes) | extras))
+    with _loaded(config, model, pictures=bool(tasks[0].prompter.viewer)) as (policy, samplers):
+        for each, task in zip(sets, tasks, strict=True):
+            journal = Journal(Path(config.out, _file_name(config, policy, each, task))) if config.out else None
+            progress = functools.partial(on_progress, each.name, len(task.problems))
+            outcomes = measure(samplers, task, each.protocol, journal, on_progress=progress)
+            extras = asdict(each.protocol) | ({"responses": str(journal.path)} if journal else {})
+            results.append((outcomes, report(task, outcomes) | extras))
     return results
+
+
+@contextmanager
+def _loaded(config: EvalConfig, model: str, pictures: bool) -> Iterator[tuple[Policy, Samplers]]:
+    """With vLLM the model loads here too, since the servers are given its weights and are checked against it."""
+    with ExitStack() as stack:
+        if config.vllm.used:
+            out = Path(config.out or stack.enter_context(tempfile.TemporaryDirectory()))
+            settings = VllmSettings(**config.vllm.model_dump())
+            connection = stack.enter_context(connected(settings, model, config.engine, 0, out))
+        policy = load_policy(model, config.engine, None, config.stop_tokens, pictures="frozen" if pictures else "none")
+        if config.vllm.used:
+            save = functools.partial(save_model, policy, template=policy.tokenizer.chat_template)
+            yield policy, Fleet(connection, policy, save).sampler
+        else:
+            yield policy, functools.partial(sampler_for, policy)
 
 
 def _file_name(config: EvalConfig, policy: Policy, each: _Set, task: Task) -> str:
@@ -158,5 +176,6 @@ def _file_name(config: EvalConfig, policy: Policy, each: _Set, task: Task) -> st
             prompts, str(task.environment.fingerprint), *(str(plain_value(value)) for value in own.values())
         )
     weights = weights_fingerprint(policy, torch.float32) + policy.model.config.to_json_string()
+    weights += "vllm" * config.vllm.used
     key = stream(FORMAT, weights, str(policy.dtype), str(sorted(policy.stop_ids)), prompts, str(each.protocol))
     return re.sub(r"[^\w-]", "_", each.name) + f"-{key:016x}.jsonl"

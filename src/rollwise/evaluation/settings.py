@@ -7,6 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from rollwise.environments.settings import EnvironmentSettings
 from rollwise.policy.settings import EngineSettings
 from rollwise.rewards.settings import RewardSettings
+from rollwise.serving.settings import ServerSettings
 from rollwise.settings import Data, Functions, Place, Settings
 from rollwise.tasks.settings import ChatSettings, DataSettings, VisionSettings
 
@@ -82,3 +83,4 @@ class EvalConfig(EnvironmentSettings):
     vision: VisionSettings = VisionSettings()
     rewards: RewardSettings = RewardSettings()
     engine: EngineSettings = EngineSettings()
+    vllm: ServerSettings = ServerSettings()

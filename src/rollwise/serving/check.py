@@ -41,26 +41,33 @@ class Check:
             else:
                 self._logits = policy.forward(plan.tokens, plan.positions, plan).float().cpu()
 
-    def __call__(self, server: Server) -> None:
+    def verify(self, server: Server) -> None:
         tokens, logits = self._tokens, self._logits
-        choice = server.complete_once(
-            prompt=tokens, max_tokens=1, prompt_logprobs=0, seed=0, **sampling(_HOT, Truncation())
-        )
-        try:
-            told = zip(tokens[1:], choice["prompt_logprobs"][1:], strict=True)
-            theirs = np.array([entry[str(token)]["logprob"] for token, entry in told])
-            (drawn,), (reported,) = choice["token_ids"], choice["logprobs"]["token_logprobs"]
-            hot, raw = (float((logits[-1] / t).log_softmax(-1)[drawn]) for t in (_HOT, 1))
-        except (LookupError, TypeError, ValueError) as error:
-            raise RollwiseError(f"{server.url} does not return token ids and log-probs as vLLM does.") from error
+        theirs, drawn, reported = self._ask(server)
         ours = logits[:-1].log_softmax(-1)[range(len(tokens) - 1), tokens[1:]].numpy()
         with self._lock:
             self._judge(server, ours, theirs)
+        hot, raw = (float((logits[-1] / t).log_softmax(-1)[drawn]) for t in (_HOT, 1))
         if abs(reported - raw) < abs(reported - hot) and abs(raw - hot) > 2 * self.gap:
             raise RollwiseError(
                 f"{server.url} reports log-probs without the temperature. "
                 "Start it with --logprobs-mode processed_logprobs."
             )
+
+    def is_unchanged(self, server: Server) -> bool:
+        return np.array_equal(self._ask(server)[0], self._seen[server][1])
+
+    def _ask(self, server: Server) -> tuple[np.ndarray, int, float]:
+        """The text's log-probs; and one more token, drawn hot, with its own."""
+        choice = server.complete_once(
+            prompt=self._tokens, max_tokens=1, prompt_logprobs=0, seed=0, **sampling(_HOT, Truncation())
+        )
+        try:
+            told = zip(self._tokens[1:], choice["prompt_logprobs"][1:], strict=True)
+            (drawn,), (reported,) = choice["token_ids"], choice["logprobs"]["token_logprobs"]
+            return np.array([entry[str(token)]["logprob"] for token, entry in told]), drawn, reported
+        except (LookupError, TypeError, ValueError) as error:
+            raise RollwiseError(f"{server.url} does not return token ids and log-probs as vLLM does.") from error
 
     def _judge(self, server: Server, ours: np.ndarray, theirs: np.ndarray) -> None:
         self.gap = _distance(ours, theirs)

@@ -8,29 +8,32 @@ import socket
 import subprocess
 from pathlib import Path
 
-from rollwise.config import Config
 from rollwise.errors import RollwiseError
 from rollwise.policy.loading import base_of
+from rollwise.serving.settings import VllmSettings
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM accepts as the largest
 _LAUNCHERS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
 _GRACE = 20  # seconds
 
 
+def spare_port(host: str) -> int:
+    with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as spare:
+        return int(spare.getsockname()[1])
+
+
 class ServerProcess:
-    def __init__(self, config: Config, log: Path) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as spare:
-            port = spare.getsockname()[1]
-        self.url, self._log, self._starts = f"http://127.0.0.1:{port}", log, config.vllm.retries + 1
-        self._command, model = shlex.split(config.vllm.command or ""), base_of(config.model)
-        at = self._command.index("serve") + 1 if "serve" in self._command else 0
-        self._command = [*self._command[:at], model, *self._command[at:]] if at else [*self._command, "--model", model]
+    def __init__(self, settings: VllmSettings, model: str, rank: int, trust_remote_code: bool, log: Path) -> None:
+        port, model, words = spare_port("127.0.0.1"), base_of(model), shlex.split(settings.command or "")
+        self.url, self._log, self._starts = f"http://127.0.0.1:{port}", log, settings.retries + 1
+        at = words.index("serve") + 1 if "serve" in words else 0
+        self._command = [*words[:at], model, *words[at:]] if at else [*words, "--model", model]
         self._command += ["--host", "127.0.0.1", "--port", str(port), "--logprobs-mode", "processed_logprobs"]
-        self._command += ["--enable-sleep-mode"] * config.vllm.sleep
-        self._command += ["--trust-remote-code"] * config.engine.trust_remote_code
+        self._command += ["--enable-sleep-mode"] * settings.sleep + ["--trust-remote-code"] * trust_remote_code
+        self._command += ["--weight-transfer-config", '{"backend": "nccl"}'] * settings.nccl
         self._environment = {name: value for name, value in os.environ.items() if not name.startswith(_LAUNCHERS)}
-        self._environment |= {"VLLM_SERVER_DEV_MODE": "1"}
-        if rank := config.lora.rank:
+        self._environment |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_HOST_IP": "127.0.0.1"}
+        if rank:
             self._command += ["--enable-lora", "--max-lora-rank", str(next((r for r in _RANKS if r >= rank), rank))]
             self._environment |= {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True"}
         self._process: subprocess.Popen[bytes] | None = None

@@ -17,6 +17,7 @@ _PAUSE = 1.0  # seconds between looks at a server that is away, and before a fir
 _NEEDS = {
     "/v1/load_lora_adapter": "Start it with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=True.",
     "/collective_rpc": "Start it with VLLM_SERVER_DEV_MODE=1.",
+    "/get_world_size": "Start it with VLLM_SERVER_DEV_MODE=1.",
     "/sleep": "Start it with --enable-sleep-mode and VLLM_SERVER_DEV_MODE=1.",
 }
 
@@ -28,10 +29,13 @@ class Unavailable(RollwiseError):
 @dataclass(frozen=True)
 class Weights:
     version: int
-    path: Path
+    source: Path | Callable[["Server", bool], None]
+    """Their folder; or what sends them to a server, given whether that may have restarted."""
     adapter: str | None
     """The name to load them under, if they are an adapter's."""
     verify: Callable[["Server"], None]
+    is_unchanged: Callable[["Server"], bool]
+    """Whether a server still answers as it did when it was last verified."""
 
 
 class Server:
@@ -52,24 +56,26 @@ class Server:
     def hold(self, weights: Weights) -> None:
         """Have it sample from these weights, now and after any restart."""
         self._wanted = weights
+        if self._held is weights and not self._persistently(lambda: weights.is_unchanged(self)):
+            self._held = None  # it restarted while nothing was asked of it
         self._persistently(lambda: None)
 
     def complete(self, **request: Any) -> dict[str, Any]:
         return self._persistently(lambda: self.complete_once(**request))  # type: ignore[no-any-return]
 
     def complete_once(self, **request: Any) -> dict[str, Any]:
-        reply = self._send("POST", "/v1/completions", {"model": self._model, "return_token_ids": True} | request)
+        reply = self.send("POST", "/v1/completions", {"model": self._model, "return_token_ids": True} | request)
         try:
             return dict(reply.json()["choices"][0])
         except (ValueError, LookupError, TypeError) as error:
             raise Unavailable(f"{self.url} gave a reply that is not a completion") from error
 
     def sleep(self) -> None:
-        self._persistently(lambda: self._send("POST", "/sleep?level=1"))
+        self._persistently(lambda: self.send("POST", "/sleep?level=1"))
 
     def wake(self) -> None:
         self.await_start()
-        self._send("POST", "/wake_up")
+        self.send("POST", "/wake_up")
 
     def await_start(self) -> str:
         """The name of its base model, once it answers."""
@@ -77,7 +83,7 @@ class Server:
         while True:
             self._revive()
             try:
-                models = self._send("GET", "/v1/models").json()["data"]
+                models = self.send("GET", "/v1/models").json()["data"]
                 return str(next(model["id"] for model in models if not model.get("parent")))
             except Unavailable as error:
                 if time.monotonic() > deadline or self._closed.wait(_PAUSE):
@@ -113,22 +119,25 @@ class Server:
         assert weights is not None
         base = self.await_start()
         if weights.adapter:
-            loaded = {model["id"] for model in self._send("GET", "/v1/models").json()["data"]}
+            loaded = {model["id"] for model in self.send("GET", "/v1/models").json()["data"]}
             if weights.adapter not in loaded:
-                self._send(
-                    "POST", "/v1/load_lora_adapter", {"lora_name": weights.adapter, "lora_path": str(weights.path)}
+                self.send(
+                    "POST", "/v1/load_lora_adapter", {"lora_name": weights.adapter, "lora_path": str(weights.source)}
                 )
             if earlier in loaded - {base, weights.adapter}:
-                self._send("POST", "/v1/unload_lora_adapter", {"lora_name": earlier})
+                self.send("POST", "/v1/unload_lora_adapter", {"lora_name": earlier})
         else:
-            order = {"method": "reload_weights", "kwargs": {"weights_path": str(weights.path)}}
-            self._send("POST", "/collective_rpc", order)
-            self._send("POST", "/reset_prefix_cache?reset_running_requests=true")
+            if isinstance(weights.source, Path):
+                order = {"method": "reload_weights", "kwargs": {"weights_path": str(weights.source)}}
+                self.send("POST", "/collective_rpc", order)
+            else:
+                weights.source(self, self._held is None or not weights.is_unchanged(self))
+            self.send("POST", "/reset_prefix_cache?reset_running_requests=true")
         self._model = weights.adapter or base
         weights.verify(self)
         self._held, self._loads = weights, self._loads + 1
 
-    def _send(self, verb: str, route: str, body: Any = None) -> httpx.Response:
+    def send(self, verb: str, route: str, body: Any = None) -> httpx.Response:
         try:
             reply = self._client.request(verb, route, json=body)
         except httpx.HTTPError as error:

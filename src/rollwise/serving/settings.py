@@ -7,17 +7,13 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from rollwise.settings import Place, Settings
 
 
-class VllmSettings(Settings):
+class ServerSettings(Settings):
     urls: list[Annotated[str, Field(pattern=r"^https?://[^@\s?]+$")]] = Field([])
     """Sample on these servers, each as http://HOST:PORT. An API key is read from VLLM_API_KEY."""
     command: str | None = Field(None, min_length=1)
     """Or start one on loopback with this command, such as 'vllm serve --max-model-len 4096', and stop it after."""
-    sleep: bool = False
-    """Have the servers free their GPU memory while the learner works."""
-    ahead: bool = False
-    """Sample the next batch while learning from this one. Answers are then one step stale."""
     folder: Place | None = None
-    """Where weights are handed over. The servers must see it under the same path; by default the run folder."""
+    """Where weights are handed over. The servers must see it under the same path; by default `out`."""
     concurrency: PositiveInt = 256
     """Requests in flight on each server."""
     timeout: PositiveFloat = 600
@@ -30,11 +26,28 @@ class VllmSettings(Settings):
         return bool(self.urls or self.command)
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _one_source(self) -> Self:
         if self.urls and self.command:
             raise ValueError("give either vllm.urls or vllm.command, not both.")
-        if self.sleep and self.ahead:
-            raise ValueError("a server cannot both sleep and sample ahead while the learner works.")
         if not self.used and (idle := self.model_dump(exclude_defaults=True)):
             raise ValueError(f"vllm.{next(iter(idle))} needs vllm.urls or vllm.command.")
+        return self
+
+
+class VllmSettings(ServerSettings):
+    """What training adds."""
+
+    sleep: bool = False
+    """Have the servers free their GPU memory while the learner works."""
+    ahead: bool = False
+    """Sample the next batch while learning from this one. Answers are then one step stale."""
+    nccl: bool = False
+    """Send whole weights from GPU to GPU, instead of through a folder. It needs vLLM installed here too."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.sleep and self.ahead:
+            raise ValueError("a server cannot both sleep and sample ahead while the learner works.")
+        if self.nccl and (clash := [name for name in ("sleep", "ahead", "folder") if getattr(self, name)]):
+            raise ValueError(f"vllm.nccl sends the live weights to other GPUs, which rules out vllm.{clash[0]}.")
         return self

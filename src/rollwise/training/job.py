@@ -101,8 +101,6 @@ def prepare(config: Config) -> Iterator[Job]:
         with task_maker(config.model, model_config, config, [*problems, *held]) as task_of:
             task = task_of(problems, scorer, config.max_tokens)
             held_out = task_of(held, held_scorer, held_tokens) if held else None
-            if config.vllm.used and task.prompter.viewer:
-                raise RollwiseError("rollwise does not send pictures to vLLM. Unset vllm.* for the built-in sampler.")
             order, ledger = _order(config, len(task.problems)), Ledger()
             method = Method(config, task, ledger)
             yield Job(config, model_config, task, held_out, order, Budget.of(config, order), method, ledger)

@@ -1,5 +1,6 @@
 """Bringing up the engine and the sampler that a run's settings and its launcher ask for."""
 
+import functools
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,8 +24,12 @@ def started(job: Job, crew: Crew | None, run: Path) -> Iterator[State]:
     if config.engine.shard and not crew:
         log.warning("engine.shard will have no effect, since there is one process. torchrun starts several.")
     with ExitStack() as stack:
-        servers = stack.enter_context(connected(config, run)) if config.vllm.used else None
-        ledger = Ledger() if config.vllm.ahead else job.ledger
+        vllm = config.vllm
+        if vllm.used:
+            connection = stack.enter_context(connected(vllm, config.model, config.engine, config.lora.rank, run))
+        ledger = Ledger() if vllm.ahead else job.ledger
         engine = Leader(crew, job.pictures, ledger) if crew else Engine(config, job.pictures, ledger)
-        engine = Ahead(engine, job.ledger) if config.vllm.ahead else engine
-        yield State(job, engine, Fleet(config, *servers, engine).sampler if servers else engine.sampler)
+        ahead = Ahead(engine, job.ledger) if vllm.ahead else None
+        save = functools.partial(engine.save_model, template=job.template, merge=False)
+        samplers = Fleet(connection, engine.policy, save, ahead).sampler if vllm.used else engine.sampler
+        yield State(job, ahead or engine, samplers)

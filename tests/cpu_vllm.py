@@ -1,0 +1,24 @@
+"""A real vLLM server on the CPU and on loopback, for its tests and for the sampling benchmark."""
+
+import os
+import socket
+
+from rollwise.serving.process import ServerProcess
+from rollwise.serving.settings import VllmSettings
+
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
+    "VLLM_CPU_KVCACHE_SPACE": "2",
+    "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
+}
+
+
+def command(python):
+    return f"{python} -m vllm.entrypoints.openai.api_server --dtype float32 --enforce-eager --max-model-len 1024"
+
+
+def process(python, model, rank, log):
+    os.environ.update(ENVIRONMENT)
+    return ServerProcess(VllmSettings(command=command(python)), model, rank, False, log)
