@@ -8,7 +8,7 @@ import rollwise
 
 SOURCE = Path(rollwise.__file__).parent
 LAYERS = """errors settings plugins tree ledger tasks rewards environments task policy learning methods
-evaluation.settings runs.settings serving.settings config assembly runs report
+serving.settings evaluation.settings runs.settings config assembly runs report
 engine serving evaluation training trainer study cli __main__""".split()  # noqa: SIM905
 
 

@@ -11,7 +11,7 @@ from rollwise.errors import RollwiseError
 from rollwise.learning.learner import Learner
 from rollwise.learning.settings import LossSettings, OptimSettings
 from rollwise.ledger import Ledger
-from rollwise.policy import linear
+from rollwise.policy import kernels
 from rollwise.policy.cache import PAGE
 from rollwise.policy.drawing import Truncation, draw
 from rollwise.policy.loading import load_policy, sampler_for
@@ -65,6 +65,19 @@ def test_logprobs_equal_the_stock_models_at_any_temperature_and_depth(model_fold
     assert largest_gap(tiny.stock_model(model_folder(family)), segments) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["native", "onednn", "captured", "torch"])
+@pytest.mark.parametrize("family", tiny.TREE_FAMILIES)
+def test_all_kernels_give_the_stock_models_logprobs(model_folder, monkeypatch, family, name):
+    """Without CUDA, the captured step runs on its fixed inputs as plain Python."""
+    monkeypatch.setattr(kernels, "_SMALLEST", 0)
+    sampler = make_sampler(model_folder(family), cache_gb=60 * TINY_PAGE_GB)
+    if name not in ("captured", *kernels.available(sampler.policy)):
+        pytest.skip(f"this machine lacks {name}")
+    sampler.policy.kernels = name
+    segments = grow(sampler, prompts(4), 2, max_tokens=45, edge=33, observe=True)
+    assert largest_gap(tiny.stock_model(model_folder(family)), segments) < 1e-4
+
+
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_greedy_output_equals_generates(model_folder, family):
     stock = tiny.stock_model(model_folder(family))
@@ -76,7 +89,7 @@ def test_greedy_output_equals_generates(model_folder, family):
 
 @pytest.mark.parametrize("truncation", [Truncation(), Truncation(top_k=5), Truncation(top_p=0.7)])
 def test_the_ratio_is_one_on_fresh_samples(model_folder, monkeypatch, truncation):
-    monkeypatch.setattr(linear, "_WORTH_PACKING", 0)
+    monkeypatch.setattr(kernels, "_SMALLEST", 0)
     sampler = make_sampler(model_folder("qwen2"), truncation)
     learner = Learner(sampler.policy, LossSettings(), OptimSettings(), truncation, Ledger())
     for _ in range(3):  # the sampler must follow each update
@@ -166,11 +179,3 @@ def linear_head(model):
     from rollwise.policy.head import Head
 
     return Head(model.get_output_embeddings())
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.3)])
-def test_logprobs_on_cuda(model_folder, dtype, tolerance):
-    sampler = make_sampler(model_folder("qwen2"), device="cuda", dtype=dtype, cache_gb=0.1)
-    assert not sampler.policy.flat
-    assert largest_gap(tiny.stock_model(model_folder("qwen2")), grow(sampler, prompts(), edge=19)) < tolerance

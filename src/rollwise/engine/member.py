@@ -18,6 +18,7 @@ from rollwise.learning.learner import Learner
 from rollwise.learning.shared import SharedLearner, shard, whole
 from rollwise.ledger import Ledger
 from rollwise.policy.drawing import Truncation
+from rollwise.policy.kernels import available
 from rollwise.policy.loading import Pictures
 from rollwise.policy.saving import save_model
 from rollwise.runs.checkpoints import Checkpoint
@@ -39,7 +40,9 @@ class Replica(Engine):
         self._shift: Shift | None = None
         self._viewer = Viewer(self.policy.processor, config.vision) if pictures != "none" else None
 
-    def open_shift(self, truncation: Truncation) -> None:
+    def open_shift(self, truncation: Truncation, kernels: str) -> None:
+        if kernels in available(self.policy):  # rank 0's, which the run records
+            self.policy.kernels = kernels
         self._shift = Shift(self.sampler(truncation, Ledger()), self._viewer)
 
     def write(self, parcel: Parcel, orders: Sequence[Order]) -> Any:

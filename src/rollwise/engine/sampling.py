@@ -38,8 +38,8 @@ class CrewSampler(Sampler):
     @contextmanager
     def session(self) -> Iterator[None]:
         self._senders, self._running = [Sender() for _ in range(self._crew.size)], [{} for _ in range(self._crew.size)]
-        try:
-            self._crew.ask_all("open_shift", self.truncation)  # a signal takes effect as this returns
+        try:  # a signal that comes during the order takes effect as it returns
+            self._crew.ask_all("open_shift", self.truncation, self.policy.kernels)
             yield
         finally:
             self._senders, self._running, self._writers = [], [], {}

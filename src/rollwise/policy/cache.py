@@ -101,6 +101,12 @@ class Cache:
             entry.length += added
             count -= added
 
+    def ends(self, paths: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
+        """The slot and the position of the last token on each path of pages."""
+        last = np.array([path[-1] for path in paths])
+        offsets = self.page_fill[last] - 1
+        return last * PAGE + offsets, self.page_start[last] + offsets
+
     def _take(self) -> int:
         if not self._free and self._cleared < self.capacity:
             # Attention reads whole pages and masks the unused part, which must not hold a NaN.

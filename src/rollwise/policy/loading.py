@@ -26,6 +26,7 @@ from rollwise.ledger import Ledger
 from rollwise.policy.check import enable_tree_attention
 from rollwise.policy.drawing import Truncation
 from rollwise.policy.flat_sampler import FlatSampler
+from rollwise.policy.kernels import choose
 from rollwise.policy.memory import choose_device, choose_dtype
 from rollwise.policy.model import Policy
 from rollwise.policy.sampler import Sampler
@@ -148,6 +149,7 @@ def load_policy(
     untuned = pictures != "none" and not policy.vision and f"pictures are packed only for {' and '.join(TUNED)}"
     if not settings.flat and (reason := untuned or enable_tree_attention(policy)):
         log.warning("%s takes the flat path, which is slower and shares no prefix: %s.", name, reason)
+    policy.kernels = choose(policy)
     return policy
 
 

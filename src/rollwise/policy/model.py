@@ -37,6 +37,8 @@ class Policy:
     """The cache's layers. There are none if the model takes the flat path."""
     processor: Any = None
     """A vision model's, which is saved with it."""
+    kernels: str = "torch"
+    """What the sampler runs on, by its name in `engine.kernels`."""
     version: int = 0
     """The number of optimiser steps so far."""
 

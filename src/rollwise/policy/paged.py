@@ -16,12 +16,13 @@ from rollwise.tree import Segment
 Indices = NDArray[np.int64]
 
 
-class _Writer:
+class Writer:
     """Stores a forward pass's keys and values, layer by layer in the order of the model's calls."""
 
-    def __init__(self, cache: Cache, slots: Indices) -> None:
+    def __init__(self, cache: Cache, slots: Indices | Tensor) -> None:
         self._layers = iter(cache.layers)
-        self._pages, self._offsets = (torch.from_numpy(x).to(cache.device) for x in np.divmod(slots, PAGE))
+        slots = torch.as_tensor(slots, device=cache.device)
+        self._pages, self._offsets = slots // PAGE, slots % PAGE
 
     def write(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = next(self._layers)
@@ -46,7 +47,7 @@ class Prefill:
         self.runs: Sequence[tuple[Segment, int]] = [(span.segment, len(span.tokens)) for span in spans]
         # Along a path, the index of a slot is the position of its token.
         paths = [np.concatenate([_slots(e) for e in s.path])[: s.position + len(s.tokens)] for s in spans]
-        self._writer = _Writer(cache, np.concatenate([p[-n:] for p, n in zip(paths, self._counts, strict=True)]))
+        self._writer = Writer(cache, np.concatenate([p[-n:] for p, n in zip(paths, self._counts, strict=True)]))
         self._paths = [torch.from_numpy(np.stack(np.divmod(p, PAGE))).to(cache.device) for p in paths]
         self._masks: dict[int | None, list[Tensor]] = {}
         self._positions = [torch.arange(len(path), device=cache.device) for path in paths]
@@ -82,10 +83,8 @@ class Decode:
 
     def __init__(self, cache: Cache, segments: Sequence[Segment], pages: Sequence[Sequence[int]]) -> None:
         self.runs: Sequence[tuple[Segment, int]] = [(segment, 1) for segment in segments]
-        last = np.array([path[-1] for path in pages])
-        offsets = cache.page_fill[last] - 1
-        self._writer = _Writer(cache, last * PAGE + offsets)
-        self.positions = torch.from_numpy(cache.page_start[last] + offsets).to(cache.device)
+        slots, positions = cache.ends(pages)
+        self._writer, self.positions = Writer(cache, slots), torch.from_numpy(positions).to(cache.device)
 
         # One read for each pair of a row and a page on its path.
         lengths = np.array([len(path) for path in pages])

@@ -4,14 +4,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from rollwise.errors import RollwiseError
 from rollwise.ledger import Ledger
 from rollwise.policy.cache import PAGE, Cache, bytes_per_token, pages_for
+from rollwise.policy.captured import CapturedSteps
 from rollwise.policy.drawing import Truncation
-from rollwise.policy.linear import frozen_linears
+from rollwise.policy.kernels import decoding_linears
 from rollwise.policy.memory import cache_bytes
 from rollwise.policy.model import Policy
+from rollwise.policy.native import NativeDecode, compiled
 from rollwise.policy.paged import Decode, Prefill, Span
 from rollwise.policy.sampler import Row, Sampler
 from rollwise.tree import Finish, Segment
@@ -24,18 +27,20 @@ class TreeSampler(Sampler):
         super().__init__(policy, truncation, ledger)
         self._running: dict[Row, list[int]] = {}  # the pages of each row's path; oldest row first
         self._cache: Cache
+        self._captured: CapturedSteps
 
     @contextmanager
     def session(self) -> Iterator[None]:
         policy = self.policy
-        with torch.inference_mode(), frozen_linears(policy.language, policy.dtype):
+        with torch.inference_mode(), decoding_linears(policy):
             page = PAGE * bytes_per_token(policy.shapes, policy.dtype)
             pages = cache_bytes(policy.settings, policy.device) // page
             self._cache = Cache(policy.shapes, pages, policy.dtype, policy.device, self.ledger)
+            self._captured = CapturedSteps(policy, self._cache)
             try:
                 yield
             finally:
-                del self._cache
+                del self._cache, self._captured
                 self._running.clear()
                 self._waiting.clear()
 
@@ -43,13 +48,19 @@ class TreeSampler(Sampler):
         self._admit()
         self._make_room()
         rows = list(self._running)
-        plan = Decode(self._cache, [row.segment for row in rows], list(self._running.values()))
-        tokens = torch.tensor([row.last for row in rows], device=self.policy.device)
-        self._advance(rows, self.policy.forward(tokens, plan.positions, plan))
+        self._advance(rows, self._decode(rows, list(self._running.values())))
         finished = [row for row in rows if row.segment.finish]
         for row in finished:
             self._retire(row)
         return [row.segment for row in finished]
+
+    def _decode(self, rows: Sequence[Row], pages: Sequence[Sequence[int]]) -> Tensor:
+        policy, tokens, segments = self.policy, [row.last for row in rows], [row.segment for row in rows]
+        if policy.kernels == "captured":
+            return self._captured.logits(tokens, pages)
+        library = compiled(policy.shapes) if policy.kernels == "native" else None
+        plan = NativeDecode(library, self._cache, segments, pages) if library else Decode(self._cache, segments, pages)
+        return policy.forward(torch.tensor(tokens, device=policy.device), plan.positions, plan)
 
     def _admit(self) -> None:
         """Start waiting rows, in order, while there is a spare page for every running one."""

@@ -54,7 +54,8 @@ def estimate_memory(job: Job, ranks: int = 1) -> Estimate:
     heads = getattr(text, "num_attention_heads", 1)
     width = (getattr(text, "head_dim", None) or text.hidden_size // heads) * getattr(text, "num_key_value_heads", heads)
     cache = min(tokens * text.num_hidden_layers * 2 * width * dtype.itemsize, cache_bytes(config.engine, device))
-    copies = 0 if adapter and dtype != torch.float32 else sum(m.weight.numel() for m in linears) * dtype.itemsize
+    cast = dtype != torch.float32 and not (adapter or gathered)
+    copies = cast * sum(m.weight.numel() for m in linears) * dtype.itemsize
 
     budget, layer = (batch_tokens(config.engine, job.model_config, device), activation_bytes(job.model_config, dtype))
     batch = max(min(budget, tokens), path)

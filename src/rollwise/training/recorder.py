@@ -11,6 +11,7 @@ from typing import Any
 from rollwise.engine.crew import Crew
 from rollwise.errors import RollwiseError
 from rollwise.evaluation.measure import measure, report
+from rollwise.policy.kernels import choose
 from rollwise.policy.saving import weights_fingerprint
 from rollwise.report.graph import describe, most_telling
 from rollwise.report.run import write_run_report
@@ -46,6 +47,8 @@ def open_run(job: Job, folder: RunFolder, crew: Crew | None) -> Iterator[tuple[S
         record["packages"] = {name: version(name) for name in ("rollwise", "torch", "transformers")}
         if earlier:
             check_same_run(str(folder.path), earlier, record)
+            state.policy.kernels = choose(state.policy, earlier.get("kernels"))
+        record["kernels"] = state.policy.kernels
         if checkpoint:
             state.restore(checkpoint)
             folder.checkpoints.set_aside_after(state.progress.step)
