@@ -29,9 +29,9 @@ def train(out, method="repo", reward=odd, **settings):
     return Trainer(MODEL, "generated:words", reward, method, out=out, **usual | METHODS[method] | settings).train()
 
 
-def assert_on_policy(result, tolerance):
+def assert_on_policy(result):
     assert sum(row["updates/taken"] for row in result.metrics) >= 2
-    assert max(row[GAP] for row in result.metrics if GAP in row) < tolerance
+    assert max(row[GAP] for row in result.metrics if GAP in row) < 1e-4
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +53,7 @@ def served(request, tmp_path_factory):
 @pytest.mark.parametrize("method", METHODS)
 def test_it_trains_on_the_latest_weights(served, tmp_path, method):
     result = train(tmp_path, method, **served)
-    assert_on_policy(result, 1e-3)
+    assert_on_policy(result)
     assert bool(result.metrics[-1]["tokens/replayed"]) == (method == "repo")
 
 
@@ -69,7 +69,7 @@ def test_stale_weights_stop_the_run(served, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Server, "send", misdirected)
     with pytest.raises(RollwiseError, match="has stale weights"):
-        train(tmp_path / "run", lr=1e-6, **served)
+        train(tmp_path / "run", lr=None, **served)
 
 
 def test_greedy_evaluation_equals_the_built_in_samplers(served, tmp_path):
@@ -93,5 +93,5 @@ def test_a_run_survives_the_death_of_its_own_server(tmp_path, monkeypatch):
     for name, value in cpu_vllm.ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
     result = train(tmp_path, reward=deadly, **{"vllm.command": f"{cpu_vllm.command(PYTHON)} --seed 1"})
-    assert_on_policy(result, 1e-3)
+    assert_on_policy(result)
     assert (tmp_path / "vllm.log").read_text().count("Application startup complete") == 2 and not servers()

@@ -148,6 +148,14 @@ def test_stale_weights_stop_the_run_and_it_resumes(serve, train, rank):
     assert [row["step"] for row in train(server, **settings).metrics] == [1, 2, 3]
 
 
+def test_a_server_that_reloads_all_but_its_head_is_found_out(serve, train, monkeypatch):
+    server, load = serve(), standin.load
+    head = server.models["base"].lm_head
+    monkeypatch.setattr(standin, "load", lambda path: (model := load(path)).set_output_embeddings(head) or model)
+    with pytest.raises(RollwiseError, match="stale weights, in whole or in part"):
+        train(server, samples=8, lr=1e-4)
+
+
 def test_another_model_and_raw_logprobs_are_named(serve, train, tmp_path):
     other = serve(tiny.save_model("llama", tmp_path / "other", initializer_range=0.3))
     other.deaf = True

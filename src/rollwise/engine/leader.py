@@ -54,8 +54,8 @@ class Leader(Engine):
     def restore(self, checkpoint: Checkpoint) -> None:
         self._crew.ask_all("restore", Checkpoint(checkpoint.path.absolute(), checkpoint.state))
 
-    def save_model(self, folder: Path, template: str | None, *, merge: bool = True) -> None:
+    def save_model(self, folder: Path, template: str | None, serving: bool = False) -> None:
         if isinstance(self._own, Shard):
-            self._crew.ask_all("save_model", folder, template)
+            self._crew.ask_all("save_model", folder, template, serving)
         else:
-            self._own.save_model(folder, template, merge=merge)
+            self._own.save_model(folder, template, serving=serving)

@@ -42,8 +42,8 @@ class Engine:
         self.policy.set_weights(checkpoint.tensors("weights"))
         self.learner.optimizer.restore(checkpoint.tensors("optimizer"))
 
-    def save_model(self, folder: Path, template: str | None, *, merge: bool = True) -> None:
-        save_model(self.policy, folder, template, merge=merge)
+    def save_model(self, folder: Path, template: str | None, serving: bool = False) -> None:
+        save_model(self.policy, folder, template, merge=not serving, untie=serving)
 
     def _make_learner(self) -> Learner:
         config = self._config

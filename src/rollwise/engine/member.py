@@ -97,13 +97,13 @@ class Shard(Replica):
         self.learner.optimizer.restore(moments)
         self._refresh()
 
-    def save_model(self, folder: Path, template: str | None, *, merge: bool = True) -> None:
+    def save_model(self, folder: Path, template: str | None, serving: bool = False) -> None:
         gathered = ((name, whole(weight)) for name, weight in self.learner.policy.model.named_parameters())
         weights = {name: weight.cpu() for name, weight in gathered if not self._crew.rank}
         if not self._crew.rank:
             model = self.policy.model
             buffers = {name: buffer for name, buffer in model.named_buffers() if name in model.state_dict()}
-            save_model(self.policy, folder, template, weights=weights | buffers)
+            save_model(self.policy, folder, template, untie=serving, weights=weights | buffers)
 
     @torch.no_grad()
     def _refresh(self) -> None:

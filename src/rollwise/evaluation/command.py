@@ -159,7 +159,7 @@ def _loaded(config: EvalConfig, model: str, pictures: bool) -> Iterator[tuple[Po
             connection = stack.enter_context(connected(settings, model, config.engine, 0, out))
         policy = load_policy(model, config.engine, None, config.stop_tokens, pictures="frozen" if pictures else "none")
         if config.vllm.used:
-            save = functools.partial(save_model, policy, template=policy.tokenizer.chat_template)
+            save = functools.partial(save_model, policy, template=policy.tokenizer.chat_template, untie=True)
             yield policy, Fleet(connection, policy, save).sampler
         else:
             yield policy, functools.partial(sampler_for, policy)

@@ -51,11 +51,9 @@ def draw(
     logits = logits.float()
     if any(temperature not in (0, 1) for temperature in temperatures):
         logits = logits / logits.new_tensor([temperature or 1 for temperature in temperatures]).unsqueeze(1)
-    logprobs = logits.log_softmax(-1)
-    probs = logprobs.exp()
-    entropies = -(probs * logprobs).nansum(-1)
-    if (truncated := truncation.apply(logprobs)) is not logprobs:
-        logprobs, probs = truncated, truncated.exp()
+    probs = whole = logits.softmax(-1)  # the one large tensor that is made: each costs page faults
+    if truncation != Truncation():
+        probs = truncation.apply(logits.log_softmax(-1)).exp_()
 
     width = 2 ** math.ceil(math.log2(vocabulary) / 2)
     blocks = (F.pad(probs, (0, -vocabulary % width)) if vocabulary % width else probs).view(rows, -1, width)
@@ -67,9 +65,11 @@ def draw(
     if 0 in temperatures:
         tokens = torch.where(logits.new_tensor(temperatures) == 0, logits.argmax(-1), tokens)
 
-    picked = logprobs[every_row, tokens].tolist()
+    picked = probs[every_row, tokens].log().tolist()
     if not math.isfinite(sum(picked)):
         raise RollwiseError("The model's logits are not finite: its weights are damaged, or lr is too high.")
+    log_totals = logits[every_row, tokens] - whole[every_row, tokens].log()
+    entropies = (log_totals - whole.mul_(logits).nansum(-1)).clamp(min=0)
     return list(zip(tokens.tolist(), picked, entropies.tolist(), strict=True))
 
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from rollwise.policy.drawing import Truncation
 
-CHUNK_LOGITS = {"cpu": 2**24, "mps": 2**25, "cuda": 2**28}
+# On a CPU, a chunk stays below the 32 MiB from which malloc takes fresh pages every time.
+CHUNK_LOGITS = {"cpu": 2**23 - 2**10, "mps": 2**25, "cuda": 2**28}
 
 # Maps the log-probs of a slice of the targets to their summed loss.
 Loss = Callable[[Tensor, slice], Tensor]

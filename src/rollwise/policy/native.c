@@ -6,7 +6,8 @@
 #include <string.h>
 
 typedef float lanes __attribute__((vector_size(32), aligned(4)));
-enum { TILE = 6, PANEL = 16 };  // a tile's sums fill 12 of AVX2's 16 registers
+typedef int32_t integers __attribute__((vector_size(32)));
+enum { WIDTH = DIM / 8, TILE = 6, PANEL = 16 };  // a tile's sums fill 12 of AVX2's 16 registers
 
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
@@ -51,67 +52,90 @@ void linear(const float *x, const float *weight, float *y, float *panels, int64_
     }
 }
 
-// e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2. Unlike expf, it vectorises.
-static inline float decay(float x) {
-    x = x < -87 ? -87 : x;
-    const int32_t n = (int32_t)(x * 1.44269504f - 0.5f), bits = (n + 127) << 23;
-    const float r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    float power, series = 1;
-    for (int k = 7; k; k--) series = 1 + series * r * (1.0f / k);
-    memcpy(&power, &bits, sizeof power);
-    return power * series;
+// e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2. It is 0 where that would underflow.
+static inline lanes decay(lanes x) {
+    const integers vanishes = x < -80;
+    x = (lanes)((integers)x & ~vanishes);
+    const integers n = __builtin_convertvector(x * 1.44269504f - 0.5f, integers);
+    const lanes whole = __builtin_convertvector(n, lanes), r = x - whole * 0.693359375f + whole * 2.12194440e-4f;
+    lanes series = {0};
+    for (int k = 8; k; k--) series = 1 + series * (r * (1.0f / k));
+    return series * (lanes)((n + 127) << 23 & ~vanishes);
 }
 
-// One head's softmax so far: the largest score, and sums of e^(score - top) without and with the values.
-typedef struct { float top, total, sum[DIM]; } softmax;
+// The sums of neighbouring lanes, in the order that processors have an instruction for.
+static inline lanes pairs(lanes a, lanes b) {
+    return (lanes){a[0], a[2], b[0], b[2], a[4], a[6], b[4], b[6]} +
+           (lanes){a[1], a[3], b[1], b[3], a[5], a[7], b[5], b[7]};
+}
 
-static inline void read_page(softmax *s, const float *query, const float *keys, const float *values, int64_t from,
-                             int64_t to, float scale, float softcap) {
-    float scores[PAGE], top = s->top, total = 0;
-    for (int64_t j = from; j < to; j++) {
-        lanes dots = {0};
-        for (int d = 0; d < DIM; d += 8) dots += *(const lanes *)(query + d) * *(const lanes *)(keys + j * DIM + d);
-        scores[j] = scale * (((dots[0] + dots[4]) + (dots[1] + dots[5])) + ((dots[2] + dots[6]) + (dots[3] + dots[7])));
-    }
-    for (int64_t j = from; j < to && softcap; j++) scores[j] = softcap * tanhf(scores[j] / softcap);
-    for (int64_t j = from; j < to; j++) top = scores[j] > top ? scores[j] : top;
-#pragma omp simd reduction(+ : total)
-    for (int64_t j = from; j < to; j++) total += scores[j] = decay(scores[j] - top);
+// A query's products with eight keys.
+static inline lanes dots(const lanes *query, const lanes *keys) {
+    lanes s[8] = {0};
+    for (int d = 0; d < WIDTH; d++)
+        for (int j = 0; j < 8; j++) s[j] += query[d] * keys[j * WIDTH + d];
+    const lanes a = pairs(pairs(s[0], s[1]), pairs(s[2], s[3])), b = pairs(pairs(s[4], s[5]), pairs(s[6], s[7]));
+    return (lanes){a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]} +
+           (lanes){a[4], a[5], a[6], a[7], b[4], b[5], b[6], b[7]};
+}
 
-    const float fade = decay(s->top - top);
-    lanes sum[DIM / 8];
-    for (int d = 0; d < DIM / 8; d++) sum[d] = fade * ((lanes *)s->sum)[d];
-    for (int64_t j = from; j < to; j++)
-        for (int d = 0; d < DIM / 8; d++) sum[d] += scores[j] * ((const lanes *)(values + j * DIM))[d];
-    memcpy(s->sum, sum, sizeof sum);
-    s->top = top, s->total = fade * s->total + total;
+// One head's softmax so far: its largest score, and the sums of e^(score - top) without and with the values.
+typedef struct {
+    float top;
+    lanes totals, sum[WIDTH];
+} softmax;
+
+// Adds the tokens of a page from `from` up to `to`.
+static inline void read_page(softmax *s, const lanes *query, const lanes *keys, const lanes *values, int from, int to,
+                             float scale, float softcap) {
+    union { lanes eights[PAGE / 8]; float each[PAGE]; } scores;
+    const int eights = (to + 7) / 8;
+    for (int e = 0; e < eights; e++) scores.eights[e] = scale * dots(query, keys + e * 8 * WIDTH);
+    for (int j = from; j < to && softcap; j++) scores.each[j] = softcap * tanhf(scores.each[j] / softcap);
+    for (int j = 0; j < from; j++) scores.each[j] = -INFINITY;
+    for (int j = to; j < eights * 8; j++) scores.each[j] = -INFINITY;
+
+    float top = s->top;
+    for (int j = from; j < to; j++) top = scores.each[j] > top ? scores.each[j] : top;
+    const lanes fade = decay((lanes){0} + (s->top - top));
+    s->top = top, s->totals *= fade;
+    for (int e = 0; e < eights; e++) s->totals += scores.eights[e] = decay(scores.eights[e] - top);
+
+    lanes sum[WIDTH];
+    for (int d = 0; d < WIDTH; d++) sum[d] = fade * s->sum[d];
+    for (int j = from; j < to; j++)
+        for (int d = 0; d < WIDTH; d++) sum[d] += scores.each[j] * values[j * WIDTH + d];
+    for (int d = 0; d < WIDTH; d++) s->sum[d] = sum[d];
 }
 
 // Stores each row's new key and value in the last page of its path, and attends over that path, in place.
 // Row r's pages are pages[bounds[r]] up to pages[bounds[r + 1]]. Pools are [page][kv_heads][PAGE][DIM].
-void attend(const float *query, const float *key, const float *value, float *out, float *keys, float *values,
+void attend(const lanes *query, const lanes *key, const lanes *value, lanes *out, lanes *keys, lanes *values,
             const int64_t *pages, const int64_t *bounds, const int64_t *page_start, const int64_t *page_fill,
             int64_t rows, int64_t kv_heads, int64_t group, int64_t window, int64_t threads, float scale, float softcap) {
     // Siblings follow each other, so the pages that they share stay in the processor's cache.
-#pragma omp parallel for collapse(2) schedule(dynamic, 2) num_threads(threads)
+#pragma omp parallel for collapse(2) schedule(guided) num_threads(threads)
     for (int64_t head = 0; head < kv_heads; head++)
         for (int64_t row = 0; row < rows; row++) {
             const int64_t own = row * kv_heads + head, last = pages[bounds[row + 1] - 1];
-            const int64_t slot = ((last * kv_heads + head) * PAGE + page_fill[last] - 1) * DIM;
-            memcpy(keys + slot, key + own * DIM, DIM * sizeof(float));
-            memcpy(values + slot, value + own * DIM, DIM * sizeof(float));
+            const int64_t slot = ((last * kv_heads + head) * PAGE + page_fill[last] - 1) * WIDTH;
+            memcpy(keys + slot, key + own * WIDTH, DIM * sizeof(float));
+            memcpy(values + slot, value + own * WIDTH, DIM * sizeof(float));
 
             softmax heads[group];
             for (int64_t g = 0; g < group; g++) heads[g] = (softmax){.top = -INFINITY};
             const int64_t oldest = window ? page_start[last] + page_fill[last] - window : 0;
             for (int64_t at = bounds[row]; at < bounds[row + 1]; at++) {
-                const int64_t page = pages[at], base = (page * kv_heads + head) * PAGE * DIM;
+                const int64_t page = pages[at], base = (page * kv_heads + head) * PAGE * WIDTH;
                 const int64_t from = oldest > page_start[page] ? oldest - page_start[page] : 0;
                 for (int64_t g = 0; g < group && from < page_fill[page]; g++)
-                    read_page(heads + g, query + (own * group + g) * DIM, keys + base, values + base, from,
+                    read_page(heads + g, query + (own * group + g) * WIDTH, keys + base, values + base, from,
                               page_fill[page], scale, softcap);
             }
-            for (int64_t g = 0; g < group; g++)
-                for (int d = 0; d < DIM; d++) out[(own * group + g) * DIM + d] = heads[g].sum[d] / heads[g].total;
+            for (int64_t g = 0; g < group; g++) {
+                float total = 0;
+                for (int j = 0; j < 8; j++) total += heads[g].totals[j];
+                for (int d = 0; d < WIDTH; d++) out[(own * group + g) * WIDTH + d] = heads[g].sum[d] / total;
+            }
         }
 }

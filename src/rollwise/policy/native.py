@@ -21,7 +21,7 @@ from rollwise.tree import Segment
 
 log = logging.getLogger(__name__)
 
-_FLAGS = "-O3 -march=native -ffp-contract=fast -fno-trapping-math -fopenmp -shared -fPIC"
+_FLAGS = "-O3 -march=native -ffp-contract=fast -fopenmp -shared -fPIC"
 _PANEL = 16
 
 

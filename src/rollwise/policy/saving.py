@@ -16,11 +16,13 @@ def save_model(
     template: str | None,
     *,
     merge: bool = True,
+    untie: bool = False,
     weights: dict[str, torch.Tensor] | None = None,
 ) -> None:
     """An adapter is merged into a float32 copy. In place or in bfloat16, frozen weights would move.
 
-    `weights` are saved in place of the model's own.
+    `weights` are saved in place of the model's own. `untie` writes a tied head out too: vLLM on a CPU keeps a copy
+    of it, and reloads only what a folder names.
     """
     model = policy.model
     if policy.adapter is not None and merge:
@@ -30,12 +32,18 @@ def save_model(
         policy.adapter.save_pretrained(folder, save_embedding_layers=False)
         model.generation_config.save_pretrained(folder)
     else:
-        model.save_pretrained(folder, state_dict=weights)
+        model.save_pretrained(folder, state_dict=_untied(model, weights or model.state_dict()) if untie else weights)
     if policy.processor:
         policy.processor.chat_template = template
         policy.processor.save_pretrained(folder)
     policy.tokenizer.chat_template = template
     policy.tokenizer.save_pretrained(folder)
+
+
+def _untied(model: torch.nn.Module, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    first = {weight: name for name, weight in model.named_parameters()}
+    named = model.named_parameters(remove_duplicate=False)
+    return weights | {name: weights[first[weight]].clone() for name, weight in named if name != first[weight]}
 
 
 def _saveable(config: GenerationConfig, stop_ids: list[int]) -> GenerationConfig:

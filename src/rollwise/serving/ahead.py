@@ -45,8 +45,8 @@ class Ahead(Engine):
     def restore(self, checkpoint: Checkpoint) -> None:
         self._inner.restore(checkpoint)
 
-    def save_model(self, folder: Path, template: str | None, *, merge: bool = True) -> None:
-        self._inner.save_model(folder, template, merge=merge)
+    def save_model(self, folder: Path, template: str | None, serving: bool = False) -> None:
+        self._inner.save_model(folder, template, serving=serving)
 
     def _work(self) -> None:
         while self._pending:

@@ -1,6 +1,7 @@
 """Does a server sample from the learner's weights, and report the log-probs that it sampled by?"""
 
 import threading
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -16,7 +17,16 @@ from rollwise.tree import Segment
 _TEXT = "If 3 pens cost 12 coins, then 7 pens cost 28 coins, since each costs 4. so far, so good?"
 _LARGEST_GAP = 0.25  # mean difference in log-probs that bfloat16 explains
 _LEAST_MOVE = 1e-4  # of the learner's, that a server's must follow
+_GROWTH = 20  # how many times its first gap rounding alone may give a server later
 _HOT = 2.0
+
+
+@dataclass
+class _Seen:
+    largest_gap: float
+    ours: np.ndarray
+    theirs: np.ndarray
+    latest: np.ndarray
 
 
 class Check:
@@ -28,8 +38,7 @@ class Check:
         self._policy, self._lock = policy, threading.Lock()
         self._tokens = policy.tokenizer.encode(_TEXT, add_special_tokens=False)
         self._logits = torch.empty(0)
-        self._seen: dict[Server, tuple[np.ndarray, np.ndarray]] = {}
-        self.gap = 0.0
+        self._seen: dict[Server, _Seen] = {}
 
     def expect(self) -> None:
         """Note the learner's side. Servers are checked against it later, and from other threads."""
@@ -48,14 +57,14 @@ class Check:
         with self._lock:
             self._judge(server, ours, theirs)
         hot, raw = (float((logits[-1] / t).log_softmax(-1)[drawn]) for t in (_HOT, 1))
-        if abs(reported - raw) < abs(reported - hot) and abs(raw - hot) > 2 * self.gap:
+        if abs(reported - raw) < abs(reported - hot) and abs(raw - hot) > 2 * _distance(ours, theirs):
             raise RollwiseError(
                 f"{server.url} reports log-probs without the temperature. "
                 "Start it with --logprobs-mode processed_logprobs."
             )
 
     def is_unchanged(self, server: Server) -> bool:
-        return np.array_equal(self._ask(server)[0], self._seen[server][1])
+        return np.array_equal(self._ask(server)[0], self._seen[server].latest)
 
     def _ask(self, server: Server) -> tuple[np.ndarray, int, float]:
         """The text's log-probs; and one more token, drawn hot, with its own."""
@@ -70,19 +79,22 @@ class Check:
             raise RollwiseError(f"{server.url} does not return token ids and log-probs as vLLM does.") from error
 
     def _judge(self, server: Server, ours: np.ndarray, theirs: np.ndarray) -> None:
-        self.gap = _distance(ours, theirs)
-        if server in self._seen:
-            moved, followed = map(_distance, (ours, theirs), self._seen[server])
-            if (moved > _LEAST_MOVE and followed < moved / 100) or not self.gap <= _LARGEST_GAP:
-                raise RollwiseError(
-                    f"{server.url} has stale weights: the learner's log-probs moved by {moved:.2g} and its own by "
-                    f"{followed:.2g}. Does it see vllm.folder under the same path, and serve no other run?"
-                )
-        elif not self.gap <= _LARGEST_GAP:
+        gap = _distance(ours, theirs)
+        if server not in self._seen and not gap <= _LARGEST_GAP:
+            raise RollwiseError(f"{server.url} serves another model: its log-probs are {gap:.2g} from the learner's.")
+        seen = self._seen.setdefault(
+            server, _Seen(min(_LARGEST_GAP, _GROWTH * gap + _LEAST_MOVE), ours, theirs, theirs)
+        )
+        moved, followed = _distance(ours, seen.ours), _distance(theirs, seen.theirs)
+        if (moved > _LEAST_MOVE and followed < moved / 100) or not gap <= seen.largest_gap:
             raise RollwiseError(
-                f"{server.url} serves another model: its log-probs differ from the learner's by {self.gap:.2g}."
+                f"{server.url} has stale weights, in whole or in part: the learner's log-probs moved by {moved:.2g}, "
+                f"its own by {followed:.2g}, and they differ by {gap:.2g}. Does it see vllm.folder under the same "
+                "path, and serve no other run?"
             )
-        self._seen[server] = ours, theirs
+        seen.latest = theirs
+        if moved > _LEAST_MOVE:  # smaller moves add up until they can be judged
+            seen.ours, seen.theirs = ours, theirs
 
 
 def _distance(first: np.ndarray, second: np.ndarray) -> float:

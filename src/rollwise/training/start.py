@@ -30,6 +30,6 @@ def started(job: Job, crew: Crew | None, run: Path) -> Iterator[State]:
         ledger = Ledger() if vllm.ahead else job.ledger
         engine = Leader(crew, job.pictures, ledger) if crew else Engine(config, job.pictures, ledger)
         ahead = Ahead(engine, job.ledger) if vllm.ahead else None
-        save = functools.partial(engine.save_model, template=job.template, merge=False)
+        save = functools.partial(engine.save_model, template=job.template, serving=True)
         samplers = Fleet(connection, engine.policy, save, ahead).sampler if vllm.used else engine.sampler
         yield State(job, ahead or engine, samplers)
