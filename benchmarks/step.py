@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 from workloads import LR, MODEL, ONE_TILE, SAMPLES, WORKLOADS, coin, rows
 
@@ -146,7 +146,9 @@ def work(side, name, folder, args):
     data = list(rows(workload, args.gsm8k, ((args.steps or workload.steps) + 1) * workload.prompts))
     steps = {"rollwise": run_rollwise, "TRL": run_trl}[side](workload, data, f"{folder}/run", args.trl_micro_batch)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    result = {key: fmean(step[key] for step in steps) for key in steps[0]} | {"gib": peak / 2**30}
+    average = median if workload.coin else fmean  # a median would hide the few steps that have a gradient
+    result = {key: average(step[key] for step in steps) for key in steps[0]}
+    result |= {"gib": peak / 2**30, "steps": [round(step["step"], 1) for step in steps]}
     Path(folder, "result.json").write_text(json.dumps(result))
 
 
@@ -165,12 +167,14 @@ def main():
     rate, flop = matmul_rate(), flop_per_token()
     print(f"Matrix products reach {rate / 1e9:.0f} GFLOP/s here; a token takes {flop / 1e9:.2f} GFLOP forward.")
     for name in args.workloads:
-        print(f"\n{name:12}  step s  sample   score   learn  peak GiB  tokens  groups with a gradient")
+        print(f"\n{name:12}  step s  sample   score   learn  peak GiB  tokens  groups with a gradient; each step")
         results = {}
         for side in args.sides:
             r = results[side] = measure(side, name, args)
             times = "".join(f"{r[key]:8.1f}" for key in ("step", *STAGES))
-            print(f"  {side:10}{times}{r['gib']:10.1f}{r['generated']:8.0f}  {r['signal']:.0%}", flush=True)
+            print(
+                f"  {side:10}{times}{r['gib']:10.1f}{r['generated']:8.0f}  {r['signal']:4.0%}  {r['steps']}", flush=True
+            )
         if (ours := results.get("rollwise")) and not WORKLOADS[name].pictures:
             limit = flop * (ours["generated"] + ours["prefilled"] + 3 * ours["learner"]) / rate
             print(f"  The limit is {limit:.1f} s: rollwise runs at {limit / ours['step']:.0%} of it.")

@@ -31,10 +31,10 @@ class Workload:
 
 
 WORKLOADS = {
-    "live": Workload(prompts=4, max_tokens=128, shots=0, coin=True, steps=2),
+    "live": Workload(prompts=4, max_tokens=128, shots=0, coin=True, steps=3),
     "real reward": Workload(prompts=4, max_tokens=128, shots=0, coin=False, steps=4),
-    "long prompt": Workload(prompts=2, max_tokens=32, shots=4, coin=True, steps=2),
-    "pictures": Workload(prompts=1, max_tokens=16, shots=0, coin=True, steps=2, pictures=True),
+    "long prompt": Workload(prompts=2, max_tokens=32, shots=4, coin=True, steps=3),
+    "pictures": Workload(prompts=1, max_tokens=16, shots=0, coin=True, steps=3, pictures=True),
 }
 
 
@@ -56,3 +56,12 @@ def rows(workload, gsm8k, count):
 
 def coin(completions, **_):
     return [float(random.random() < 0.5) for _ in completions]
+
+
+def _qwen(vocabulary, hidden, inner, heads, kv_heads, tied):
+    sizes = {"vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": 28}
+    return sizes | {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "tie_word_embeddings": tied}
+
+
+QWEN = {"1.5B": _qwen(151936, 1536, 8960, 12, 2, tied=True), "7B": _qwen(152064, 3584, 18944, 28, 4, tied=False)}
+"""The shapes of Qwen2.5."""

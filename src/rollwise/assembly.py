@@ -9,7 +9,7 @@ from rollwise.environments.base import Environment
 from rollwise.environments.choice import open_environment
 from rollwise.errors import RollwiseError
 from rollwise.evaluation.settings import EvalConfig
-from rollwise.policy.loading import load_reader
+from rollwise.policy.reading import load_reader
 from rollwise.rewards.scorer import Scorer
 from rollwise.task import Task
 from rollwise.tasks.problem import Problem

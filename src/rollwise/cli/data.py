@@ -45,7 +45,8 @@ def run(args: argparse.Namespace) -> None:
     problems, reward = _load(args.data, options.dataset, options, "train")
     prompter = None
     if options.model:
-        from rollwise.policy.loading import load_config, load_reader
+        from rollwise.policy.reading import load_reader
+        from rollwise.policy.sources import load_config
 
         model, trust = options.model, options.trust_remote_code
         tokenizer, viewer = load_reader(model, load_config(model, trust), problems, options.vision, trust)

@@ -21,10 +21,11 @@ from rollwise.errors import RollwiseError
 from rollwise.evaluation.measure import FORMAT, Protocol, measure, report, subset, units
 from rollwise.evaluation.settings import EvalConfig
 from rollwise.evaluation.statistics import Outcomes, paired
-from rollwise.policy.loading import load_config, load_policy, sampler_for
+from rollwise.policy.loading import load_policy, sampler_for
 from rollwise.policy.model import Policy
 from rollwise.policy.sampler import Samplers
 from rollwise.policy.saving import save_model, weights_fingerprint
+from rollwise.policy.sources import load_config
 from rollwise.rewards.scorer import Scorer
 from rollwise.runs.files import Journal
 from rollwise.runs.folder import locked, read_record

@@ -19,7 +19,7 @@ from rollwise.learning.passes import Pass
 from rollwise.learning.settings import LossSettings, OptimSettings
 from rollwise.ledger import Ledger
 from rollwise.policy.drawing import Truncation
-from rollwise.policy.memory import batch_tokens
+from rollwise.policy.memory import Machine, batch_tokens
 from rollwise.policy.model import Policy
 from rollwise.tree import Origin, Segment, Term
 
@@ -50,7 +50,7 @@ class Learner:
         if optim.norm_boost != 1 and not boosted:
             log.warning("optim.norm_boost will have no effect: no last norm is trained, as is so with LoRA.")
         self.optimizer = Optimizer(policy.trainable(), optim, boosted)
-        self.budget = batch_tokens(policy.settings, policy.model.config, policy.device)
+        self.budget = batch_tokens(policy.settings, policy.model.config, Machine.here(policy.settings))
         self._loss, self._truncation, self._ledger = loss, truncation, ledger
         self._mismatched = remote or policy.dtype != torch.float32
         self._reference = reference or policy  # with LoRA, the same model with its adapter switched off

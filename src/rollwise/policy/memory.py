@@ -1,6 +1,7 @@
 """The device, and how its memory is shared out."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import psutil
 import torch
@@ -29,13 +30,40 @@ def total_bytes(device: torch.device) -> int:
     return int(torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total)
 
 
-def cache_bytes(settings: EngineSettings, device: torch.device) -> int:
+@dataclass(frozen=True)
+class Machine:
+    """What budgets and estimates depend on. It need not be this one."""
+
+    kind: str
+    dtype: torch.dtype
+    total: int
+
+    @classmethod
+    def here(cls, settings: EngineSettings) -> Self:
+        device = choose_device(settings)
+        return cls(device.type, choose_dtype(settings, device), total_bytes(device))
+
+    @classmethod
+    def gpu(cls, settings: EngineSettings, gib: float) -> Self:
+        return cls("cuda", torch.float32 if settings.dtype == "float32" else torch.bfloat16, int(gib * GIB))
+
+
+def cache_bytes(settings: EngineSettings, machine: Machine, taken: float) -> int:
+    """On CUDA it is most of what is not yet `taken`. MPS takes its pages up front, and a CPU as they are used."""
     if settings.cache_gb:
         return int(settings.cache_gb * GIB)
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        return int(0.7 * torch.cuda.mem_get_info(device)[0])
-    return total_bytes(device) // (4 if device.type == "cpu" else 8)  # MPS takes its pages up front
+    if machine.kind == "cuda":
+        return int(0.7 * max(machine.total - taken, 0))
+    return machine.total // (4 if machine.kind == "cpu" else 8)
+
+
+def taken_bytes(device: torch.device) -> int:
+    """Of a GPU's memory, by any process."""
+    if device.type != "cuda":
+        return 0
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    return total - free
 
 
 def activation_bytes(config: Any, dtype: torch.dtype) -> int:
@@ -46,10 +74,10 @@ def activation_bytes(config: Any, dtype: torch.dtype) -> int:
     return int(4 * 4 * text.hidden_size + dtype.itemsize * (7 * text.hidden_size + 4 * inner))
 
 
-def batch_tokens(settings: EngineSettings, config: Any, device: torch.device) -> int:
+def batch_tokens(settings: EngineSettings, config: Any, machine: Machine) -> int:
     """The learner's token budget. On a CPU, more than about 2 GiB of activations buys no speed."""
     if settings.batch_tokens:
         return settings.batch_tokens
-    budget = total_bytes(device) // 4 if device.type == "cuda" else min(2 * GIB, total_bytes(device) // 6)
-    per_token = activation_bytes(config, choose_dtype(settings, device)) * config.get_text_config().num_hidden_layers
+    budget = machine.total // 4 if machine.kind == "cuda" else min(2 * GIB, machine.total // 6)
+    per_token = activation_bytes(config, machine.dtype) * config.get_text_config().num_hidden_layers
     return int(min(max(budget // per_token, 512), 32768))

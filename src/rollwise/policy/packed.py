@@ -16,7 +16,8 @@ from torch import Tensor
 from rollwise.policy.attention import Layer, bias, masked_attention, within
 from rollwise.tree import Segment
 
-_SMALLEST_BLOCK, _LARGEST_BLOCK = 128, 1024
+_SMALLEST_BLOCK = {"cpu": 128, "mps": 128, "cuda": 512}  # on CUDA, launching a small block costs more than its work
+_LARGEST_BLOCK = 1024
 
 
 class Packed:
@@ -40,7 +41,7 @@ class Packed:
         self.tokens = torch.from_numpy(np.concatenate(inputs)).long().to(device)
         self.positions = torch.from_numpy(positions).to(device)
         self._horizon = torch.from_numpy(horizon).to(device)
-        blocks = list(_blocks(positions, horizon))
+        blocks = list(_blocks(positions, horizon, _SMALLEST_BLOCK[device.type]))
         self._query_counts = [count for count, _ in blocks]
         self._key_counts = [len(keys) for _, keys in blocks]
         self._keys = torch.from_numpy(np.concatenate([keys for _, keys in blocks])).to(device)
@@ -66,12 +67,14 @@ class Packed:
             yield bias(related & within(window, self.positions[queries], self.positions[keys]), dtype)
 
 
-def _blocks(positions: NDArray[np.int64], horizon: NDArray[np.int64]) -> Iterator[tuple[int, NDArray[np.int64]]]:
+def _blocks(
+    positions: NDArray[np.int64], horizon: NDArray[np.int64], smallest: int
+) -> Iterator[tuple[int, NDArray[np.int64]]]:
     """Each block's number of queries, and its keys: the path to its first token, then its own tokens."""
     start, keys = 0, np.empty(0, np.int64)
     while start < len(positions):
         # Deep blocks are larger, which bounds how often a long path's keys are copied.
-        size = int(np.clip(positions[start] // 2, _SMALLEST_BLOCK, _LARGEST_BLOCK))
+        size = int(np.clip(positions[start] // 2, smallest, _LARGEST_BLOCK))
         end = min(start + size, len(positions))
         keys = np.concatenate([keys[horizon[keys] > start], np.arange(start, end)])
         yield end - start, keys

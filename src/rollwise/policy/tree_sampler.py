@@ -12,7 +12,7 @@ from rollwise.policy.cache import PAGE, Cache, bytes_per_token, pages_for
 from rollwise.policy.captured import CapturedSteps
 from rollwise.policy.drawing import Truncation
 from rollwise.policy.kernels import decoding_linears
-from rollwise.policy.memory import cache_bytes
+from rollwise.policy.memory import Machine, cache_bytes, taken_bytes
 from rollwise.policy.model import Policy
 from rollwise.policy.native import NativeDecode, compiled
 from rollwise.policy.paged import Decode, Prefill, Span
@@ -34,7 +34,7 @@ class TreeSampler(Sampler):
         policy = self.policy
         with torch.inference_mode(), decoding_linears(policy):
             page = PAGE * bytes_per_token(policy.shapes, policy.dtype)
-            pages = cache_bytes(policy.settings, policy.device) // page
+            pages = cache_bytes(policy.settings, Machine.here(policy.settings), taken_bytes(policy.device)) // page
             self._cache = Cache(policy.shapes, pages, policy.dtype, policy.device, self.ledger)
             self._captured = CapturedSteps(policy, self._cache)
             try:

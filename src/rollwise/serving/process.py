@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 from rollwise.errors import RollwiseError
-from rollwise.policy.loading import base_of
+from rollwise.policy.sources import base_of
 from rollwise.serving.settings import VllmSettings
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM accepts as the largest

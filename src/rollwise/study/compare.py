@@ -7,6 +7,7 @@ from typing import Any
 
 from rollwise.errors import RollwiseError, blamed
 from rollwise.plugins import load_function
+from rollwise.policy.memory import Machine
 from rollwise.runs.files import atomically
 from rollwise.runs.folder import locked
 from rollwise.runs.signals import Interrupts
@@ -58,7 +59,7 @@ def compare(study: Study, out: Path, jobs: int | None, *, dry_run: bool) -> dict
 def _peak_memory(arm: str, run: Run) -> float:
     """This also refuses a bad arm before any has run."""
     with blamed(f"Arm '{arm}'"), prepare(run.config) as job:
-        return estimate_memory(job).peak
+        return estimate_memory(job, Machine.here(run.config.engine)).peak
 
 
 def _cost(study: Study, search: Sequence[Run], finals: Sequence[Run]) -> str:

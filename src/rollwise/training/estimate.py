@@ -1,15 +1,17 @@
 """An estimate of a run's peak memory, from the model's shape alone."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from rollwise.config import Config
 from rollwise.policy.head import CHUNK_LOGITS
-from rollwise.policy.loading import model_class
-from rollwise.policy.memory import GIB, activation_bytes, batch_tokens, cache_bytes, choose_device, choose_dtype
+from rollwise.policy.memory import GIB, Machine, activation_bytes, batch_tokens, cache_bytes
+from rollwise.policy.reading import model_class
 from rollwise.training.job import Job
 
-_RUNTIME = 0.5 * GIB
+_RUNTIME = 0.6 * GIB
 
 
 @dataclass(frozen=True)
@@ -25,46 +27,56 @@ class Estimate:
         return self.resident + max(self.sampling, self.learning)
 
 
-def estimate_memory(job: Job, ranks: int = 1) -> Estimate:
-    """For one rank, if every answer reaches the length limit and has a gradient. A tower's activations are left out."""
-    config, text = job.config, job.model_config.get_text_config()
-    device = choose_device(config.engine)
-    dtype = choose_dtype(config.engine, device)
-    kind = model_class(job.model_config, job.pictures != "none")
+def estimate_memory(job: Job, machine: Machine, ranks: int = 1) -> Estimate:
+    model = outline(job.model_config, job.pictures != "none", job.config.engine.trust_remote_code)
+    return estimate(job.config, model, job.task.longest_prompt, machine, ranks)
+
+
+def outline(model_config: Any, pictures: bool, trust_remote_code: bool = False) -> Any:
+    """A model whose weights have only shapes."""
     with torch.device("meta"):
-        model = kind.from_config(job.model_config, trust_remote_code=config.engine.trust_remote_code)
-    count, head = model.num_parameters(), model.get_output_embeddings()
-    linears = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
+        return model_class(model_config, pictures).from_config(model_config, trust_remote_code=trust_remote_code)
+
+
+def estimate(config: Config, model: Any, prompt: int, machine: Machine, ranks: int) -> Estimate:
+    """For one rank, if every answer reaches the length limit and has a gradient. A tower's activations are left out."""
+    text, head, size = model.config.get_text_config(), model.get_output_embeddings(), machine.dtype.itemsize
+    count, linears = model.num_parameters(), [m for m in model.modules() if isinstance(m, torch.nn.Linear)]
     adapter = config.lora.rank * sum(m.in_features + m.out_features for m in linears if m is not head)
-    trained = 4 * (adapter or count)
-    frozen = count * dtype.itemsize if adapter else trained * bool(config.loss.kl)
-    gathered = 0
-    if config.engine.shard and ranks > 1:
+    trained, gathered, cast = 4 * (adapter or count), 0, 0
+    if adapter:
+        frozen = count * size
+    elif config.engine.shard and ranks > 1:
+        # Embeddings and head are whole during a pass, and so are two layers; all but one have gradients.
         outside = 4 * sum(w.numel() for w in {head.weight, model.get_input_embeddings().weight})
-        gathered = (
-            2 * outside + 3 * (trained - outside) // text.num_hidden_layers
-        )  # with gradients; a layer is prefetched
-        frozen, trained = count * dtype.itemsize * (1 + bool(config.loss.kl)), trained // ranks
+        gathered = 2 * outside + 3 * (trained - outside) // text.num_hidden_layers
+        frozen, trained = count * size * (1 + bool(config.loss.kl)), trained // ranks
+    else:
+        frozen, cast = trained * bool(config.loss.kl), (size < 4) * size * sum(m.weight.numel() for m in linears)
     resident = _RUNTIME + frozen + 3 * trained  # with AdamW's two moments
 
     answers = config.samples + config.explore.enabled * (config.explore.samples or 4 * config.samples)
     length = config.max_tokens + config.observed_tokens
-    path, tokens = job.task.longest_prompt + length, config.prompts * (job.task.longest_prompt + answers * length)
-    tokens = max(path, tokens // ranks)
+    path = prompt + length
+    tokens = max(path, config.prompts * (prompt + answers * length) // ranks)
+    cache = min(tokens * _cached_numbers(text) * size, cache_bytes(config.engine, machine, resident + cast))
+    learning = trained + gathered + _activations(config, model, path, tokens, machine)
+    return Estimate(resident, 0 if config.vllm.used else cast + cache, learning)
+
+
+def _cached_numbers(text: Any) -> int:
+    """In one token's keys and values."""
     heads = getattr(text, "num_attention_heads", 1)
     width = (getattr(text, "head_dim", None) or text.hidden_size // heads) * getattr(text, "num_key_value_heads", heads)
-    cache = min(tokens * text.num_hidden_layers * 2 * width * dtype.itemsize, cache_bytes(config.engine, device))
-    cast = dtype != torch.float32 and not (adapter or gathered)
-    copies = cast * sum(m.weight.numel() for m in linears) * dtype.itemsize
+    return int(2 * width * text.num_hidden_layers)
 
-    budget, layer = (batch_tokens(config.engine, job.model_config, device), activation_bytes(job.model_config, dtype))
-    batch = max(min(budget, tokens), path)
-    recomputed = config.engine.checkpointing == "always" or (config.engine.checkpointing == "auto" and path > budget)
-    per_token = (
-        2 * layer + text.num_hidden_layers * text.hidden_size * 4 if recomputed else layer * text.num_hidden_layers
-    )
-    masks = batch * path * dtype.itemsize / 2
-    logits = 4 * (3 * min(CHUNK_LOGITS[device.type], batch * head.out_features) + head.weight.numel() * (not adapter))
-    return Estimate(
-        resident, 0 if config.vllm.used else copies + cache, trained + gathered + batch * per_token + masks + logits
-    )
+
+def _activations(config: Config, model: Any, path: int, tokens: int, machine: Machine) -> float:
+    text, head, mode = model.config.get_text_config(), model.get_output_embeddings(), config.engine.checkpointing
+    budget, layer = batch_tokens(config.engine, model.config, machine), activation_bytes(model.config, machine.dtype)
+    batch, layers = max(min(budget, tokens), path), text.num_hidden_layers
+    recomputed = mode == "always" or (mode == "auto" and path > budget)
+    per_token = 2 * layer + layers * text.hidden_size * 4 if recomputed else layer * layers
+    masks = batch * path * machine.dtype.itemsize / 2
+    logits = 3 * min(CHUNK_LOGITS[machine.kind], batch * head.out_features)
+    return float(batch * per_token + masks + 4 * (logits + head.weight.numel() * (not config.lora.rank)))

@@ -13,8 +13,9 @@ from rollwise.errors import RollwiseError, import_extra
 from rollwise.evaluation.measure import Protocol, subset
 from rollwise.ledger import Ledger
 from rollwise.methods.method import Method
-from rollwise.policy.loading import Pictures, load_config
+from rollwise.policy.loading import Pictures
 from rollwise.policy.memory import choose_device
+from rollwise.policy.sources import load_config
 from rollwise.rewards.scorer import Scorer
 from rollwise.runs.advice import replay_outlook, warn_of_idle_settings
 from rollwise.runs.loggers import check_loggers

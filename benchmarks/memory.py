@@ -1,0 +1,72 @@
+"""The memory estimate of `--dry-run`, beside measured small runs and for the papers' recipes on GPUs.
+
+    python benchmarks/memory.py [--skip-runs]
+
+The runs train SmolLM2-135M-Instruct on the CPU, under torchrun where there are two ranks. Nothing large is downloaded.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import transformers
+from workloads import MODEL, QWEN
+
+from rollwise.config import Config, read_recipe
+from rollwise.policy.memory import GIB, Machine
+from rollwise.training.estimate import estimate, estimate_memory, outline
+from rollwise.training.job import prepare
+
+HERE = Path(__file__).parent
+SMALL = {"model": MODEL, "data": "generated:words", "reward": f"{HERE / 'workloads.py'}:coin", "steps": 2}
+SMALL |= {"prompts": 2, "samples": 8, "max_tokens": 16, "engine.device": "cpu", "log.quiet": True}
+RUNS = {
+    "GRPO": (1, {}),
+    "GRPO, LoRA": (1, {"lora.rank": 16}),
+    "RePO": (2, {"method": "repo", "order.revisit": 1}),
+    "EFRame with KL, sharded": (2, {"method": "eframe", "loss.kl": 0.01, "engine.shard": True}),
+    "GraphPO, sharded": (2, {"method": "graphpo", "graph.schedule": [4, 3], "engine.shard": True}),
+}
+PAPERS = {  # the model's shape, and the longest prompt
+    "repo-paper": (transformers.Qwen2Config(**QWEN["1.5B"]), 512),
+    "eframe-paper": (transformers.Qwen2Config(**QWEN["7B"]), 2048),
+    "graphpo-paper": (transformers.Qwen2Config(**QWEN["7B"]), 1024),
+    "eframe-geometry3k": (
+        transformers.Qwen2_5_VLConfig(text_config=QWEN["7B"], vision_config={"hidden_size": 1280}),
+        2048,
+    ),
+}
+
+
+def measure(ranks, settings):
+    """The largest peak of any one process."""
+    with tempfile.TemporaryDirectory() as folder:
+        (recipe := Path(folder, "recipe.yaml")).write_text(json.dumps(settings | {"out": f"{folder}/run"}))
+        launcher = f"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node {ranks}"
+        command = [sys.executable, *(launcher.split() if ranks > 1 else []), "-m", "rollwise", "train", recipe]
+        _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)
+    if status:
+        sys.exit(f"The run failed: {settings}")
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--skip-runs", action="store_true")
+    for name, (ranks, more) in {}.items() if parser.parse_args().skip_runs else RUNS.items():
+        with prepare(Config.build(SMALL | more)) as job:
+            expected = estimate_memory(job, Machine.here(job.config.engine), ranks).peak
+        found = measure(ranks, SMALL | more)
+        print(f"{name}, {ranks} ranks: {expected / GIB:.2f} GiB estimated, {found / GIB:.2f} measured", flush=True)
+
+    print("GiB on each GPU of 80, as resident + learning (or + sampling), for 1, 8 and 16 ranks")
+    for name, (shape, prompt) in PAPERS.items():
+        config = Config.build({"engine.shard": True}, read_recipe(HERE.parent / "recipes" / f"{name}.yaml"))
+        model, machine = outline(shape, hasattr(shape, "vision_config")), Machine.gpu(config.engine, 80)
+        found = [estimate(config, model, prompt, machine, ranks) for ranks in (1, 8, 16)]
+        cells = [f"{e.resident / GIB:5.0f} + {e.learning / GIB:2.0f} ({e.sampling / GIB:2.0f})" for e in found]
+        print(f"{name:18} {model.num_parameters() / 1e9:.2f}B", *cells)

@@ -1,0 +1,150 @@
+"""Sampling against vLLM and `generate`, and a GraphPO step against the same tree as flat sequences, on the CPU.
+
+    python benchmarks/sampling.py GSM8K_TRAIN.jsonl --vllm .venv-vllm/bin/python
+
+The two sides take turns, on new prompts each round. The first round is warm-up. Run nothing else meanwhile.
+"""
+
+import argparse
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+import cpu_vllm
+import numpy as np
+import torch
+import transformers
+from step import flop_per_token, matmul_rate
+from workloads import LR, MODEL, SAMPLES, WORKLOADS, coin, rows
+
+from rollwise.config import Config
+from rollwise.ledger import Ledger
+from rollwise.methods.rollout import extend, grow
+from rollwise.policy.drawing import Truncation
+from rollwise.policy.loading import sampler_for
+from rollwise.policy.sampler import Request
+from rollwise.serving.sampler import sampling
+from rollwise.serving.server import Server
+from rollwise.serving.settings import VllmSettings
+from rollwise.training.job import prepare
+from rollwise.training.start import started
+from rollwise.tree import Segment, Term
+
+PROMPTS, TOKENS, ROUNDS = 4, 128, 4
+UNEVEN = np.random.default_rng(0).permutation(np.geomspace(4, TOKENS, PROMPTS * SAMPLES).round().astype(int)).tolist()
+
+
+def sample(state, parents, lengths):
+    """Answers of exactly these lengths, since no token stops them."""
+
+    async def answers():
+        return await extend([(parent, Request(1, length)) for parent, length in zip(parents, lengths, strict=True)])
+
+    sampler = sampler_for(replace(state.policy, stop_ids=frozenset()), Truncation(), Ledger())
+    return grow(sampler, [answers()])[0]
+
+
+def groups(state, lengths):
+    """Our side of a round, and its prompts for the other side."""
+    roots = [tree.root for tree in state.draw(PROMPTS)]
+    sample(state, [root for root in roots for _ in range(SAMPLES)], lengths)
+    return [root.tokens.tolist() for root in roots], sum(lengths) + sum(len(root.tokens) for root in roots)
+
+
+@contextmanager
+def against_vllm(job, state, args, folder):
+    def theirs(prompts):
+        asked = sampling(1, Truncation()) | {"model": MODEL, "n": SAMPLES, "max_tokens": TOKENS}
+        with ThreadPoolExecutor(PROMPTS) as pool:
+            replies = pool.map(lambda own: server.send("POST", "/v1/completions", asked | {"prompt": own}), prompts)
+        assert sum(reply.json()["usage"]["completion_tokens"] for reply in replies) == PROMPTS * SAMPLES * TOKENS
+
+    with closing(cpu_vllm.process(args.vllm, MODEL, 0, folder / "vllm.log")) as process:
+        (server := Server(process.url, VllmSettings(), process.keep_running)).await_start()
+        yield lambda: groups(state, [TOKENS] * PROMPTS * SAMPLES), theirs
+
+
+@contextmanager
+def against_generate(job, state, *_):
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    model.generation_config = transformers.GenerationConfig(pad_token_id=0)
+
+    def theirs(prompts):
+        batch = state.policy.tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
+        ends = batch["input_ids"].shape[1] + torch.tensor(UNEVEN)
+        stop = transformers.StoppingCriteriaList([lambda ids, *_, **__: ids.shape[1] >= ends])
+        settings = {"do_sample": True, "top_k": 0, "num_return_sequences": SAMPLES, "max_new_tokens": TOKENS}
+        model.generate(**batch, **settings, stopping_criteria=stop)
+
+    yield lambda: groups(state, UNEVEN), theirs
+
+
+@contextmanager
+def against_flat(job, state, *_):
+    """The flat side has our sampler and learner too, so the ratio is what sharing prefixes gains."""
+
+    def ours():
+        before = dict(job.ledger.totals())
+        batch = job.method.roll_out(state.sampler, state.draw, state.judge)
+        (terms,) = job.method.updates(batch, 1)
+        state.engine.learner.learn([terms], LR)
+        used = {
+            name: job.ledger[f"tokens/{name}"] - before[f"tokens/{name}"]
+            for name in ("generated", "prefilled", "learner")
+        }
+        return (batch.trees, terms), used["generated"] + used["prefilled"] + 3 * used["learner"]
+
+    def theirs(step):
+        trees, terms = step
+        leaves = [leaf for tree in trees for leaf in tree.leaves()]
+        answers = sample(state, [Segment(leaf.path()[0].tokens) for leaf in leaves], [leaf.written for leaf in leaves])
+        trained = {term.segment for term in terms if term.advantage}
+        needed = [answer for answer, leaf in zip(answers, leaves, strict=True) if trained & {*leaf.path()}]
+        state.engine.learner.learn([[Term(answer, (-1) ** i, 1e-3) for i, answer in enumerate(needed)]], LR)
+
+    yield ours, theirs
+
+
+CASES = {"vllm": against_vllm, "generate": against_generate, "flat": against_flat}
+
+
+def timed(function, *arguments):
+    began = time.perf_counter()
+    return function(*arguments), time.perf_counter() - began
+
+
+def compare(name, args, folder):
+    data = list(rows(WORKLOADS["live"], args.gsm8k, ROUNDS * PROMPTS))
+    given = {"model": MODEL, "data": data, "reward": coin, "max_tokens": TOKENS, "engine.device": "cpu"}
+    given |= {"order.shuffle": False, "steps": ROUNDS} | ({"method": "graphpo", "prompts": 1} if name == "flat" else {})
+    with (
+        prepare(Config.build(given)) as job,
+        started(job, None, folder) as state,
+        CASES[name](job, state, args, folder) as (ours, theirs),
+    ):
+        rounds = []
+        for _ in range(ROUNDS):
+            (work, tokens), own = timed(ours)
+            rounds.append((own, timed(theirs, work)[1], tokens * flop_per_token() / matmul_rate()))
+            print(
+                f"{name:9} rollwise {own:5.1f} s, peer {rounds[-1][1]:5.1f} s, limit {rounds[-1][2]:4.1f} s", flush=True
+            )
+    own, other, limit = map(median, zip(*rounds[1:], strict=True))
+    print(f"{name:9} {other / own:.2f}x as fast, at {limit / own:.0%} of the limit, on {state.policy.kernels} kernels.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("gsm8k", help="train.jsonl from github.com/openai/grade-school-math")
+    parser.add_argument(
+        "--vllm", default=".venv-vllm/bin/python", help="a Python with vLLM, as `make test-vllm` sets up"
+    )
+    parser.add_argument("--peers", nargs="+", choices=CASES, default=list(CASES))
+    args = parser.parse_args()
+    for peer in args.peers:
+        with tempfile.TemporaryDirectory() as scratch:
+            compare(peer, args, Path(scratch))
