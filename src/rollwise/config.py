@@ -9,7 +9,7 @@ import yaml
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from rollwise.environments.settings import EnvironmentSettings
-from rollwise.errors import RollwiseError
+from rollwise.errors import RollwiseError, check_format
 from rollwise.evaluation.settings import HeldOutSettings
 from rollwise.learning.settings import LossSettings
 from rollwise.methods.named import METHODS
@@ -125,8 +125,7 @@ def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise RollwiseError(f"Cannot read the recipe {path}: {error}") from error
     if not isinstance(recipe, dict):
         raise RollwiseError(f"The recipe {path} should hold settings, one `key: value` a line.")
-    if (version := recipe.pop("format", FORMAT)) != FORMAT:
-        raise RollwiseError(f"{path} has format {version}, and this rollwise reads format {FORMAT}. Upgrade it.")
+    check_format(path, recipe.pop("format", FORMAT), FORMAT)
     if Path(path).name == "config.yaml" and Path(path).with_name("run.json").exists():
         recipe["out"] = str(Path(path).parent)  # a run's own, wherever the run is now
     return recipe

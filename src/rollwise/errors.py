@@ -20,6 +20,11 @@ def blamed(place: str) -> Iterator[None]:
         raise RollwiseError(f"{place}: {error}") from error
 
 
+def check_format(path: object, found: object, known: int) -> None:
+    if found != known:
+        raise RollwiseError(f"{path} has format {found}, and this rollwise reads format {known}. Upgrade it.")
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """Return ` Did you mean 'x'?` for the nearest known word, or nothing where none is near."""
     near = difflib.get_close_matches(word, list(known), n=1)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from rollwise.cli.flags import several
 from rollwise.errors import RollwiseError
 from rollwise.study.settings import Study
 
@@ -12,8 +13,8 @@ from rollwise.study.settings import Study
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("study", metavar="STUDY.yaml", help="A base configuration, arms, seeds and a budget.")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="The same command resumes in it.")
-    parser.add_argument("--seeds", type=_items, metavar="0,1,2", help="In place of the study's own.")
-    parser.add_argument("--arms", type=_items, metavar="A,B", help="Only these, and the baseline.")
+    parser.add_argument("--seeds", type=several, metavar="0,1,2", help="In place of the study's own.")
+    parser.add_argument("--arms", type=several, metavar="A,B", help="Only these, and the baseline.")
     parser.add_argument("--search", action="store_true", help="Search rates even for arms that have their own.")
     parser.add_argument("--jobs", type=int, help="Runs at once; by default one for each GPU or core.")
     parser.add_argument("--dry-run", action="store_true", help="Check every arm, state the cost, and stop.")
@@ -28,10 +29,6 @@ def run(args: argparse.Namespace) -> None:
 
     if summary := compare(study, args.out, args.jobs, dry_run=args.dry_run):
         print("", *_table(summary), "", *findings(summary), f"The report is {args.out / 'report.html'}", sep="\n")
-
-
-def _items(text: str) -> list[str]:
-    return [item.strip() for item in text.split(",")]
 
 
 def _table(summary: Mapping[str, Any]) -> Iterator[str]:

@@ -29,7 +29,7 @@ def add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None
         elif dict in kinds:
             options |= {"action": "append", "type": _mapping, "metavar": "KEY=VALUE"}
         elif kinds & {list, tuple}:
-            options |= {"action": "extend", "type": _one if str in kinds and not section else _several}
+            options |= {"action": "extend", "type": _one if str in kinds and not section else several}
         default = None if field.is_required() else field.get_default(call_default_factory=True)
         shown = ",".join(map(str, default)) if isinstance(default, list | tuple) else default
         text = " ".join((field.description or "").split())
@@ -65,7 +65,7 @@ def _one(text: str) -> list[str]:
     return [text]
 
 
-def _several(text: str) -> list[str]:
+def several(text: str) -> list[str]:
     return [item.strip() for item in text.strip("[]").split(",") if item.strip()]
 
 

@@ -1,6 +1,7 @@
 """`rollwise eval` and `rollwise.evaluate`: one model or two, on data or on named benchmarks."""
 
 import functools
+import json
 import logging
 import os
 import re
@@ -176,7 +177,7 @@ def _file_name(config: EvalConfig, policy: Policy, each: _Set, task: Task) -> st
         prompts = stream(
             prompts, str(task.environment.fingerprint), *(str(plain_value(value)) for value in own.values())
         )
-    weights = weights_fingerprint(policy, torch.float32) + policy.model.config.to_json_string()
-    weights += "vllm" * config.vllm.used
+    shape = policy.model.config.to_diff_dict() | {"transformers_version": None}
+    weights = weights_fingerprint(policy, torch.float32) + json.dumps(shape, sort_keys=True) + "vllm" * config.vllm.used
     key = stream(FORMAT, weights, str(policy.dtype), str(sorted(policy.stop_ids)), prompts, str(each.protocol))
     return re.sub(r"[^\w-]", "_", each.name) + f"-{key:016x}.jsonl"

@@ -11,7 +11,7 @@ from typing import Any, Self
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from rollwise.errors import RollwiseError
+from rollwise.errors import RollwiseError, check_format
 from rollwise.runs.files import atomically, remove
 from rollwise.runs.shards import Like, read_shards, split_like
 
@@ -35,10 +35,7 @@ class Checkpoint:
     def open(cls, path: Path) -> Self:
         try:
             stored = json.loads((path / "state.json").read_bytes())
-            if stored["format"] != FORMAT:
-                raise RollwiseError(
-                    f"{path} has format {stored['format']}, and this rollwise reads format {FORMAT}. Upgrade it."
-                )
+            check_format(path, stored["format"], FORMAT)
             found = _checksums(path, stored["state"])
             if changed := [name for name, value in stored["checksums"].items() if found.get(name) != value]:
                 raise ValueError(f"{changed[0]} is missing or has changed")

@@ -11,7 +11,7 @@ from typing import Any
 import filelock
 
 from rollwise.config import to_yaml
-from rollwise.errors import RollwiseError
+from rollwise.errors import RollwiseError, check_format
 from rollwise.runs.checkpoints import Checkpoint, Checkpoints
 from rollwise.runs.files import Journal, atomically, remove
 
@@ -37,14 +37,13 @@ def new_folder() -> Path:
     return Path("runs", Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="runs")).name)
 
 
-def read_record(path: Path) -> dict[str, Any]:
+def read_record(path: Path, known: int = FORMAT) -> dict[str, Any]:
     try:
         record: dict[str, Any] = json.loads(path.read_bytes())
         version = record["format"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise RollwiseError(f"{path} is missing or damaged: {error}.") from error
-    if version != FORMAT:
-        raise RollwiseError(f"{path} has format {version}; this rollwise reads {FORMAT}. Upgrade it.")
+    check_format(path, version, known)
     return record
 
 

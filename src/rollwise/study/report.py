@@ -1,16 +1,15 @@
 """A study's summary in words, and as a page."""
 
-import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rollwise.errors import RollwiseError
 from rollwise.report.charts import Chart, Line
 from rollwise.report.page import write_page
 from rollwise.runs.curves import COST_LABELS
+from rollwise.runs.folder import read_record
 from rollwise.study.summary import FORMAT
 
 
@@ -31,13 +30,7 @@ def findings(summary: Mapping[str, Any]) -> Iterator[str]:
 
 
 def write_study_report(folder: Path) -> Path:
-    try:
-        summary = json.loads((folder / "summary.json").read_bytes())
-        version = summary["format"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise RollwiseError(f"{folder / 'summary.json'} is damaged: {error}. rollwise compare writes it.") from error
-    if version != FORMAT:
-        raise RollwiseError(f"{folder} has format {version}; this rollwise reads {FORMAT}. Upgrade it.")
+    summary = read_record(folder / "summary.json", FORMAT)
     charts = [
         Chart(
             "Test accuracy",

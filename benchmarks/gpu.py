@@ -1,6 +1,6 @@
 """A step on one GPU against `generate` and padded flat training, on random weights in the shape of Qwen2.5-1.5B.
 
-    python benchmarks/cuda.py
+    python benchmarks/gpu.py
 
 It downloads nothing. Both sides keep float32 weights with fused AdamW and compute in bfloat16. The peer samples from a
 bfloat16 copy. Answers are from an eighth of --max-tokens to all of it long. The first round is warm-up.
