@@ -64,7 +64,8 @@ def _document(number: int, where: str, row: Row) -> Document:
     if not is_blank(contents):
         return Document.of(number, str(contents))
     if is_blank(text):
-        raise RollwiseError(f"{where}: a passage needs 'contents' or 'text'. This has {', '.join(map(str, row))}.")
+        filled = ", ".join(str(name) for name, value in row.items() if not is_blank(value))
+        raise RollwiseError(f"{where}: a passage needs 'contents' or 'text'. This has {filled}, and nothing else.")
     text = "".join(map(str, text)) if isinstance(text, list) else str(text)
     return Document(str(number), "" if is_blank(title) else f'"{title}"', text)
 
