@@ -15,10 +15,11 @@ ENVIRONMENT = {
 }
 
 
-def command(python):
-    return f"{python} -m vllm.entrypoints.openai.api_server --dtype float32 --enforce-eager --max-model-len 1024"
+def command(python, eager=True):
+    flags = "--dtype float32 --max-model-len 1024" + " --enforce-eager" * eager
+    return f"{python} -m vllm.entrypoints.openai.api_server {flags}"
 
 
-def process(python, model, rank, log):
+def process(python, model, rank, log, eager=True):
     os.environ.update(ENVIRONMENT)
-    return ServerProcess(VllmSettings(command=command(python)), model, rank, False, log)
+    return ServerProcess(VllmSettings(command=command(python, eager)), model, rank, False, log)

@@ -63,7 +63,7 @@ def stock_side(model, settings, prompts, lengths):
             rows = rows[:, : int(own.max())]
             mask = torch.arange(rows.shape[1], device=device) < own[:, None]
             with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-                logits = model(rows, mask, logits_to_keep=rows.shape[1] - start + 1, use_cache=False).logits[:, :-1]
+                logits = model(rows, logits_to_keep=rows.shape[1] - start + 1, use_cache=False).logits[:, :-1]
                 losses = torch.nn.functional.cross_entropy(
                     logits.flatten(0, 1), rows[:, start:].flatten(), reduction="none"
                 )

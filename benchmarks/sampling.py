@@ -18,7 +18,7 @@ import cpu_vllm
 import numpy as np
 import torch
 import transformers
-from step import flop_per_token, matmul_rate
+from step import arithmetic, matmul_rate
 from workloads import LR, MODEL, SAMPLES, WORKLOADS, coin, rows
 
 from rollwise.config import Config
@@ -52,7 +52,7 @@ def groups(state, lengths):
     """Our side of a round, and its prompts for the other side."""
     roots = [tree.root for tree in state.draw(PROMPTS)]
     sample(state, [root for root in roots for _ in range(SAMPLES)], lengths)
-    return [root.tokens.tolist() for root in roots], sum(lengths) + sum(len(root.tokens) for root in roots)
+    return [root.tokens.tolist() for root in roots], arithmetic(sum(lengths), sum(len(root.tokens) for root in roots))
 
 
 @contextmanager
@@ -63,7 +63,7 @@ def against_vllm(job, state, args, folder):
             replies = pool.map(lambda own: server.send("POST", "/v1/completions", asked | {"prompt": own}), prompts)
         assert sum(reply.json()["usage"]["completion_tokens"] for reply in replies) == PROMPTS * SAMPLES * TOKENS
 
-    with closing(cpu_vllm.process(args.vllm, MODEL, 0, folder / "vllm.log")) as process:
+    with closing(cpu_vllm.process(args.vllm, MODEL, 0, folder / "vllm.log", args.eager)) as process:
         (server := Server(process.url, VllmSettings(), process.keep_running)).await_start()
         yield lambda: groups(state, [TOKENS] * PROMPTS * SAMPLES), theirs
 
@@ -92,11 +92,8 @@ def against_flat(job, state, *_):
         batch = job.method.roll_out(state.sampler, state.draw, state.judge)
         (terms,) = job.method.updates(batch, 1)
         state.engine.learner.learn([terms], LR)
-        used = {
-            name: job.ledger[f"tokens/{name}"] - before[f"tokens/{name}"]
-            for name in ("generated", "prefilled", "learner")
-        }
-        return (batch.trees, terms), used["generated"] + used["prefilled"] + 3 * used["learner"]
+        used = {name.partition("/")[2]: total - before.get(name, 0) for name, total in job.ledger.totals().items()}
+        return (batch.trees, terms), arithmetic(**used)
 
     def theirs(step):
         trees, terms = step
@@ -128,8 +125,8 @@ def compare(name, args, folder):
     ):
         rounds = []
         for _ in range(ROUNDS):
-            (work, tokens), own = timed(ours)
-            rounds.append((own, timed(theirs, work)[1], tokens * flop_per_token() / matmul_rate()))
+            (work, flop), own = timed(ours)
+            rounds.append((own, timed(theirs, work)[1], flop / matmul_rate()))
             print(
                 f"{name:9} rollwise {own:5.1f} s, peer {rounds[-1][1]:5.1f} s, limit {rounds[-1][2]:4.1f} s", flush=True
             )
@@ -144,6 +141,7 @@ if __name__ == "__main__":
         "--vllm", default=".venv-vllm/bin/python", help="a Python with vLLM, as `make test-vllm` sets up"
     )
     parser.add_argument("--peers", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--eager", action="store_true", help="vLLM without its compilation, which takes minutes")
     args = parser.parse_args()
     for peer in args.peers:
         with tempfile.TemporaryDirectory() as scratch:

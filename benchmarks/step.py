@@ -6,6 +6,7 @@ Each side runs each workload in a process of its own, in turn. Run nothing else 
 """
 
 import argparse
+import functools
 import json
 import resource
 import subprocess
@@ -29,7 +30,7 @@ def run_rollwise(workload, data, folder, _micro_batch):
     shape |= {"vision.args": ONE_TILE} if workload.pictures else {}
     metrics = Trainer(workload.model, data, reward, out=folder, lr=LR, **shape, **quietly).train().metrics
     totals = {stage: f"seconds/{stage}" for stage in STAGES}
-    totals |= {name: f"tokens/{name}" for name in ("generated", "prefilled", "learner")}
+    totals |= {name: f"tokens/{name}" for name in ("generated", "prefilled", "learner", "trained")}
     return [
         {name: row[key] - earlier[key] for name, key in totals.items()}
         | {"step": row["step_time"], "signal": row["effective/prompts"]}
@@ -124,13 +125,21 @@ def matmul_rate():
     return max(rates)
 
 
-def flop_per_token():
+def arithmetic(generated, prefilled, learner=0, trained=0, **_):
+    """The FLOP of the linear layers for these counts of tokens. Prompts need no head."""
+    layers, head = _flop_per_token()
+    return layers * (generated + prefilled + 3 * learner) + head * (generated + 3 * trained)
+
+
+@functools.cache
+def _flop_per_token():
     import torch
     import transformers
 
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(MODEL))
-    return 2 * sum(module.weight.numel() for module in model.modules() if isinstance(module, torch.nn.Linear))
+    *layers, head = (2 * module.weight.numel() for module in model.modules() if isinstance(module, torch.nn.Linear))
+    return sum(layers), head
 
 
 def measure(side, name, args):
@@ -164,9 +173,8 @@ def main():
     if args.worker:
         return work(*args.worker, args)
 
-    rate, flop = matmul_rate(), flop_per_token()
-    print(f"Matrix products reach {rate / 1e9:.0f} GFLOP/s here; a token takes {flop / 1e9:.2f} GFLOP forward.")
     for name in args.workloads:
+        rate = matmul_rate()
         print(f"\n{name:12}  step s  sample   score   learn  peak GiB  tokens  groups with a gradient; each step")
         results = {}
         for side in args.sides:
@@ -176,8 +184,8 @@ def main():
                 f"  {side:10}{times}{r['gib']:10.1f}{r['generated']:8.0f}  {r['signal']:4.0%}  {r['steps']}", flush=True
             )
         if (ours := results.get("rollwise")) and not WORKLOADS[name].pictures:
-            limit = flop * (ours["generated"] + ours["prefilled"] + 3 * ours["learner"]) / rate
-            print(f"  The limit is {limit:.1f} s: rollwise runs at {limit / ours['step']:.0%} of it.")
+            limit = arithmetic(**ours) / rate
+            print(f"  At {rate / 1e9:.0f} GFLOP/s the limit is {limit:.1f} s, {limit / ours['step']:.0%} of the step.")
         if ours and (theirs := results.get("TRL")):
             print(
                 f"  {theirs['step'] / ours['step']:.2f}x as fast, in {ours['gib'] / theirs['gib']:.0%} of the memory."

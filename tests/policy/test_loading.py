@@ -4,10 +4,13 @@ import json
 import shutil
 
 import pytest
+import tiny
 from looping import train
 
 from rollwise import RollwiseError
 from rollwise.cli import main
+from rollwise.policy.loading import load_policy
+from rollwise.policy.settings import EngineSettings
 
 
 @pytest.fixture
@@ -44,3 +47,18 @@ def test_an_adapter_can_lie_on_an_adapter(model_folder, tmp_path):
         run = train(model, tmp_path / name, steps=2, lora={"rank": 2, "modules": ["all-linear"]}).folder
         model = tmp_path / f"{name}-adapter"
         assert main(["export", str(run), "--adapter", "--out", str(model)]) == 0  # which checks the log-probs
+
+
+def test_longrope_is_held_to_its_short_context(tmp_path):
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 32, "factor": 4.0, "rope_theta": 1e4}
+    rope |= {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+    model = tiny.save_model("llama", tmp_path / "model", rope_parameters=rope, max_position_embeddings=128)
+    with pytest.raises(RollwiseError, match="32"):
+        train(model, tmp_path / "run", max_tokens=40, steps=1)
+    assert train(model, tmp_path / "run", max_tokens=40, steps=1, **{"engine.flat": True}).metrics
+
+
+def test_a_window_that_only_the_stock_mask_knows_takes_the_flat_path(tmp_path, monkeypatch, caplog):
+    monkeypatch.setitem(tiny.FAMILIES, "phimoe", {"sliding_window": 20, "num_local_experts": 2})
+    policy = load_policy(tiny.save_model("phimoe", tmp_path), EngineSettings(device="cpu"))
+    assert policy.flat and policy.has_experts and "sliding window" in caplog.text

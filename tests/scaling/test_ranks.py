@@ -10,6 +10,7 @@ import pytest
 import ranks
 import seeing
 import tiny
+import torch
 
 from rollwise import RollwiseError
 from rollwise.cli import main
@@ -67,7 +68,10 @@ def bench(tmp_path_factory, model_folder):
 
 
 def test_two_ranks_match_one_process(bench, subtests):
-    ranks.run(2, [bench.command(case, f"{case}-{mode}", *MODES[mode]) for case, mode in PAIRS], bench.root)
+    halved = bench.command("grpo", "halved", "--engine.shard", "--engine.dtype", "bfloat16")
+    ranks.run(2, [halved, *(bench.command(case, f"{case}-{mode}", *MODES[mode]) for case, mode in PAIRS)], bench.root)
+    assert 0 < RunFolder(bench.root / "halved").metrics.read()[-2]["sampling/sampling_logp_difference/mean"] < 0.05
+    assert tiny.stock_model(bench.root / "halved/model").dtype == torch.float32
     for case, mode in PAIRS:
         with subtests.test(case=case, mode=mode):
             bench.assert_alike(case, f"{case}-{mode}")

@@ -118,8 +118,8 @@ class Shard(Replica):
         config, policy = self._config, self._load()
         if policy.flat:
             raise RollwiseError("engine.shard needs the tuned path, and this model takes the flat one. Unset it.")
-        reference = self._load(trained=False) if config.loss.kl else None
         shard(policy)
+        reference = self._load(trained=False) if config.loss.kl else None
         truncation = Truncation.of(config.sampling)
         return SharedLearner(policy, config.loss, config.optim, truncation, self.ledger, config.vllm.used, reference)
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -26,8 +26,10 @@ def shard(policy: Policy) -> None:
     """Split the weights layer by layer. A vision model's tower and embeddings run apart, and stay whole."""
     mesh, decoder = init_device_mesh(policy.device.type, (dist.get_world_size(),)), policy.model.get_decoder()
     layers: list[Any] = [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
+    # Autocast's own copies of the gathered weights would stay whole until the backward pass.
+    precision = MixedPrecisionPolicy(policy.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for layer in layers:
-        fully_shard(layer, mesh=mesh)
+        fully_shard(layer, mesh=mesh, mp_policy=precision)
     outside = {weight for weight in policy.model.parameters() if not isinstance(weight, DTensor)}
     fully_shard(policy.model, mesh=mesh, ignored_params=outside if policy.processor else None)
     for module in (*layers, policy.model):

@@ -67,7 +67,8 @@ def within(window: int | None, query_positions: Tensor, key_positions: Tensor) -
 
 def scores(query: Tensor, key: Tensor, mask: Tensor, layer: Layer) -> Tensor:
     """Attention logits written out, in float32, for what the fused kernels cannot do."""
-    logits = (query @ key.mT).float() * layer.scale
+    with torch.autocast(query.device.type, enabled=False):  # Qwen's are too large for bfloat16's few digits
+        logits = query.float() @ key.float().mT * layer.scale
     if layer.softcap:
         logits = torch.tanh(logits / layer.softcap) * layer.softcap
     return logits + mask

@@ -17,6 +17,7 @@ from rollwise.tree import Segment
 log = logging.getLogger(__name__)
 
 _FEWEST = 8  # rows, and pages of a row
+_LARGEST_GATHER = 2**30  # bytes
 
 
 class CapturedSteps:
@@ -26,6 +27,14 @@ class CapturedSteps:
         self._policy, self._cache = policy, cache
         self._graphs: dict[tuple[int, int], tuple[Tensor, Callable[[], Tensor]]] = {}
         self._pool = torch.cuda.graph_pool_handle() if policy.device.type == "cuda" else None
+
+    def fits(self, pages: Sequence[Sequence[int]]) -> bool:
+        """Whether one layer's gathered pages are few enough. Shared ones are copied for every row."""
+        page = max(keys[0].nbytes + values[0].nbytes for keys, values in self._cache.layers[:2])
+        return _rounded(len(pages)) * _rounded(max(map(len, pages))) * page <= _LARGEST_GATHER
+
+    def close(self) -> None:
+        self._graphs.clear()
 
     def logits(self, tokens: Sequence[int], pages: Sequence[Sequence[int]]) -> Tensor:
         """They are overwritten by the next call."""
@@ -44,16 +53,19 @@ class CapturedSteps:
 
     def _capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Running a step again only stores the same keys and values again."""
-        if self._pool is None:
+        if self._pool is None:  # on a CPU, where tests run it
             return step
         step()  # libraries make their workspaces on first use, which cannot be captured
         graph = torch.cuda.CUDAGraph()
         try:
-            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            with (
+                torch.cuda.stream(torch.cuda.current_stream()),  # a failed capture would not restore it
+                torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"),
+            ):
                 logits = step()
         except RuntimeError as error:  # as it is where a model's Python looks at the values of a tensor
-            log.warning("This model's decode step cannot be captured; engine.kernels torch does not try: %s", error)
-            self._pool = None
+            log.warning("This model's decode step cannot be captured, and runs as Python: %s", error)
+            self._policy.kernels = "torch"
             return step
 
         def replay() -> Tensor:

@@ -22,10 +22,11 @@ def enable_tree_attention(policy: Policy) -> str | None:
     if others := kinds - {"full_attention", "sliding_attention"}:
         return f"it has {', '.join(sorted(others))} layers"
 
+    windowed = "sliding_attention" in kinds if kinds else bool(getattr(config, "sliding_window", None))
     stock = config._attn_implementation
     try:
         with torch.no_grad():
-            reason = _compare(policy, windowed="sliding_attention" in kinds)
+            reason = _compare(policy, windowed)
     except Exception as error:  # there is no telling how an unknown architecture fails
         reason = f"tree attention failed on it ({type(error).__name__}: {error})"
     if reason:

@@ -28,8 +28,8 @@ _CLEARLY = 1.3  # a smaller lead may be noise, and two runs with one seed should
 def available(policy: Policy) -> list[str]:
     """The best first, on most machines."""
     plain = not policy.flat and policy.device.type == "cpu" and policy.dtype == torch.float32
-    present = {
-        "captured": not policy.flat and policy.device.type == "cuda" and not policy.vision,
+    present = {  # under capture, transformers would copy an expert's weights for each token
+        "captured": not policy.flat and policy.device.type == "cuda" and not (policy.vision or policy.has_experts),
         "native": plain and native.compiled(policy.shapes),
         "onednn": plain and torch.backends.mkldnn.is_available(),
         "torch": True,

@@ -44,6 +44,8 @@ def load_policy(
     if settings.threads:
         torch.set_num_threads(settings.threads)
     device = choose_device(settings)
+    if device.type == "cuda" and device.index is not None:  # graphs are captured on the current one
+        torch.cuda.set_device(device)
     dtype = choose_dtype(settings, device)
     tokenizer = load_tokenizer(name, settings.trust_remote_code)
     extra_stops = [_token_id(tokenizer, token) for token in stop_tokens]

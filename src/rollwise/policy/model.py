@@ -64,6 +64,10 @@ class Policy:
         seeing = set(tower(self.model)) if self.processor else ()
         return [module for module in self.model.modules() if module not in seeing]
 
+    @functools.cached_property
+    def has_experts(self) -> bool:
+        return any("experts" in name for name, _ in self.model.named_modules())
+
     def trainable(self) -> dict[str, torch.nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 

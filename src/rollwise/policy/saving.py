@@ -21,18 +21,22 @@ def save_model(
 ) -> None:
     """An adapter is merged into a float32 copy. In place or in bfloat16, frozen weights would move.
 
-    `weights` are saved in place of the model's own. `untie` writes a tied head out too: vLLM on a CPU keeps a copy
-    of it, and reloads only what a folder names.
+    Float32 `weights` are saved in place of the model's own. `untie` writes a tied head out too: vLLM on a CPU
+    keeps a copy of it, and reloads only what a folder names.
     """
     model = policy.model
     if policy.adapter is not None and merge:
-        model = copy.deepcopy(policy.adapter).to("cpu", torch.float32).merge_and_unload()
+        copies = {id(w): torch.nn.Parameter(w.to("cpu", torch.float32, copy=True)) for w in model.parameters()}
+        model = copy.deepcopy(policy.adapter, copies).to("cpu", torch.float32).merge_and_unload()  # none on the GPU
     model.generation_config = _saveable(model.generation_config, sorted(policy.stop_ids))
     if policy.adapter is not None and not merge:
         policy.adapter.save_pretrained(folder, save_embedding_layers=False)
         model.generation_config.save_pretrained(folder)
     else:
         model.save_pretrained(folder, state_dict=_untied(model, weights or model.state_dict()) if untie else weights)
+    if weights:  # transformers would load them in the precision of the model that they stood in for
+        (config := copy.deepcopy(model.config)).dtype = torch.float32
+        config.save_pretrained(folder)
     if policy.processor:
         policy.processor.chat_template = template
         policy.processor.save_pretrained(folder)

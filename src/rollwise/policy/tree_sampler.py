@@ -40,6 +40,7 @@ class TreeSampler(Sampler):
             try:
                 yield
             finally:
+                self._captured.close()
                 del self._cache, self._captured
                 self._running.clear()
                 self._waiting.clear()
@@ -56,7 +57,7 @@ class TreeSampler(Sampler):
 
     def _decode(self, rows: Sequence[Row], pages: Sequence[Sequence[int]]) -> Tensor:
         policy, tokens, segments = self.policy, [row.last for row in rows], [row.segment for row in rows]
-        if policy.kernels == "captured":
+        if policy.kernels == "captured" and self._captured.fits(pages):
             return self._captured.logits(tokens, pages)
         library = compiled(policy.shapes) if policy.kernels == "native" else None
         plan = NativeDecode(library, self._cache, segments, pages) if library else Decode(self._cache, segments, pages)

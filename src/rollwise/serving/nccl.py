@@ -32,6 +32,8 @@ class Broadcast:
 
     def __call__(self, server: Server, restarted: bool) -> None:
         device = self._policy.device
+        if self._policy.has_experts or self._policy.processor:
+            raise RollwiseError("vllm.nccl cannot send this model, whose weights vLLM knows by other names. Unset it.")
         with self._lock, torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             if restarted or server not in self._groups:
                 self._groups[server] = self._join(server)

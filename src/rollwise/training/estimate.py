@@ -60,7 +60,7 @@ def estimate(config: Config, model: Any, prompt: int, machine: Machine, ranks: i
     path = prompt + length
     tokens = max(path, config.prompts * (prompt + answers * length) // ranks)
     cache = min(tokens * _cached_numbers(text) * size, cache_bytes(config.engine, machine, resident + cast))
-    learning = trained + gathered + _activations(config, model, path, tokens, machine)
+    learning = trained + gathered + cast + _activations(config, model, path, tokens, machine)
     return Estimate(resident, 0 if config.vllm.used else cast + cache, learning)
 
 
