@@ -9,6 +9,7 @@ from rollwise.errors import RollwiseError
 from rollwise.learning.learner import Learner
 from rollwise.learning.packing import micro_batches
 from rollwise.learning.passes import Pass
+from rollwise.learning.recomputing import extent
 from rollwise.learning.settings import LossSettings, OptimSettings
 from rollwise.ledger import Ledger
 from rollwise.policy import head
@@ -78,6 +79,17 @@ def test_gradient_is_independent_of_budget_chunks_and_checkpointing(model_folder
     terms = random_terms(stock, seed=2)
     learner = make_learner(model_folder(), batch_tokens=budget, checkpointing=checkpointing)
     assert tiny.relative_error(tree_gradient(learner, terms), flat_gradient(stock, terms)) < 1e-4
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("family", tiny.TREE_FAMILIES)
+def test_recomputing_what_is_cheap_leaves_the_gradient(model_folder, family, rank):
+    terms = random_terms(tiny.stock_model(model_folder(family)), seed=2)
+    plain = make_learner(model_folder(family), rank=rank, checkpointing="never")
+    (batch,) = micro_batches(plain.needed(terms), plain.budget)
+    sparing = make_learner(model_folder(family), rank=rank, batch_tokens=batch.size)
+    assert extent(sparing.policy.settings, "cpu", batch.size, sparing.budget) == "cheap"
+    assert tiny.relative_error(tree_gradient(sparing, terms), tree_gradient(plain, terms)) < 1e-6
 
 
 def test_skipping_zero_advantages_saves_work_and_leaves_the_gradient(model_folder, monkeypatch):

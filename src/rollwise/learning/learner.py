@@ -16,6 +16,7 @@ from rollwise.learning.loss import ClippedLoss
 from rollwise.learning.optimizer import Optimizer
 from rollwise.learning.packing import MicroBatch, micro_batches
 from rollwise.learning.passes import Pass
+from rollwise.learning.recomputing import extent, recomputing
 from rollwise.learning.settings import LossSettings, OptimSettings
 from rollwise.ledger import Ledger
 from rollwise.policy.drawing import Truncation
@@ -127,7 +128,7 @@ class Learner:
 
     def _backward(self, terms: Sequence[Term]) -> Counter[str]:
         sums: Counter[str] = Counter()
-        policy, mode = self.policy, self.policy.settings.checkpointing
+        policy = self.policy
         for batch, run in self._passes(terms):
             sampled = torch.from_numpy(np.concatenate([s.logprobs for s in run.segments])).to(policy.device)
             before = sampled
@@ -146,7 +147,7 @@ class Learner:
                 mismatched=self._mismatched,
                 sums=sums,
             )
-            with policy.recomputing(mode == "always" or (mode == "auto" and batch.size > self.budget)):
+            with recomputing(policy.model, extent(policy.settings, policy.device.type, batch.size, self.budget)):
                 run.backward(policy, loss)
         return sums
 

@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rollwise.errors import RollwiseError
 from rollwise.policy.attention import Plan
@@ -116,8 +114,3 @@ class Policy:
         with self.autocast():
             output = self.model(input_ids=tokens[None], use_cache=False, **inputs)
         return output.logits[0, -last:]  # type: ignore[no-any-return]
-
-    def recomputing(self, enabled: bool) -> AbstractContextManager[None]:
-        """Activation checkpointing. The model's own needs training mode, which would bring dropout too."""
-        layers = [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)] if enabled else []
-        return forwards({m: functools.partial(checkpoint, m.forward, use_reentrant=False) for m in layers})

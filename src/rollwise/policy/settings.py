@@ -21,7 +21,7 @@ class EngineSettings(Settings):
     batch_tokens: int | None = Field(None, ge=1)
     """Tokens in one forward pass of the learner. It changes memory and speed, never the gradient."""
     checkpointing: Literal["auto", "always", "never"] = "auto"
-    """Recompute activations in the backward pass; auto does so for a path above engine.batch_tokens."""
+    """Recompute activations in the backward pass; auto does so as far as a batch's size calls for it."""
     shard: bool = False
     """Under torchrun, split weights and optimiser over the ranks with FSDP2, instead of repeating them."""
     flat: bool = False

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from rollwise.config import Config
+from rollwise.learning.recomputing import extent
 from rollwise.policy.head import CHUNK_LOGITS
 from rollwise.policy.memory import GIB, Machine, activation_bytes, batch_tokens, cache_bytes
 from rollwise.policy.reading import model_class
@@ -72,11 +73,14 @@ def _cached_numbers(text: Any) -> int:
 
 
 def _activations(config: Config, model: Any, path: int, tokens: int, machine: Machine) -> float:
-    text, head, mode = model.config.get_text_config(), model.get_output_embeddings(), config.engine.checkpointing
+    text, head = model.config.get_text_config(), model.get_output_embeddings()
     budget, layer = batch_tokens(config.engine, model.config, machine), activation_bytes(model.config, machine.dtype)
     batch, layers = max(min(budget, tokens), path), text.num_hidden_layers
-    recomputed = mode == "always" or (mode == "auto" and path > budget)
-    per_token = 2 * layer + layers * text.hidden_size * 4 if recomputed else layer * layers
+    kept = {
+        "nothing": batch * layers * layer,
+        "cheap": budget * layers * layer / 2,  # as much as the largest batch that recomputes nothing
+        "all": batch * (2 * layer + layers * text.hidden_size * 4),
+    }[extent(config.engine, machine.kind, batch, budget)]
     masks = batch * path * machine.dtype.itemsize / 2
     logits = 3 * min(CHUNK_LOGITS[machine.kind], batch * head.out_features)
-    return float(batch * per_token + masks + 4 * (logits + head.weight.numel() * (not config.lora.rank)))
+    return float(kept + masks + 4 * (logits + head.weight.numel() * (not config.lora.rank)))
