@@ -8,9 +8,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import torch
 import transformers
 
+_LOADING = threading.Lock()  # from_pretrained patches its class for a while, which two threads would leave patched
+
 
 def load(path):
-    return transformers.AutoModelForCausalLM.from_pretrained(path).eval()
+    with _LOADING:
+        return transformers.AutoModelForCausalLM.from_pretrained(path).eval()
 
 
 class StandIn(ThreadingHTTPServer):

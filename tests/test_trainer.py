@@ -232,7 +232,7 @@ def test_trl_and_verl_functions_train_unchanged(model_folder, tmp_path):
     ],
 )
 def test_bad_input_is_refused_before_the_model_loads(model_folder, tmp_path, monkeypatch, settings, message):
-    monkeypatch.delattr("rollwise.training.state.load_policy")
+    monkeypatch.delattr("rollwise.engine.local.load_policy")
     with pytest.raises(RollwiseError, match=message):
         train(model_folder(), tmp_path / "run", **settings)
     assert not (tmp_path / "run").exists()

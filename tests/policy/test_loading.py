@@ -55,7 +55,7 @@ def test_longrope_is_held_to_its_short_context(tmp_path):
     model = tiny.save_model("llama", tmp_path / "model", rope_parameters=rope, max_position_embeddings=128)
     with pytest.raises(RollwiseError, match="32"):
         train(model, tmp_path / "run", max_tokens=40, steps=1)
-    assert train(model, tmp_path / "run", max_tokens=40, steps=1, **{"engine.flat": True}).metrics
+    assert train(model, tmp_path / "run", max_tokens=20, steps=1).metrics
 
 
 def test_a_window_that_only_the_stock_mask_knows_takes_the_flat_path(tmp_path, monkeypatch, caplog):

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from rollwise import RollwiseError, evaluate
 from rollwise.cli import main
 from rollwise.learning.learner import Learner
-from rollwise.policy.loading import _load_processor
+from rollwise.policy.reading import load_processor
 from rollwise.policy.vision import TUNED, Vision
 
 ROWS = [
@@ -68,7 +68,7 @@ def test_logprobs_and_gradient_equal_the_stock_models(folder, tmp_path, monkeypa
     looping.train(folder(family), tmp_path, varied, ROWS, steps=1, engine=engine, **GRAPH)
     assert ("takes the flat path" in caplog.text) == (family not in TUNED)
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder(family), attn_implementation="eager")
-    processor, (terms,) = _load_processor(folder(family), False), updates
+    processor, (terms,) = load_processor(folder(family), False), updates
     assert {len(images_of(term.segment)) for term in terms if term.advantage} == {0, 1, 2}
     for term in terms:
         logprobs = stock_logprobs(model, processor, term.segment, images_of(term.segment))
@@ -145,7 +145,7 @@ def test_prompt_lengths_count_the_pictures(folder, tmp_path, capsys, family):
         seeing.noise(index, size).save(tmp_path / f"{index}.png")
     data = looping.write_rows(tmp_path / "r.jsonl", [{"prompt": "x", "image": f"{i}.png"} for i in range(len(sizes))])
     main(["data", data, "--model", folder(family), "--json"])
-    processor = _load_processor(folder(family), False)
+    processor = load_processor(folder(family), False)
     for size, record in zip(sizes, map(json.loads, capsys.readouterr().out.splitlines()), strict=True):
         assert record["tokens"] == len(processor(text=[record["text"]], images=[[seeing.noise(0, size)]]).input_ids[0])
 
