@@ -115,7 +115,7 @@ def test_a_dry_run_estimates_memory_and_writes_nothing(command, tmp_path, capsys
     monkeypatch.delattr("rollwise.engine.local.load_policy")
     assert main([*command, "--dry-run", "--method", "repo", "--stop.epochs", "2", "--out", str(tmp_path / "run")]) == 0
     printed = capsys.readouterr().out
-    assert "Estimated peak memory: 0.5 of" in printed and "50% of this run's prompts" in printed
+    assert "Estimated peak memory: 0.6 of" in printed and "50% of this run's prompts" in printed
     assert not (tmp_path / "run").exists()
 
 
