@@ -179,6 +179,7 @@ def test_seeds_differ_and_a_seed_repeats(model_folder, tmp_path):
         (starts_in_hex, {"method": "graphpo", "graph.state": lambda *_: None}, "No states merge"),
         (starts_in_hex, {"method": "tree", "samples": 16, "max_tokens": 200}, "under half as many as --samples"),
         (starts_in_hex, {"replay.strategy": "reward"}, "replay.strategy will have no effect"),
+        (starts_in_hex, {"order.visits": 5}, "order.visits will have no effect"),
     ],
 )
 def test_a_run_that_cannot_learn_says_why(model_folder, tmp_path, caplog, reward, settings, advice):

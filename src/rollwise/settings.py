@@ -22,7 +22,7 @@ _FROM_TRL = {
     "epsilon_high": "loss.clip_high",
     "gradient_checkpointing": "engine.checkpointing",
     "learning_rate": "lr",
-    "loss_type": "method",
+    "loss_type": "credit.average",
     "lr_scheduler_type": "optim.schedule",
     "max_completion_length": "max_tokens",
     "max_steps": "steps",

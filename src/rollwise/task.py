@@ -68,6 +68,6 @@ def check_golds(scorer: Scorer, problems: Sequence[Problem]) -> None:
     sample = problems[:: len(problems) // _GOLDS_TRIED + 1]
     if unreadable := scorer.unreadable(sample):
         log.warning(
-            "The reward cannot read %d of %d golds tried, such as %r (%s). rollwise data lists them all.",
+            "The reward cannot read %d of %d golds tried, such as %r (%s). rollwise data counts them all.",
             *(len(unreadable), len(sample), unreadable[0].answer, unreadable[0].where),
         )

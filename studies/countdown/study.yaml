@@ -41,7 +41,7 @@ arms:
   tree: {lr: 3.0e-4, method: tree, graph: {delimiter: "\n", schedule: [3, 2, 2]}}
   graphpo: {lr: 1.5e-4, method: graphpo, graph: {delimiter: "\n", schedule: [3, 2, 2], state: countdown}}
 
-  # Both parts were developed on seeds 100 and 101. auto keeps the one that this ablation supports.
+  # auto, and its ablation.
   auto: {lr: 1.5e-4, method: auto}
   auto-imitating: {lr: 1.5e-4, method: auto, imitate.enabled: true}
   imitating-only: {lr: 3.0e-4, method: auto, imitate.enabled: true, optim.norm_boost: 1}

@@ -77,7 +77,7 @@ def test_json_stands_alone_when_a_function_prints(tmp_path):
         "a.jsonl",
         "--reward",
         "noisy.py:brief",
-        "--chat",
+        "--as-messages",
         "--json",
     ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)

@@ -40,7 +40,7 @@ def test_workers_start_on_demand_and_again_after_closing(workers):
 
 
 def test_a_hang_is_counted_apart_and_never_stops_the_run():
-    with Scorer(["math"], RewardSettings(workers=1, worker_seconds=1, patience=1, tolerance=0)) as scorer:
+    with Scorer(["math"], RewardSettings(workers=1, worker_seconds=1, patience=1, failure_share=0)) as scorer:
         scores = scorer.score([ENDLESS, RIGHT, WRONG])
     assert [(score.reward, score.failure) for score in scores] == [(0, "timeout"), (1, None), (0, None)]
     assert scorer.take_metrics() == {
@@ -52,7 +52,7 @@ def test_a_hang_is_counted_apart_and_never_stops_the_run():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
 def test_memory_is_limited(workers):
-    with Scorer(["math"], RewardSettings(workers=1, worker_memory=0.5)) as scorer:
+    with Scorer(["math"], RewardSettings(workers=1, worker_gb=0.5)) as scorer:
         assert scorer.score([RIGHT])[0].correct
         assert workers()[0].rlimit(psutil.RLIMIT_AS) == (2**29, 2**29)
 

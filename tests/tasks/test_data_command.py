@@ -21,7 +21,7 @@ def test_json_has_a_line_for_each_problem(quiz, capsys):
 
 def test_the_summary_counts_what_needs_attention(quiz, tmp_path, capsys):
     (tmp_path / "test.jsonl").write_text('{"problem": "2+2?"}\n{"problem": "5+5?"}\n')
-    assert main(["data", *quiz, "--eval-data", str(tmp_path / "test.jsonl")]) == 0
+    assert main(["data", *quiz, "--eval.data", str(tmp_path / "test.jsonl")]) == 0
     out = re.sub(" +", " ", capsys.readouterr().out)
     assert "problems 4\n" in out
     assert "without a gold 1 (quiz.csv, line 5)" in out

@@ -11,6 +11,16 @@ from rollwise.tasks.problem import Problem
 from rollwise.tasks.settings import ChatSettings, DataSettings, VisionSettings
 
 
+class _Eval(Settings):
+    data: str | None = None
+    """An evaluation set, benchmark or suite to check for overlap."""
+
+
+class _Engine(Settings):
+    trust_remote_code: bool = False
+    """Let the model's repository run its own tokenizer code."""
+
+
 class Options(Settings):
     model: str | None = None
     """A model whose tokenizer and chat template show the exact text and its length in tokens."""
@@ -18,12 +28,10 @@ class Options(Settings):
     """A system prompt."""
     reward: tuple[str, ...] = ()
     """The reward that must be able to read the golds. The default is math, or a benchmark's own."""
-    eval_data: str | None = None
-    """An evaluation set, benchmark or suite to check for overlap."""
     benchmark_dir: Path | None = None
     """A folder with copies of the named benchmarks, in place of the Hub."""
-    trust_remote_code: bool = False
-    """Let the model's repository run its own tokenizer code."""
+    eval: _Eval = _Eval()
+    engine: _Engine = _Engine()
     dataset: DataSettings = DataSettings()
     chat: ChatSettings = ChatSettings()
     vision: VisionSettings = VisionSettings()
@@ -48,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
         from rollwise.policy.reading import load_reader
         from rollwise.policy.sources import load_config
 
-        model, trust = options.model, options.trust_remote_code
+        model, trust = options.model, options.engine.trust_remote_code
         tokenizer, viewer = load_reader(model, load_config(model, trust), problems, options.vision, trust)
         prompter = Prompter(tokenizer, options.system, options.chat, viewer=viewer)
     if args.json:
@@ -61,22 +69,23 @@ def run(args: argparse.Namespace) -> None:
     if answered := [problem for problem in problems if problem.answer is not None]:
         rewards = options.reward or (reward,)
         facts["unreadable golds"] = f"{summary.cases(_unreadable(answered, rewards))} for {', '.join(rewards)}"
-    if options.eval_data:
+    if options.eval.data:
         # Flags that name columns describe DATA. Another set seldom has the same, but another split does.
-        same = options.eval_data == args.data
+        same = options.eval.data == args.data
         settings = options.dataset.model_copy(update={"split": None}) if same else DataSettings()
-        evaluation, _ = _load(options.eval_data, settings, options, "test")
-        facts |= summary.shared(problems, evaluation, options.eval_data)
+        evaluation, _ = _load(options.eval.data, settings, options, "test")
+        facts |= summary.shared(problems, evaluation, options.eval.data)
     for label, fact in facts.items():
         print(f"{label:<20}{fact}")
 
 
 def _load(source: str, settings: DataSettings, options: Options, split: str) -> tuple[list[Problem], str]:
     """The problems, and the reward that suits them unless the user knows better."""
-    from rollwise.tasks.benchmarks import find_benchmarks, load_benchmark
+    from rollwise.tasks.benchmarks import load_benchmark, named_benchmarks
     from rollwise.tasks.load import load_problems
 
-    if (benchmarks := find_benchmarks(source)) and not Path(source).exists():
+    if benchmarks := named_benchmarks(source):
+        settings.warn_unread(source)
         problems = [problem for each in benchmarks for problem in load_benchmark(each, options.benchmark_dir)]
         return problems, benchmarks[0].reward
     return load_problems(source, settings, default_split=split), "math"

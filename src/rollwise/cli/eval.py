@@ -1,14 +1,13 @@
 """`rollwise eval`"""
 
 import argparse
-import contextlib
 import json
-import sys
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rollwise.cli.flags import add_flags, given
+from rollwise.cli.output import prints_to_stderr
 from rollwise.evaluation.settings import EvalConfig
 
 
@@ -29,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
             print(f"{name}: {done:,} of {total:,} problems")
             shown = time.monotonic()
 
-    with contextlib.redirect_stdout(sys.stderr):  # a user's reward may print
+    with prints_to_stderr():
         result = run_evaluation(config, show)
     print(json.dumps(result) if args.json else "\n".join(_lines(result)))
 

@@ -1,17 +1,15 @@
 """`rollwise grade`: score a file of responses."""
 
 import argparse
-import contextlib
 import dataclasses
 import json
 import logging
-import os
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rollwise.cli.flags import add_flags, given
+from rollwise.cli.output import prints_to_stderr
 from rollwise.rewards.settings import RewardSettings
 from rollwise.settings import Settings
 from rollwise.tasks.settings import DataSettings
@@ -29,7 +27,7 @@ class GradeSettings(Settings):
     """A built-in reward, FILE.py:FUNCTION, or a FILE.py with verl's compute_score. Repeat it for several."""
     response: str | None = None
     """The column that holds the responses, where it is not `response` or `completion`."""
-    chat: bool = False
+    as_messages: bool = False
     """Give TRL functions chat messages, although the file holds plain text."""
     rewards: RewardSettings = RewardSettings()
     dataset: DataSettings = DataSettings()
@@ -46,9 +44,9 @@ def run(args: argparse.Namespace) -> None:
     from rollwise.rewards.scorer import Scorer
 
     settings = GradeSettings.read(given(args))
-    responses = read_responses(args.file, settings.dataset, settings.response, chat=settings.chat)
+    responses = read_responses(args.file, settings.dataset, settings.response, chat=settings.as_messages)
     problems = [response.problem for response in responses]
-    with _prints_to_stderr(), Scorer(settings.reward, settings.rewards) as scorer:
+    with prints_to_stderr(), Scorer(settings.reward, settings.rewards) as scorer:
         scorer.check(problems)
         if unreadable := scorer.unreadable(problems):
             logger.warning(
@@ -74,18 +72,3 @@ def _summarise(scores: Sequence["Score"], metrics: Mapping[str, float]) -> None:
     width = max(map(len, lines))
     for name, value in lines.items():
         print(f"  {name:<{width}}  {value:g}")
-
-
-@contextlib.contextmanager
-def _prints_to_stderr() -> Iterator[None]:
-    """Keep what a user's function prints, or a program that it starts, out of the results."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)

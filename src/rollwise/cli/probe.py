@@ -1,12 +1,12 @@
 """`rollwise probe`"""
 
 import argparse
-import contextlib
 import json
-import sys
 
 from rollwise.cli.flags import add_flags, given
+from rollwise.cli.output import prints_to_stderr
 from rollwise.config import Config, read_recipe
+from rollwise.errors import RollwiseError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,9 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     config = Config.build({"method": "graphpo"} | given(args), read_recipe(args.recipe) if args.recipe else None)
+    if config.vllm.used:
+        raise RollwiseError("rollwise probe uses the built-in sampler. Unset vllm.urls and vllm.command.")
     from rollwise.training.probe import probe
 
-    with contextlib.redirect_stdout(sys.stderr):  # a user's reward may print
+    with prints_to_stderr():
         found = probe(config)
     if args.json:
         print(json.dumps(found))

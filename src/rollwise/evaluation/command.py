@@ -108,6 +108,7 @@ def _sets(config: EvalConfig, stack: ExitStack) -> Iterator[_Set]:
     for benchmark in benchmarks or [None]:
         if benchmark:
             name = benchmark.name
+            config.dataset.warn_unread(name)
             problems = load_benchmark(benchmark, Path(config.benchmark_dir) if config.benchmark_dir else None)
         else:
             name = Path(config.data).name if isinstance(config.data, str) else "data"

@@ -42,8 +42,10 @@ class HeldOutSettings(Settings):
     def _consistent(self) -> Self:
         if self.data is not None and self.holdout:
             raise ValueError("give either eval.data or eval.holdout, not both.")
-        if self.data is None and not self.holdout and any((self.every, self.points, self.limit, self.split, self.half)):
+        if self.data is None and not self.holdout and self.model_dump(exclude_defaults=True, exclude={"seed"}):
             raise ValueError("there is nothing to evaluate on. Give eval.data or eval.holdout.")
+        if self.holdout and (self.split or self.benchmark_dir):
+            raise ValueError("eval.split and eval.benchmark_dir are for eval.data, not for eval.holdout.")
         if self.samples > 1 and not self.temperature:
             raise ValueError("greedy samples are all the same. Raise eval.temperature, or take one sample.")
         return self
@@ -84,3 +86,9 @@ class EvalConfig(EnvironmentSettings):
     rewards: RewardSettings = RewardSettings()
     engine: EngineSettings = EngineSettings()
     vllm: ServerSettings = ServerSettings()
+
+    @model_validator(mode="after")
+    def _only_samples(self) -> Self:
+        if idle := self.engine.model_dump(exclude_defaults=True).keys() & {"shard", "batch_tokens", "checkpointing"}:
+            raise ValueError(f"engine.{min(idle)} is for learning, and an evaluation only samples.")
+        return self

@@ -106,5 +106,5 @@ def _load_model(name: str, dtype: torch.dtype, pictures: bool, trust_remote_code
 def _token_id(tokenizer: Any, token: str) -> int:
     ids = tokenizer.encode(token, add_special_tokens=False)
     if len(ids) != 1:
-        raise RollwiseError(f"sampling.stop_tokens: {token!r} is {len(ids)} tokens of this model, not one.")
+        raise RollwiseError(f"The stop token {token!r} is {len(ids)} tokens of this model, not one.")
     return int(ids[0])

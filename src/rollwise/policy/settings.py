@@ -49,4 +49,4 @@ class SamplingSettings(Settings):
     top_k: int | None = Field(None, ge=2)
     """Keep this many of the likeliest tokens. The learner then truncates in the same way."""
     stop_tokens: list[str] = Field([])
-    """Tokens that end an answer, besides the model's own."""
+    """A token that ends an answer, besides the model's own; repeat it for several."""

@@ -25,7 +25,7 @@ class Health:
         # When a built-in runs out of time, the response is at fault, and no response may stop a run.
         faults = [o for o in outcomes if o.failure == "error" or (o.failure and not self.builtin)]
         self._has_worked |= self.builtin or any(outcome.failure != "error" for outcome in outcomes)
-        failed = len(faults) > self.settings.tolerance * len(outcomes)
+        failed = len(faults) > self.settings.failure_share * len(outcomes)
         patience = self.settings.patience
         self._recent = [*self._recent, failed][-4 * patience :]
         in_a_row = sum(self._recent[-patience:]) == patience

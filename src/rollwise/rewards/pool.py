@@ -86,7 +86,7 @@ class _Crew:
     def _replace(self, old: subprocess.Popen[bytes] | None) -> subprocess.Popen[bytes]:
         if old:
             _end(old)
-        limits = [str(self._settings.worker_seconds), str(int(self._settings.worker_memory * 2**30))]
+        limits = [str(self._settings.worker_seconds), str(int(self._settings.worker_gb * 2**30))]
         path = os.pathsep.join(filter(None, sys.path))
         with self._lock:
             if self._dismissed:

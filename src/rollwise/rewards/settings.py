@@ -22,7 +22,7 @@ class RewardSettings(Settings):
     """Seconds for one call of your own function: a batch in TRL's style, a response in verl's."""
     concurrency: int | None = Field(None, ge=1)
     """Calls of your own function in flight at once. By default 1 if it is plain and 32 if it is async."""
-    tolerance: float = Field(0.5, ge=0, le=1)
+    failure_share: float = Field(0.5, ge=0, le=1)
     """A reward fails a batch when it raises or times out on more than this share of it."""
     patience: int = Field(3, ge=1)
     """The run stops when a reward has failed this many batches in a row, or half of four times as many."""
@@ -30,5 +30,5 @@ class RewardSettings(Settings):
     """The most processes that check symbolic math. They start when an answer needs them."""
     worker_seconds: float = Field(5.0, gt=0)
     """CPU seconds for one symbolic check, after which its process is killed and replaced."""
-    worker_memory: float = Field(1.0, ge=0.25)
+    worker_gb: float = Field(1.0, ge=0.25)
     """GiB of memory for each of those processes."""

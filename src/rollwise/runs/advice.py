@@ -8,7 +8,6 @@ from statistics import fmean
 from typing import Any
 
 from rollwise.config import Config
-from rollwise.methods.settings import Stage
 from rollwise.runs.curves import Rows
 from rollwise.runs.progress import Budget
 from rollwise.tasks.order import Order
@@ -16,20 +15,6 @@ from rollwise.tasks.order import Order
 log = logging.getLogger(__name__)
 
 _WINDOW, _REPEAT = 3, 50  # steps without signal before a warning, and steps between repeats of one
-
-
-def warn_of_idle_settings(config: Config) -> None:
-    for name, stage in config:
-        if isinstance(stage, Stage) and not stage.enabled:
-            idle = [f"{name}.{key}" for key in stage.model_dump(exclude_defaults=True)]
-            if idle and name != "filter":  # the filter's rule also decides what is rehearsed
-                log.warning("%s will have no effect, since %s.enabled is false.", ", ".join(idle), name)
-    if not config.lora.rank and config.lora.model_dump(exclude_defaults=True):
-        log.warning("The lora settings will have no effect, since lora.rank is 0.")
-    if config.samples == 1:
-        log.warning("With samples 1 a group has nothing to compare, so its advantage is 0. Raise samples.")
-    if config.graph.enabled and config.graph.state == "none" and config.method == "graphpo":
-        log.warning("With graph.state none nothing merges, so this is the method tree.")
 
 
 def replay_outlook(config: Config, order: Order, budget: Budget) -> Iterator[str]:

@@ -30,7 +30,7 @@ _FREE = (
     "dataset.max_row_chars",
     "rewards.timeout",
     "rewards.concurrency",
-    "rewards.tolerance",
+    "rewards.failure_share",
     "rewards.patience",
     "rewards.worker",
     "dataset.max_pixels",

@@ -1,11 +1,14 @@
 """How data is read, and how a prompt becomes the model's input."""
 
 import io
+import logging
 from typing import Any, Literal, Self
 
 import pydantic
 
 from rollwise.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 class DataSettings(Settings):
@@ -31,6 +34,11 @@ class DataSettings(Settings):
     """The longest prompt allowed. The model's context is a limit in any case."""
     overlong: Literal["error", "drop"] = "error"
     """What to do about longer prompts. They are never cut."""
+
+    def warn_unread(self, source: object) -> None:
+        """For a source that brings its own split and columns."""
+        if given := [key for key in ("config", "split", "prompt", "answer", "template") if getattr(self, key)]:
+            log.warning("dataset.%s will have no effect on %s, which brings its own.", given[0], source)
 
     @pydantic.field_validator("encoding")
     @classmethod

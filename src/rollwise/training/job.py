@@ -17,7 +17,8 @@ from rollwise.policy.loading import Pictures
 from rollwise.policy.memory import choose_device
 from rollwise.policy.sources import load_config
 from rollwise.rewards.scorer import Scorer
-from rollwise.runs.advice import replay_outlook, warn_of_idle_settings
+from rollwise.runs.advice import replay_outlook
+from rollwise.runs.idle import warn_of_idle_settings
 from rollwise.runs.loggers import check_loggers
 from rollwise.runs.progress import Budget
 from rollwise.task import Task, check_golds
@@ -68,9 +69,10 @@ class Job:
     def summary(self) -> Iterator[str]:
         config, steps = self.config, self.budget.most_steps(self.config.prompts)
         held = f", {len(self.held_out.problems):,} held out" if self.held_out else ""
+        answers = "graphs of answers" if self.method.graph else f"x {config.samples} answers"
         yield (
             f"{config.method} on {config.model}: {len(self.task.problems):,} problems{held}; "
-            f"{f'up to {steps:,} ' if steps else ''}steps of {config.prompts} x {config.samples} answers "
+            f"{f'up to {steps:,} ' if steps else ''}steps of {config.prompts} {answers} "
             f"of up to {config.max_tokens:,} tokens, lr {config.learning_rate:g}, on {choose_device(config.engine)}."
         )
         if graph := self.method.graph:
@@ -86,7 +88,7 @@ def prepare(config: Config) -> Iterator[Job]:
     check_loggers(config.log.to)
     choose_device(config.engine)
     if config.lora.rank and config.vllm.used and Path(config.model, "adapter_config.json").exists():
-        raise RollwiseError("vLLM takes one adapter, and the model is one already. Merge it with rollwise export.")
+        raise RollwiseError("vLLM takes one adapter, and the model is one already. Export its run without --adapter.")
     if config.lora.rank:
         import_extra("peft", "lora")
     problems, held = _problems(config)
@@ -108,6 +110,11 @@ def prepare(config: Config) -> Iterator[Job]:
 
 
 def _problems(config: Config) -> tuple[list[Problem], list[Problem]]:
+    if benchmarks := named_benchmarks(config.data):
+        raise RollwiseError(
+            f"{config.data} names a benchmark, which is for eval.data. To train on its source, give a file or a Hub "
+            f"data set, such as {benchmarks[0].hub_id}."
+        )
     problems, settings = load_problems(config.data, config.dataset), config.eval
     if settings.data is None:
         problems, held = split_problems(problems, settings.holdout or 0, settings.seed)
@@ -123,6 +130,8 @@ def _problems(config: Config) -> tuple[list[Problem], list[Problem]]:
 def _held_out(config: Config) -> list[Problem]:
     settings = config.eval
     if benchmarks := named_benchmarks(settings.data):
+        for other in (benchmark for benchmark in benchmarks if benchmark.reward not in config.reward):
+            log.warning("%s is scored by this run's reward, and by '%s' in rollwise eval.", other.name, other.reward)
         folder = Path(settings.benchmark_dir) if settings.benchmark_dir else None
         return [
             replace(problem, columns={**problem.columns, "data_source": benchmark.name})
