@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rollwise.policy.patching import forwards
@@ -14,12 +14,11 @@ from rollwise.policy.settings import EngineSettings
 
 Extent = Literal["nothing", "cheap", "all"]
 
-_aten = torch.ops.aten
-_DEAR = [_aten.mm.default, _aten.addmm.default, _aten._scaled_dot_product_flash_attention_for_cpu.default]
+_PRODUCTS = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
 
 
 def extent(settings: EngineSettings, device: str, tokens: int, budget: int) -> Extent:
-    """On a CPU, all that is not a product is half of the activations and a few percent of the time."""
+    """What an MLP does between its products is cheap, and is a quarter of the activations."""
     if settings.checkpointing != "auto":
         return "all" if settings.checkpointing == "always" else "nothing"
     if tokens > budget:
@@ -29,6 +28,10 @@ def extent(settings: EngineSettings, device: str, tokens: int, budget: int) -> E
 
 def recomputing(model: nn.Module, extent: Extent) -> AbstractContextManager[None]:
     """The model's own checkpointing needs training mode, which would bring dropout too."""
-    layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)] if extent != "nothing" else []
-    kept = functools.partial(create_selective_checkpoint_contexts, _DEAR) if extent == "cheap" else noop_context_fn
-    return forwards({m: functools.partial(checkpoint, m.forward, use_reentrant=False, context_fn=kept) for m in layers})
+    modules: list[nn.Module]
+    modules = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer) and extent != "nothing"]
+    again = functools.partial(checkpoint, use_reentrant=False)
+    if extent == "cheap":
+        modules = [child for layer in modules for child in layer.children() if type(child).__name__.endswith("MLP")]
+        again = functools.partial(again, context_fn=functools.partial(create_selective_checkpoint_contexts, _PRODUCTS))
+    return forwards({module: functools.partial(again, module.forward) for module in modules})

@@ -78,7 +78,7 @@ def _activations(config: Config, model: Any, path: int, tokens: int, machine: Ma
     batch, layers = max(min(budget, tokens), path), text.num_hidden_layers
     kept = {
         "nothing": batch * layers * layer,
-        "cheap": budget * layers * layer / 2,  # as much as the largest batch that recomputes nothing
+        "cheap": batch * layers * layer * 3 / 4,
         "all": batch * (2 * layer + layers * text.hidden_size * 4),
     }[extent(config.engine, machine.kind, batch, budget)]
     masks = batch * path * machine.dtype.itemsize / 2
