@@ -3,12 +3,12 @@ seed: 0
 prompts: 4
 samples: 8
 max_tokens: 3
-model: /example/tmprqi_38ev/stored/start
-data: /example/tmprqi_38ev/stored/rows.jsonl
-out: /example/tmprqi_38ev/stored/graphs
+model: /example/tmpehwicq41/stored/start
+data: /example/tmpehwicq41/stored/rows.jsonl
+out: /example/tmpehwicq41/stored/graphs
 method: tree
 reward:
-- /example/tmprqi_38ev/stored/own.py:reward
+- /example/tmpehwicq41/stored/own.py:reward
 steps: 3
 lr: 0.001
 system: null
@@ -148,11 +148,11 @@ rewards:
   overlong: 0.0
   timeout: null
   concurrency: null
-  tolerance: 0.5
+  failure_share: 0.5
   patience: 3
   workers: 2
   worker_seconds: 5.0
-  worker_memory: 1.0
+  worker_gb: 1.0
 eval:
   data: null
   benchmark_dir: null
