@@ -1,4 +1,5 @@
 import os
+import signal
 import socket
 from contextlib import closing
 from pathlib import Path
@@ -17,6 +18,14 @@ from rollwise.sandbox.settings import SandboxSettings
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and tests run side by side
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # read on import, which TRL does too
+
+
+@pytest.fixture(autouse=True)
+def _ctrl_c_interrupts():
+    """A script's background job starts with SIGINT ignored, and so would every process that a test starts."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
 
 
 @pytest.fixture(autouse=True)
