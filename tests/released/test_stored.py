@@ -17,7 +17,7 @@ from rollwise.training.run import folder
 from rollwise.training.run.folder import RunFolder
 from rollwise.training.state import State
 
-STORED = sorted(Path(__file__).parents[1].glob("stored/format-*"))
+STORED = sorted(Path(__file__).parents[1].glob("stored/format-?"))
 
 
 @pytest.fixture(params=STORED, ids=lambda path: path.name, autouse=True)
