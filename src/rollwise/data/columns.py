@@ -1,25 +1,20 @@
 """The column names that data sets use, and how a name is matched."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rollwise.data.spelled import unpack
+from rollwise.errors import RollwiseError, suggest
 
 Row = dict[str, Any]
+Keys = tuple[str, ...]
 
 # The first tier that a row has is the one read. Within a tier, the columns must agree.
 PROMPT_TIERS = (
     ("prompt",),
     ("problem", "question", "query", "instruction", "input", "problem_statement", "question_text"),
     ("messages", "conversation", "conversations"),
-)
-ANSWER_TIERS = (
-    ("reward_model.ground_truth",),
-    ("final_answer", "ground_truth", "expected_answer", "correct_answer", "gold", "gold_answer"),
-    ("answer", "answer_key", "golden_answers", "answers", "target"),
-    ("solution",),
-    ("label", "reference", "output"),
 )
 
 
@@ -60,3 +55,20 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, float):
         return value != value  # NaN, which pandas writes for a missing value
     return value is None or (isinstance(value, list | tuple | dict) and not value)
+
+
+def present_tiers(tiers: Sequence[Sequence[str]], columns: Sequence[str]) -> list[list[Keys]]:
+    """Each tier's columns that the data has. `answer` and `Answer` both count, so that they must agree."""
+    found = [[keys for name in tier for column in columns if (keys := find_path(name, [column]))] for tier in tiers]
+    return [tier for tier in found if tier]
+
+
+def require_column(name: str, columns: Sequence[str], flag: str) -> Keys:
+    if keys := find_path(name, columns):
+        return keys
+    known = [str(column) for column in columns]
+    raise RollwiseError(f"{flag} names '{name}', but the columns are {quoted_names(known)}.{suggest(name, known)}")
+
+
+def quoted_names(columns: Sequence[str]) -> str:
+    return ", ".join(f"{column!r:.40}" for column in columns[:20]) + (", ..." if len(columns) > 20 else "")

@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from rollwise.data.columns import ANSWER_TIERS, PROMPT_TIERS, Row, fold
+from rollwise.data.answers import ANSWER_TIERS
+from rollwise.data.columns import PROMPT_TIERS, Row, fold
 from rollwise.data.headers import find_header
 from rollwise.data.settings import DataSettings
 from rollwise.data.spelled import Bracketed

@@ -6,10 +6,11 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from rollwise.data.answers import answer_columns, gold_texts, is_list_column
 from rollwise.data.choices import MEANINGS, Choices, choice_columns, is_number, read_choices
 from rollwise.data.columns import Row, is_blank, pick
 from rollwise.data.golds import holds_several
-from rollwise.data.layout import Layout, answer_columns, find_layout, gold_texts, is_list_column
+from rollwise.data.layout import Layout, find_layout
 from rollwise.data.settings import DataSettings, Reading
 from rollwise.data.spelled import Bracketed, unpack
 from rollwise.errors import RollwiseError, blamed
@@ -55,8 +56,8 @@ def _with_layouts(rows: Rows, settings: DataSettings) -> Iterator[RowWithLayout]
         with contextlib.suppress(RollwiseError):
             return find_layout(columns, settings)
         with contextlib.suppress(RollwiseError):
-            return Layout(answer_columns(columns, settings), hidden_choices=choice_columns(columns))
-        return Layout(())
+            return Layout(answers=answer_columns(columns, settings), hidden_choices=choice_columns(columns))
+        return Layout(answers=())
 
     return ((where, row, layout(tuple(row))) for where, row in rows)
 
