@@ -1,6 +1,6 @@
 """The engine that rank 0's loop sees. It scatters the work, so methods and rewards run as in one process."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import cast
@@ -26,8 +26,10 @@ from rollwise.tree import Term
 
 
 class Driver(Engine):
-    def __init__(self, process_group: ProcessGroup, pictures: Pictures, ledger: Ledger) -> None:
-        process_group.call_all("load", pictures)
+    def __init__(
+        self, process_group: ProcessGroup, pictures: Pictures, ledger: Ledger, taught: Collection[int] = ()
+    ) -> None:
+        process_group.call_all("load", pictures, taught)
         self._process_group = process_group
         self.ledger = ledger
         self._own: ReplicatedWorker = process_group.worker
@@ -85,6 +87,6 @@ class PendingWorker:
         self._config = config
         self._process_group = process_group
 
-    def load(self, pictures: Pictures) -> None:
+    def load(self, pictures: Pictures, taught: Collection[int]) -> None:
         kind = ShardedWorker if self._config.engine.shard else ReplicatedWorker
-        self._process_group.worker = kind(self._config, self._objective, pictures, self._process_group)
+        self._process_group.worker = kind(self._config, self._objective, pictures, self._process_group, taught)

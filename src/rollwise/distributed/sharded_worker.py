@@ -1,7 +1,7 @@
 """A rank whose weights and optimiser are split by FSDP2."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -31,9 +31,14 @@ class ShardedWorker(ReplicatedWorker):
     """
 
     def __init__(
-        self, config: WorkerSettings, objective: Objective, pictures: Pictures, process_group: ProcessGroup
+        self,
+        config: WorkerSettings,
+        objective: Objective,
+        pictures: Pictures,
+        process_group: ProcessGroup,
+        taught: Collection[int],
     ) -> None:
-        super().__init__(config, objective, pictures, process_group)
+        super().__init__(config, objective, pictures, process_group, taught)
         self.policy = self._whole
         if config.vllm.used and (process_group.rank or not config.vllm.nccl):
             model = self._whole.model.to("meta" if process_group.rank else HOST)

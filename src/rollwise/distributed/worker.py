@@ -1,7 +1,7 @@
 """What each rank holds and does when it is asked. Rank 0 is a worker too."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,9 +30,14 @@ class ReplicatedWorker(Engine):
     learner: DataParallelLearner
 
     def __init__(
-        self, config: WorkerSettings, objective: Objective, pictures: Pictures, process_group: ProcessGroup
+        self,
+        config: WorkerSettings,
+        objective: Objective,
+        pictures: Pictures,
+        process_group: ProcessGroup,
+        taught: Collection[int],
     ) -> None:
-        super().__init__(config, objective, pictures, Ledger())
+        super().__init__(config, objective, pictures, Ledger(), taught)
         self._process_group = process_group
         self._sampling_job: SamplingJob | None = None
         self._asked_kernels: str | None = None

@@ -44,7 +44,7 @@ def burst_mismatch(policy: Policy, kernels: str) -> float:
     cache_gb = _PAGES * PAGE * bytes_per_token(policy.shapes, policy.dtype) / GIB
     settings = policy.settings.model_copy(update={"cache_gb": cache_gb})  # with the run's rows, for all its graphs
     trial = dataclasses.replace(policy, settings=settings, kernels=kernels, stop_ids=frozenset())
-    vocabulary = policy.model.get_input_embeddings().num_embeddings
+    vocabulary = policy.vocabulary
     root = Segment(np.random.default_rng(0).integers(vocabulary, size=_PROMPT, dtype=np.int32))
     sampler = TreeSampler(trial, Truncation(), Ledger())
     with sampler.session():

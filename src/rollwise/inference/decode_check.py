@@ -56,7 +56,7 @@ def keep_kernels(policy: Policy, earlier: str | None) -> None:
 def decode_mismatch(policy: Policy, kernels: str, seed: int = 0) -> float:
     """The mean difference in log-probs between decode steps and one packed pass, over the whole vocabulary."""
     rng = np.random.default_rng(seed)
-    vocabulary = policy.model.get_input_embeddings().num_embeddings
+    vocabulary = policy.vocabulary
     roots = [Segment(rng.integers(vocabulary, size=length, dtype=np.int32)) for length in _PROMPTS]
     answers = [
         Segment(tokens, root, Author.POLICY)

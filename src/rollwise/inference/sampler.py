@@ -18,6 +18,7 @@ from rollwise.ledger import Ledger
 from rollwise.models.head import Targets
 from rollwise.models.policy import Policy
 from rollwise.models.truncation import Truncation
+from rollwise.models.vocabulary import check_known
 from rollwise.tree import Author, Finish, Segment
 
 
@@ -74,6 +75,7 @@ class Sampler(ABC):
 
     def submit(self, parent: Segment, request: Request) -> Segment:
         """Attach an empty child, which has its tokens by the time `step` returns it."""
+        check_known(self.policy.model, self.policy.tokenizer, int(parent.sequence().max()))
         child = Segment(
             np.empty(0, np.int32),
             parent,

@@ -1,19 +1,24 @@
 """From a model's name to a policy on the fastest path that passes the start-up checks, and its sampler."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 
+from rollwise.data.chat import find_template
+from rollwise.data.settings import ChatSettings
+from rollwise.errors import RollwiseError
 from rollwise.inference.decode_check import enable_kernels
 from rollwise.inference.flat_sampler import FlatSampler
 from rollwise.inference.sampler import Sampler
 from rollwise.inference.scheduler import TreeSampler
 from rollwise.inference.tree_check import enable_tree_attention
 from rollwise.ledger import Ledger
-from rollwise.models.loading import Pictures, load_stock_policy
+from rollwise.models.loading import ControlIds, Pictures, load_stock_policy
 from rollwise.models.policy import Policy
 from rollwise.models.settings import EngineSettings, LoraSettings
+from rollwise.models.tokenizers import end_of_turn, load_tokenizer
 from rollwise.models.truncation import Truncation
 from rollwise.models.vision import TUNED
 
@@ -27,9 +32,18 @@ def load_policy(
     stop_tokens: Sequence[str] = (),
     seed: int = 0,
     pictures: Pictures = "none",
+    *,
+    chat: ChatSettings | None = None,
+    taught: Collection[int] = (),
 ) -> Policy:
-    """Load a model to train; or, without `lora` settings, only to sample from."""
-    policy = load_stock_policy(name, settings, lora, stop_tokens, seed, pictures)
+    """Load a model to train; or, without `lora` settings, only to sample from.
+
+    Its answers end where the template of `chat` ends a turn. `taught` are the control tokens of supervised turns.
+    """
+    tokenizer = load_tokenizer(name, settings.trust_remote_code)
+    stops = [_token_id(tokenizer, token) for token in stop_tokens]
+    ids = ControlIds(_turn_ends(tokenizer, chat), stops, taught)
+    policy = load_stock_policy(name, tokenizer, settings, lora, ids, seed, pictures)
     if policy.device.type == "cuda":  # cuDNN builds a plan for each shape, and hardly any shape comes twice
         torch.backends.cuda.enable_cudnn_sdp(False)
     untuned = pictures != "none" and not policy.vision and f"pictures are packed only for {' and '.join(TUNED)}"
@@ -42,3 +56,15 @@ def load_policy(
 
 def sampler_for(policy: Policy, truncation: Truncation, ledger: Ledger) -> Sampler:
     return (FlatSampler if policy.flat else TreeSampler)(policy, truncation, ledger)
+
+
+def _turn_ends(tokenizer: Any, chat: ChatSettings | None) -> set[int]:
+    given = find_template(tokenizer, chat) if chat else None
+    return {end_of_turn(tokenizer), end_of_turn(tokenizer, given and given.source)} - {None}
+
+
+def _token_id(tokenizer: Any, token: str) -> int:
+    ids = tokenizer.encode(token, add_special_tokens=False)
+    if len(ids) != 1:
+        raise RollwiseError(f"The stop token {token!r} is {len(ids)} tokens of this model, not one.")
+    return int(ids[0])

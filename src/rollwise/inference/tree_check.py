@@ -66,7 +66,7 @@ def tree_gap(tuned: Policy, stock: Policy, seed: int) -> float:
 
 def _tree(policy: Policy, seed: int = 0) -> Segment:
     """Two siblings: a layer that mixes tokens by any means but attention lets the first leak into the second."""
-    vocabulary = policy.model.get_input_embeddings().num_embeddings
+    vocabulary = policy.vocabulary
     prompt, *answers = np.random.default_rng(seed).integers(vocabulary, size=(3, _TOKENS), dtype=np.int32)
     root = Segment(prompt)
     for answer in answers:

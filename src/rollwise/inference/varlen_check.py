@@ -37,7 +37,7 @@ def enable_varlen(policy: Policy, stock: Stock) -> None:
 def varlen_errors(policy: Policy, stock: Stock, seed: int = 0) -> dict[str, tuple[float, float]]:
     """How far FlashAttention is from the stock model, and how far masked attention is."""
     rng = np.random.default_rng(seed)
-    vocabulary = policy.model.get_input_embeddings().num_embeddings
+    vocabulary = policy.vocabulary
     root = Segment(rng.integers(vocabulary, size=_PROMPT, dtype=np.int32))
     for length in _ANSWERS:
         Segment(rng.integers(vocabulary, size=length, dtype=np.int32), root, Author.POLICY)

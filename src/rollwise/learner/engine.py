@@ -1,10 +1,12 @@
 """The engine of one process: a policy with its samplers and its learner."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
+from rollwise.errors import RollwiseError
 from rollwise.inference.sampler import Sampler
 from rollwise.inference.startup import load_policy, sampler_for
 from rollwise.inference.vllm.check import text_logits
@@ -20,8 +22,22 @@ from rollwise.models.truncation import Truncation
 from rollwise.tree import Term
 
 
+def trained_tokens(checkpoint: Checkpoint) -> list[int]:
+    """The `lora.tokens` whose rows it holds."""
+    return checkpoint.tensors("tokens")["ids"].tolist() if any(checkpoint.path.glob("tokens*")) else []
+
+
 class Engine:
-    def __init__(self, config: WorkerSettings, objective: Objective, pictures: Pictures, ledger: Ledger) -> None:
+    def __init__(
+        self,
+        config: WorkerSettings,
+        objective: Objective,
+        pictures: Pictures,
+        ledger: Ledger,
+        taught: Collection[int] = (),
+    ) -> None:
+        """`taught` are the control tokens that supervised rows have the model write."""
+        self._taught = taught
         self._objective = objective
         self._config = config
         self._pictures = pictures
@@ -41,7 +57,12 @@ class Engine:
 
     def save(self, folder: Path) -> Mapping[str, Mapping[str, Tensor]]:
         """The tensors that a checkpoint must hold, by file; less any that it has written to the folder itself."""
-        return {"weights": self.learner.policy.trainable(), "optimizer": self.learner.optimizer.state()}
+        policy = self.learner.policy
+        files: dict[str, Mapping[str, Tensor]] = {"weights": policy.trainable()}
+        files["optimizer"] = self.learner.optimizer.state()
+        if policy.trained_tokens:
+            files["tokens"] = {"ids": torch.tensor(policy.trained_tokens)}
+        return files
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.policy.version = checkpoint.state["version"]
@@ -68,4 +89,13 @@ class Engine:
         config = self._config
         lora = config.lora if trained else None
         stops = config.sampling.stop_tokens
-        return load_policy(config.model, config.engine, lora, stops, config.seed, self._pictures)
+        policy = load_policy(
+            config.model, config.engine, lora, stops, config.seed, self._pictures, chat=config.chat, taught=self._taught
+        )
+        if policy.trained_tokens and config.vllm.used:
+            tokens = ", ".join(policy.tokenizer.convert_ids_to_tokens(policy.trained_tokens))
+            raise RollwiseError(
+                f"This run trains the rows of {tokens} beside its adapter, and vLLM loads no such rows. "
+                "Unset vllm.*, or train all weights."
+            )
+        return policy

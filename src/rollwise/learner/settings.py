@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from rollwise.data.settings import VisionSettings
+from rollwise.data.settings import ChatSettings, VisionSettings
 from rollwise.inference.vllm.settings import VllmSettings
 from rollwise.models.settings import EngineSettings, LoraSettings, SamplingSettings
 from rollwise.settings import Settings
@@ -64,6 +64,7 @@ class WorkerSettings(Settings):
     engine: EngineSettings
     lora: LoraSettings
     sampling: SamplingSettings
+    chat: ChatSettings
     vision: VisionSettings
     loss: LossSettings
     optim: OptimSettings

@@ -42,7 +42,7 @@ def quantisable(model: Any) -> list[str]:
     """The names of the frozen linear layers of the language model, which leaves out its head and a vision tower."""
     if any("experts" in name for name, _ in model.named_modules()):
         raise RollwiseError("lora.four_bit cannot shrink experts, which are most of this model. Unset it.")
-    inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    inside = set(model.get_decoder().modules()) - set(model.get_output_embeddings().modules())
     linears = {name: module for name, module in model.named_modules() if type(module) is nn.Linear}
     names = [name for name, linear in linears.items() if linear in inside and not linear.weight.requires_grad]
     if not names:

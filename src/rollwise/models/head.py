@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rollwise.models.truncation import Truncation
+from rollwise.models.vocabulary import head_weight, unwrapped
 
 # On a CPU, a chunk stays below the 32 MiB from which malloc takes fresh pages every time.
 CHUNK_LOGITS = {"cpu": 2**23 - 2**10, "mps": 2**25, "cuda": 2**28}
@@ -44,27 +45,38 @@ class Head:
     linear: nn.Linear
     scale: float = 1.0
     softcap: float | None = None
+    adapted: nn.Module | None = None
+    """peft's layer around `linear`."""
 
     @classmethod
     def of(cls, model: Any) -> "Head":
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        return cls(model.get_output_embeddings(), scale, getattr(config, "final_logit_softcapping", None))
+        layer = model.get_output_embeddings()
+        linear = unwrapped(layer)
+        return cls(linear, scale, getattr(config, "final_logit_softcapping", None), None if layer is linear else layer)
+
+    def weight(self) -> Tensor:
+        return head_weight(self.adapted or self.linear)
 
     def logprobs(self, hidden: Tensor, targets: Targets) -> Tensor:
         """The targets' log-probs, without a gradient."""
         with torch.no_grad():
-            parts = self.parts(hidden)
-            return torch.cat(
-                [targets.pick(targets.logprobs(self.logits(hidden[p]), p, in_place=hidden.is_cpu), p) for p in parts]
-            )
+            weight = self.weight()
+            picked = []
+            for part in self.parts(hidden):
+                logprobs = targets.logprobs(self.logits(hidden[part], weight), part, in_place=hidden.is_cpu)
+                picked.append(targets.pick(logprobs, part))
+                del logprobs  # so that the next chunk takes their place
+            return torch.cat(picked)
 
     def loss(self, hidden: Tensor, targets: Targets, loss: Loss) -> Tensor:
         """The summed loss, differentiable with respect to `hidden` and the head."""
-        return _FusedLoss.apply(hidden, self.linear.weight, self.linear.bias, self, targets, loss)  # type: ignore[no-any-return]
+        return _FusedLoss.apply(hidden, self.weight(), self.linear.bias, self, targets, loss)  # type: ignore[no-any-return]
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits = F.linear(hidden, self.linear.weight, self.linear.bias).float()
+    def logits(self, hidden: Tensor, weight: Tensor | None = None) -> Tensor:
+        """Under an adapter, `weight()` is a new matrix each time, so a caller with several chunks passes it."""
+        logits = F.linear(hidden, self.weight() if weight is None else weight, self.linear.bias).float()
         if self.scale != 1:
             logits *= self.scale
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
@@ -99,7 +111,7 @@ class _FusedLoss(torch.autograd.Function):
         d_weight = torch.zeros_like(weight) if weight.requires_grad else None
         d_bias = torch.zeros_like(bias) if bias is not None and bias.requires_grad else None
         for part in head.parts(hidden):
-            logits = head.logits(hidden[part])
+            logits = head.logits(hidden[part], weight)
             value, d_logits = logit_gradient(targets.logprobs(logits, part), targets, part, loss, head.scale)
             total += value
             if head.softcap:

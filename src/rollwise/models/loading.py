@@ -1,35 +1,47 @@
 """Loading a model as a policy. It is on the flat path until `inference/startup.py` has checked the tuned one."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 import transformers
-from transformers import (
-    GenerationConfig,
-)
 
-from rollwise.errors import RollwiseError, import_extra
+from rollwise.errors import RollwiseError
 from rollwise.models.four_bit import quantise
 from rollwise.models.lora import add_adapter
 from rollwise.models.memory import choose_device, choose_dtype
+from rollwise.models.merging import merge_folder
 from rollwise.models.policy import Policy
 from rollwise.models.settings import EngineSettings, LoraSettings
 from rollwise.models.sources import explained, lineage, load_config
-from rollwise.models.tokenizers import end_of_turn, load_processor, load_tokenizer, model_class, sees
+from rollwise.models.token_rows import indistinct
+from rollwise.models.tokenizers import load_processor, model_class, sees
 from rollwise.models.vision import tower
+from rollwise.models.vocabulary import check_known
 
 Pictures = Literal["none", "frozen", "trained"]  # whether there are any, and whether the tower learns from them
 
 HOST = torch.device("cpu")
 
 
+@dataclass(frozen=True)
+class ControlIds:
+    """The tokens that matter to a run, beyond those that the model's own files name."""
+
+    turn_ends: Collection[int] = ()
+    stops: Collection[int] = ()
+    """Others that end an answer."""
+    taught: Collection[int] = ()
+    """The control tokens that supervised rows have the model write."""
+
+
 def load_stock_policy(
     name: str,
+    tokenizer: Any,
     settings: EngineSettings,
     lora: LoraSettings | None,
-    stop_tokens: Sequence[str],
+    ids: ControlIds,
     seed: int,
     pictures: Pictures,
 ) -> Policy:
@@ -39,8 +51,6 @@ def load_stock_policy(
     if device.type == "cuda" and device.index is not None:  # graphs are captured on the current one
         torch.cuda.set_device(device)
     dtype = choose_dtype(settings, device)
-    tokenizer = load_tokenizer(name, settings.trust_remote_code)
-    extra_stops = [_token_id(tokenizer, token) for token in stop_tokens]
 
     trains_all = lora is not None and not lora.rank
     four_bit = bool(lora and lora.rank and lora.four_bit)
@@ -52,17 +62,20 @@ def load_stock_policy(
     model.requires_grad_(trains_all)
     for module in frozen:
         module.requires_grad_(False)
-    adapter = add_adapter(model, lora, seed, frozen) if lora and lora.rank else None
+    check_known(model, tokenizer, max(ids.taught, default=0))
+    own_stops = _ids_in([model.generation_config.eos_token_id, getattr(model.config, "eos_token_id", None)])
+    adapter = None
+    if lora and lora.rank:
+        new_ends = set(ids.turn_ends).intersection(ids.taught) - own_stops
+        adapter = add_adapter(model, lora, seed, frozen, new_ends | indistinct(model, ids.taught))
     if four_bit:
         quantise(model, device, dtype)
     model.to(device).eval()  # always: dropout would part the learner from the sampler
 
-    named = [model.generation_config.eos_token_id, getattr(model.config, "eos_token_id", None)]
-    named += [tokenizer.eos_token_id, end_of_turn(tokenizer), extra_stops]
+    named = [own_stops, tokenizer.eos_token_id, ids.turn_ends, ids.stops]
     if processor:  # the stock model cannot read on after a placeholder that has no picture
         named += [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video")]
-    stop_ids = frozenset(i for ids in named if ids is not None for i in ([ids] if isinstance(ids, int) else ids))
-    return Policy(model, tokenizer, stop_ids, dtype, settings, adapter, processor=processor)
+    return Policy(model, tokenizer, _ids_in(named), dtype, settings, adapter, processor=processor)
 
 
 def outline(model_config: Any, pictures: bool, trust_remote_code: bool = False) -> Any:
@@ -91,16 +104,9 @@ def load_model(name: str, dtype: torch.dtype, device: torch.device, pictures: bo
     if missing := sorted(report["missing_keys"]):
         raise RollwiseError(f"{base} lacks {len(missing)} of the weights of a language model, {missing[0]} first.")
     for folder in adapters:
-        with explained(folder):
-            model = import_extra("peft", "lora").PeftModel.from_pretrained(model, folder).merge_and_unload()
-        model.name_or_path = folder
-        if (Path(folder) / "generation_config.json").exists():  # it may have been trained with more stop ids
-            model.generation_config = GenerationConfig.from_pretrained(folder)
+        model = merge_folder(model, folder)
     return model.to(device)
 
 
-def _token_id(tokenizer: Any, token: str) -> int:
-    ids = tokenizer.encode(token, add_special_tokens=False)
-    if len(ids) != 1:
-        raise RollwiseError(f"The stop token {token!r} is {len(ids)} tokens of this model, not one.")
-    return int(ids[0])
+def _ids_in(named: Sequence[int | Collection[int] | None]) -> frozenset[int]:
+    return frozenset(i for ids in named if ids is not None for i in ([ids] if isinstance(ids, int) else ids))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rollwise.errors import RollwiseError, import_extra
 from rollwise.models.settings import LoraSettings
+from rollwise.models.token_rows import ROWS
 
 WEIGHTS = "adapter_model.safetensors"
 
@@ -19,15 +20,19 @@ def alpha_of(config: Any) -> float:
     return float(config.lora_alpha * (math.sqrt(config.r) if config.use_rslora else 1))
 
 
+def start_config(folder: str) -> Any:
+    try:
+        return import_extra("peft", "lora").LoraConfig.from_pretrained(Path(folder).resolve())
+    except (OSError, ValueError) as error:
+        raise RollwiseError(f"lora.start has no adapter_config.json that can be read: {error}") from error
+
+
 def check_start(lora: LoraSettings, kl: float) -> None:
     """All that can be told without the model."""
     if not lora.start:
         return
     weights = _weights(lora.start)
-    try:
-        config = import_extra("peft", "lora").LoraConfig.from_pretrained(Path(lora.start).resolve())
-    except (OSError, ValueError) as error:
-        raise RollwiseError(f"lora.start has no adapter_config.json that can be read: {error}") from error
+    config = start_config(lora.start)
     if config.rank_pattern or config.alpha_pattern:
         raise RollwiseError("The adapter of lora.start has several ranks or alphas, and rollwise trains one of each.")
     if lora.rank != config.r or not math.isclose(lora.alpha, alpha_of(config)):
@@ -43,8 +48,17 @@ def check_start(lora: LoraSettings, kl: float) -> None:
 
 def start_from(adapter: Any, folder: str) -> None:
     peft = import_extra("peft", "lora")
-    weights = _weights(folder)
     own = peft.get_peft_model_state_dict(adapter, save_embedding_layers=False)
+    base = adapter.state_dict()
+    weights = {name: rows for name, rows in own.items() if ROWS in name}  # new ones start as the model's
+    for name, weight in _weights(folder).items():
+        if name not in base:
+            weights[name] = weight
+        elif not weight.to(base[name]).equal(base[name]):  # peft saves an adapted embedding or head whole
+            raise RollwiseError(
+                f"lora.start has its own {name}, as an adapter with added tokens does. "
+                "Give its folder as the model, which merges it, and train a new adapter."
+            )
     if odd := sorted(_shapes(own) ^ _shapes(weights)):
         raise RollwiseError(f"lora.start does not fit the model and lora.modules: they differ in {odd[0][0]}.")
     peft.set_peft_model_state_dict(adapter, weights)

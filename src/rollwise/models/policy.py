@@ -18,8 +18,10 @@ from rollwise.models.head import Head
 from rollwise.models.packed import Packed
 from rollwise.models.patching import forwards
 from rollwise.models.settings import EngineSettings
+from rollwise.models.token_rows import ROWS, tokens_in
 from rollwise.models.varlen import VarlenTree
 from rollwise.models.vision import TUNED, Vision, stock_inputs, tower
+from rollwise.models.vocabulary import vocabulary_size
 from rollwise.tree import Segment
 
 
@@ -52,6 +54,15 @@ class Policy:
     @functools.cached_property
     def device(self) -> torch.device:
         return torch.device(self.model.device)
+
+    @property
+    def vocabulary(self) -> int:
+        return vocabulary_size(self.model)
+
+    @property
+    def trained_tokens(self) -> list[int]:
+        """Those whose rows of the embedding and the head are trained beside the adapter."""
+        return tokens_in(self.adapter.active_peft_config.trainable_token_indices) if self.adapter else []
 
     @property
     def fused(self) -> FusedDecoder | None:
@@ -94,7 +105,8 @@ class Policy:
 
     @torch.no_grad()
     def set_weights(self, weights: Mapping[str, Tensor]) -> None:
-        trainable = self.trainable()
+        """Rows of tokens that were not trained keep the model's values."""
+        trainable = {name: own for name, own in self.trainable().items() if name in weights or ROWS not in name}
         if odd := sorted(trainable.keys() ^ weights.keys()):
             raise RollwiseError(f"The saved weights do not fit this model: only one of them has {odd[0]}.")
         for name, weight in trainable.items():

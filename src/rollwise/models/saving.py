@@ -11,7 +11,9 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from rollwise.models.four_bit import FourBitLinear, sample_of
+from rollwise.models.lora import is_adapters
 from rollwise.models.policy import Policy
+from rollwise.models.vocabulary import merged
 
 
 def save_model(
@@ -66,7 +68,7 @@ def _merged(policy: Policy) -> Any:
         else:
             for weight in module.parameters(recurse=False):
                 copies[id(weight)] = torch.nn.Parameter(weight.to("cpu", torch.float32, copy=True))
-    return copy.deepcopy(policy.adapter, copies).to("cpu", torch.float32).merge_and_unload()
+    return merged(copy.deepcopy(policy.adapter, copies).to("cpu", torch.float32))
 
 
 def _saveable(config: GenerationConfig, stop_ids: list[int]) -> GenerationConfig:
@@ -84,7 +86,7 @@ def weights_fingerprint(policy: Policy, dtype: torch.dtype = torch.bfloat16) -> 
     digest = hashlib.sha256(policy.model.config.model_type.encode())
     quantised = {m.weight: m.original_sample for m in policy.model.modules() if isinstance(m, FourBitLinear)}
     for name, weight in policy.model.named_parameters():
-        if "lora_" not in name:
+        if not is_adapters(name):
             sample = quantised[weight] if weight in quantised else sample_of(weight)
             digest.update(sample.to(dtype).float().numpy().tobytes())
     return digest.hexdigest()[:16]

@@ -56,6 +56,8 @@ class LoraSettings(Settings):
     """The adapter's output is scaled by alpha / rank."""
     modules: list[str] | None = None
     """The names of the modules to adapt; by default all linear layers but the head."""
+    tokens: list[Annotated[int, Field(ge=0)]] | None = None
+    """Ids of tokens whose embedding and head rows are trained too; by default, under sft, those never learned."""
     four_bit: bool = False
     """Hold the frozen linear layers in four bits (NF4), as QLoRA does."""
     start: Place | None = None

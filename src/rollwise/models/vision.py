@@ -19,7 +19,7 @@ Runs = Iterable[tuple[Segment, int]]  # whose rows a packed row holds, and how m
 
 def tower(model: Any) -> list[nn.Module]:
     """All modules before the language model: the vision encoder, and what projects its output."""
-    language = {*model.get_decoder().modules(), model.get_output_embeddings()}
+    language = {*model.get_decoder().modules(), *model.get_output_embeddings().modules()}
     return [module for module in model.modules() if language.isdisjoint(module.modules())]
 
 

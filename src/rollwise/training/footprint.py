@@ -11,7 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rollwise.learner.optimizer import has_8bit_moments
 from rollwise.models import four_bit
-from rollwise.models.lora import add_adapter
+from rollwise.models.lora import add_adapter, is_adapters
 from rollwise.models.memory import Machine
 from rollwise.models.settings import LoraSettings
 from rollwise.models.vision import tower
@@ -51,7 +51,7 @@ class _Counts:
         self._on_host = machine.kind == "cpu"
         self.size = machine.dtype.itemsize
         self.trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self._base = [weight for name, weight in model.named_parameters() if "lora_" not in name]
+        self._base = [weight for name, weight in model.named_parameters() if not is_adapters(name)]
         self.base = _count(self._base)
         layers = [module for module in model.get_decoder().modules() if isinstance(module, GradientCheckpointingLayer)]
         self._layers = [_count(layer.parameters()) for layer in layers]

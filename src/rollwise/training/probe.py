@@ -23,9 +23,8 @@ def probe(config: Config) -> dict[str, Any]:
 
         judge = Judge(job.task, job.ledger, TrainerState, overlap=False)
         graph.states = recorder = StateRecorder(graph.states)
-        policy = load_policy(
-            config.model, config.engine, stop_tokens=config.sampling.stop_tokens, pictures=job.pictures
-        )
+        stops = config.sampling.stop_tokens
+        policy = load_policy(config.model, config.engine, None, stops, pictures=job.pictures, chat=config.chat)
         sampler = sampler_for(policy, Truncation.of(config.sampling), job.ledger)
         problems = job.curriculum.upcoming(0, config.prompts)
         trees = [job.task.new_tree(index, stream(config.seed, "probe", i)) for i, index in enumerate(problems)]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from rollwise.models.four_bit import FourBitLinear
 from rollwise.models.fused.matmuls import FEW_ROWS, SMALLEST
 from rollwise.models.policy import Policy
+from rollwise.models.vocabulary import unwrapped
 
 Matmul = Callable[[Tensor, Tensor], Tensor]  # x @ weight.T
 
@@ -86,15 +87,41 @@ class AdaptedLinear(nn.Module):
         return y.view(*x.shape[:-1], -1)
 
 
+class TrainedRows(nn.Module):
+    """An embedding or a head with some rows trained, where peft's layer copies the whole matrix at every call."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        (name,) = layer.token_adapter.active_adapters
+        self.base_layer = unwrapped(layer)
+        self.weight = self.base_layer.weight
+        self.rows = layer.token_adapter.trainable_tokens_delta[name]
+        self._tokens = torch.tensor(layer.token_adapter.token_indices[name], device=self.weight.device)
+
+    def refresh(self) -> None:
+        """It reads the learner's rows in place."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.base_layer(x)
+        rows = self.rows.to(self.weight.dtype)
+        if isinstance(self.base_layer, nn.Linear):
+            bias = None if self.base_layer.bias is None else self.base_layer.bias[self._tokens]
+            return y.index_copy_(-1, self._tokens, F.linear(x, rows, bias))
+        is_trained, row = (x[..., None] == self._tokens).max(-1)
+        scale = getattr(self.base_layer, "embed_scale", 1)  # Gemma's
+        return torch.where(is_trained[..., None], (rows[row] * scale).to(y.dtype), y)
+
+
 class DecodeModel:
     """The learner's model is left as it is. A LoRA adapter is never merged: it runs beside its frozen layer."""
 
     def __init__(self, policy: Policy, matmul: Matmul | None) -> None:
         self.kernels = policy.kernels
-        self._layers: dict[nn.Module, AdaptedLinear | CastLinear | FewRowsLinear] = {}
+        self._layers: dict[nn.Module, AdaptedLinear | CastLinear | FewRowsLinear | TrainedRows] = {}
         adapted = _adapted_layers(policy) if policy.dtype != torch.float32 else []
         self._layers |= {layer: AdaptedLinear(layer, policy) for layer in adapted}
-        within = {module for layer in adapted for module in layer.modules()}
+        self._layers |= {layer: TrainedRows(layer) for layer in policy.language if hasattr(layer, "token_adapter")}
+        within = {module for layer in self._layers for module in layer.modules()}
         for linear in (linear for linear in linears_of(policy) if linear not in within):
             if linear.weight.dtype != policy.dtype:
                 self._layers[linear] = CastLinear(linear, policy)
@@ -121,7 +148,7 @@ def decode_model(policy: Policy, matmul: Matmul | None) -> DecodeModel:
 
 def _adapted_layers(policy: Policy) -> list[nn.Module]:
     """Those of peft's that wrap a linear layer, and not the weights of experts or embeddings."""
-    bases = {module: getattr(module, "base_layer", None) for module in policy.language}
+    bases = {module: module.base_layer for module in policy.language if hasattr(module, "lora_A")}
     return [module for module, base in bases.items() if isinstance(base, nn.Linear | FourBitLinear)]
 
 

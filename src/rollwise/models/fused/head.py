@@ -16,7 +16,7 @@ CHUNK_LOGITS = 2**24
 class FusedHead(Head):
     projection: Projection = field(kw_only=True)
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, weight: Tensor | None = None) -> Tensor:
         return self.projection.forward(hidden.detach())
 
     def parts(self, hidden: Tensor) -> list[slice]:
