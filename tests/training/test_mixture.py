@@ -142,7 +142,7 @@ def test_the_controls_run_on_a_mixture_and_a_leak_between_parts_is_named(model_f
         ({"mixture": {"a": {"data": ROWS, "weight": 0}}}, "in 'a': weight cannot be 0"),
         ({"mixture": {"a": {"weight": 2}}}, "in 'a': The setting 'data' is required"),
         ({"mixture": [ROWS]}, "give each data set under a name"),
-        ({"mixture": {"a/b": ROWS}}, "letters, digits and underscores"),
+        ({"mixture": {"a/b": ROWS}}, "letters, digits and _"),
         ({"mixture": {"a": ROWS}, "data": ROWS}, "either data or mixture"),
         ({"mixture": {"a": {"data": ROWS, "dataset.overlong": "drop"}}}, "overlong is the same for all parts"),
         ({"mixture": {"a": ROWS}, "eval.data": ROWS}, r"eval.data: \{a: FILE\}"),

@@ -3,7 +3,7 @@
 import json
 import logging
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -67,9 +67,10 @@ class Checkpoints:
                 save_file({k: v.detach().contiguous() for k, v in tensors.items()}, partial / f"{name}.safetensors")
             (partial / "state.json").write_text(_document(partial, state), "utf-8")
 
-    def prune(self, keep: int, best: int | None) -> None:
-        for path in self._paths()[keep:]:
-            if _step(path) != best:
+    def prune(self, keep: int | None, best: Collection[int | None]) -> None:
+        """Delete all but the latest `keep` and those of the `best` steps. With None, all stay."""
+        for path in self._paths()[keep:] if keep else ():
+            if _step(path) not in best:
                 remove(path.rename(path.with_name(f".{path.name}.old")))  # never half a checkpoint by its name
         for leftover in self._folder.glob(".step-*"):
             remove(leftover)

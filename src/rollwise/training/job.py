@@ -56,6 +56,8 @@ class Job:
     algorithm: Algorithm
     watch: StateWatch
     ledger: Ledger
+    taken_out: Sequence[int] = ()
+    """The places, among the problems as they were read, of those that left training because they are held out."""
 
     @property
     def protocol(self) -> Protocol:

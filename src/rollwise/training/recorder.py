@@ -207,7 +207,7 @@ class Recorder:
         journals = {journal.path.name: journal.mark() for journal in folder.journals}
         stored = {**numbers, "journals": journals, "run": self._record, **self._callbacks.state_dict()}
         folder.checkpoints.save(state.progress.step, stored, state.tensors)
-        folder.checkpoints.prune(self._job.config.checkpoint.keep, state.progress.best_step)
+        folder.checkpoints.prune(self._job.config.checkpoint.keep, [state.progress.best_step])
         self._saved = numbers
         self._saved_at = time.monotonic()
         self._display.doing("")

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PositiveFloat, field_validator
 
-from rollwise.data.gym import default_reward, is_gym
+from rollwise.data.gym import NAME, default_reward, is_gym
 from rollwise.data.settings import DataSettings
 from rollwise.errors import RollwiseError
 from rollwise.rewards.settings import RewardSettings
@@ -44,13 +44,19 @@ def _parts(given: Any) -> dict[str, Part]:
 
 
 def _part(name: str, given: Any) -> Part:
-    if not re.fullmatch(r"\w+", name):
-        raise ValueError(f"'{name}' goes into the names of metrics, so make it of letters, digits and underscores.")
+    if not re.fullmatch(r"\w[\w.+-]*", name):
+        raise ValueError(f"'{name}' goes into the names of metrics, so make it of letters, digits and _ . + -")
     try:
         own = given if type(given) is dict else {"data": given}
         return Part.checked({"reward": default_reward(own["data"])} | own if is_gym(own.get("data")) else own)
     except RollwiseError as error:
         raise ValueError(f"in '{name}': {error}") from None
+
+
+def with_gym_rewards(parts: dict[str, Part]) -> dict[str, Part]:
+    """For a run that names no reward. A Reasoning Gym part that names none either gets that of its task."""
+    unscored = [name for name, part in parts.items() if is_gym(part.data) and not part.reward]
+    return parts | {name: parts[name].model_copy(update={"reward": [NAME]}) for name in unscored}
 
 
 Mixture = Annotated[dict[str, Part], BeforeValidator(_parts)]
