@@ -15,7 +15,6 @@ from episodes import finish, respond
 from transformers import AutoTokenizer
 
 from rollwise import RollwiseError, Trainer, evaluate
-from rollwise.calls.faults import is_outage
 from rollwise.data.chat import find_template
 from rollwise.data.problem import Problem
 from rollwise.data.settings import ChatSettings
@@ -224,10 +223,6 @@ def test_a_factory_that_returns_one_object_is_refused(model_folder, tmp_path, ga
     only = game()
     with pytest.raises(RollwiseError, match="same object twice"):
         run(model_folder, tmp_path, lambda: only, steps=1)
-
-
-def test_a_games_own_error_is_no_outage_whatever_its_name():
-    assert not is_outage(type("Connect4Error", (ValueError,), {})()) and is_outage(ConnectionError())
 
 
 class Counter:

@@ -1,6 +1,7 @@
 """A fault is not an answer: outages, NaN, `sys.exit()` and cut-off answers."""
 
 import asyncio
+import errno
 import functools
 import json
 import math
@@ -13,6 +14,7 @@ from collections import Counter
 
 import httpx
 import pytest
+import requests
 import tiny
 from looping import ROWS, is_digit, never, starts_in_hex, steps, train, write_rows
 from scoring import SUM, make, responses, rewards
@@ -23,7 +25,11 @@ from rollwise.rewards.scorer import Response, RewardError
 
 
 class RateLimitError(ValueError):
-    pass
+    status_code = 429
+
+
+def named(name):
+    return type(name, (Exception,), {})()
 
 
 def refused(status, **headers):
@@ -45,8 +51,10 @@ OUTAGES = [
     ConnectionResetError(),
     TimeoutError(),
     RateLimitError(),
-    RuntimeError("the judge answered with status 503"),
-    RuntimeError("Request timed out"),
+    urllib.error.URLError(ConnectionRefusedError()),
+    OSError(errno.ENETUNREACH, "no route"),
+    requests.ConnectionError(),
+    ExceptionGroup("tasks", [httpx.ConnectError("down")]),
     socket.gaierror(),
     wrapped(TimeoutError()),
     wrapped(refused(429)),
@@ -83,7 +91,11 @@ def test_an_outage_is_retried_and_then_left_out(error):
 @pytest.mark.parametrize(
     "error",
     [
-        ValueError("rate limit 429"),
+        RuntimeError("cannot read 'rate limit: status 503, request timed out'"),
+        *map(named, ["Connect4Error", "RateLimitError", "MoveUnavailable", "TurnTimeout"]),
+        BrokenPipeError(),
+        httpx.UnsupportedProtocol("an address that the response wrote"),
+        urllib.error.URLError("unknown url type"),
         subprocess.TimeoutExpired("a", 1),
         SystemExit(0),
         Exception("no answer found"),

@@ -1,81 +1,105 @@
-"""Telling a server's fault from one that the response caused."""
+"""Why a call gave no result: a server's fault, the clock, or the response. Types and status codes tell which."""
 
 import contextlib
-import re
-import sqlite3
-import subprocess
+import errno
+import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, Self
 
-_THROTTLED_CLASS = re.compile(r"RateLimit|TooManyRequests")
-_OUTAGE_CLASS = re.compile(
-    r"Connect|Transport|Unavailable|Overloaded|ServerError|URLError|SSLError|gaierror|IncompleteRead"
-)
-_OUTAGE_TEXT = re.compile(
-    r"^(?:429|50[0234])\b[ :]+[a-z]|(?:status|code|http|error)\W{1,3}(?:429|50[0234])\b|rate.?limit|too many requests"
-    r"|service unavailable|bad gateway|is overloaded|connection (?:refused|reset)|network is unreachable"
-    r"|(?:request|read|connection) timed out|StatusCode\.(?:UNAVAILABLE|DEADLINE_EXCEEDED)",
-    re.IGNORECASE,
-)
-# Not `TimeoutExpired` or `TimeoutException`, with which subprocess and code checkers end a response's endless loop.
-_TIMEOUT_CLASS = re.compile(r"Timeout(?:Error)?$|DeadlineExceeded")
-# What parsing a response, or running its code, raises. Their messages may quote the response, so they prove nothing.
-_FROM_A_RESPONSE = (
-    ArithmeticError,
-    AssertionError,
-    AttributeError,
-    ImportError,
-    LookupError,
-    NameError,
-    SyntaxError,
-    SystemExit,
-    TypeError,
-    ValueError,
-    re.error,
-    sqlite3.Error,
-    subprocess.SubprocessError,
-)
+Kind = Literal["outage", "timeout", "error"]
+
+
+class Outage(Exception):
+    """A service is out of reach, through no fault of the response."""
+
+
+# Clients share no base class. Most others, such as OpenAI's and Anthropic's, raise from one of these.
+_UNREACHABLE = {
+    "aiohttp": ("ClientConnectionError", "ClientPayloadError"),
+    "anthropic": ("APIConnectionError",),
+    "botocore.exceptions": ("ConnectionError", "HTTPClientError"),
+    "http.client": ("IncompleteRead",),
+    "httpx": ("NetworkError", "ProxyError", "RemoteProtocolError", "TimeoutException"),
+    "openai": ("APIConnectionError",),
+    "redis.exceptions": ("ConnectionError", "TimeoutError"),
+    "requests.exceptions": ("ChunkedEncodingError", "ConnectionError", "RetryError", "Timeout"),
+    "socket": ("gaierror",),
+    "ssl": ("SSLError",),
+    "urllib3.exceptions": ("MaxRetryError", "ProtocolError", "TimeoutError"),
+    "websockets.exceptions": ("ConnectionClosed",),
+}
+_NO_ROUTE = (errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH, errno.ETIMEDOUT)
+_GRPC_OUTAGES = ("DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED", "UNAVAILABLE")
 _LONGEST_CHAIN = 10
 
 
+class Overrun(TimeoutError):
+    """The executor's own error, for a call that it has ended or withdrawn."""
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """Stands for the result of a call that gave none."""
+
+    kind: Kind
+    """What is neither an outage nor a time-out is the response's doing, so that breaking a function never pays."""
+    error: BaseException
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        if is_outage(error):
+            return cls("outage", error)
+        timed_out = any(isinstance(cause, TimeoutError) for cause in _chain(error))
+        return cls("timeout" if timed_out else "error", error)
+
+    def __str__(self) -> str:
+        name = "TimeoutError" if isinstance(self.error, Overrun) else type(self.error).__name__
+        return f"{name}: {self.error}"
+
+    @property
+    def retry_after(self) -> float:
+        """The seconds that the server asked to be left alone for, or 0."""
+        for cause in _chain(self.error):
+            headers = getattr(cause, "headers", None) or getattr(getattr(cause, "response", None), "headers", None)
+            with contextlib.suppress(LookupError, TypeError, ValueError):
+                return float((headers or {})["Retry-After"])
+        return 0
+
+
 def is_outage(error: BaseException) -> bool:
-    """Whether a server was out of reach, overloaded or broken. Clients share no base class, so names must do."""
+    """Whether a server was out of reach, overloaded or broken. Messages may quote the response, and prove nothing."""
     for cause in _chain(error):
         if (status := _status(cause)) is not None:
             return status in (408, 429) or status >= 500
-        if _is_named(cause, _THROTTLED_CLASS):
-            return True
-        if isinstance(cause, _FROM_A_RESPONSE) and not isinstance(cause, OSError):  # such as a game's Connect4Error
-            continue
-        if _is_named(cause, _OUTAGE_CLASS):
-            return True
-        if not isinstance(cause, _FROM_A_RESPONSE) and _OUTAGE_TEXT.search(str(cause)):
+        if _is_unreachable(cause):
             return True
     return False
 
 
-def blames_response(error: BaseException) -> bool:
-    """Anything but an outage or a time-out is the response's fault, so that breaking a reward never pays."""
-    timed_out = any(_is_named(cause, _TIMEOUT_CLASS) for cause in _chain(error))
-    return not timed_out and not is_outage(error)
+def _is_unreachable(error: Any) -> bool:
+    if isinstance(error, BrokenPipeError):  # as when a response's program ends before it has read its input
+        return False
+    if isinstance(error, ConnectionError | Outage) or (isinstance(error, OSError) and error.errno in _NO_ROUTE):
+        return True
+    if _is_instance(error, "urllib.error", "URLError"):  # for a malformed address its reason is a text
+        return isinstance(error.reason, ConnectionError | TimeoutError)
+    if _is_instance(error, "grpc", "RpcError"):
+        return hasattr(error, "code") and error.code().name in _GRPC_OUTAGES
+    return any(_is_instance(error, module, name) for module, names in _UNREACHABLE.items() for name in names)
 
 
-def retry_after(error: BaseException) -> float:
-    """The seconds that the server asked to be left alone for, or 0."""
-    for cause in _chain(error):
-        headers = getattr(cause, "headers", None) or getattr(getattr(cause, "response", None), "headers", None)
-        with contextlib.suppress(LookupError, TypeError, ValueError):
-            return float((headers or {})["Retry-After"])
-    return 0
+def _is_instance(error: BaseException, module: str, name: str) -> bool:
+    """A library that nobody has imported has raised nothing."""
+    return isinstance(error, getattr(sys.modules.get(module), name, ()))
 
 
-def _is_named(error: BaseException, pattern: re.Pattern[str]) -> bool:
-    return any(pattern.search(kind.__name__) for kind in type(error).__mro__)
-
-
-def _status(error: BaseException) -> int | None:
+def _status(error: Any) -> int | None:
     holders = (error, getattr(error, "response", None))
-    found = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status"))
-    return next((status for status in found if isinstance(status, int) and status >= 400), None)
+    found = [getattr(holder, name, None) for holder in holders for name in ("status_code", "status")]
+    if _is_instance(error, "botocore.exceptions", "ClientError"):
+        found.append(error.response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
+    return next((status for status in found if isinstance(status, int) and 400 <= status < 600), None)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

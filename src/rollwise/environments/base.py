@@ -7,13 +7,14 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from rollwise.data.problem import Problem
+from rollwise.environments.calls import Calls
 from rollwise.environments.settings import AgentSettings
 from rollwise.tree import Observation
 
 Result = TypeVar("Result")
 
 
-class Environment(ABC):
+class Environment:
     stop: Sequence[str] = ()
     """Texts that end a turn, besides the model's stop token."""
     tools: Sequence[dict[str, Any]] = ()
@@ -23,17 +24,18 @@ class Environment(ABC):
 
     def __init__(self, settings: AgentSettings) -> None:
         self.settings = settings
+        self.calls = Calls(settings)
 
     def introduce(self, problem: Problem) -> Problem:
         """The problem with whatever its prompt must say of the protocol."""
         return problem
 
-    @abstractmethod
     def close(self) -> None:
         """End its threads."""
+        self.calls.close()
 
 
-class Stateless(Environment):
+class Stateless(Environment, ABC):
     """It answers from the turns alone, so one serves all episodes. `stateful.py` has the other kind."""
 
     @abstractmethod

@@ -1,34 +1,61 @@
-"""The thread pool in which an agent's tool calls run while the sampler goes on."""
+"""An agent's calls of tools and environments, which run while the sampler goes on, and what their failures mean."""
 
 import logging
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import Any
 
-from rollwise.calls import event_loop, timeouts
+from rollwise.calls.executor import Executor
+from rollwise.calls.faults import Failure
 from rollwise.environments.settings import AgentSettings
+from rollwise.errors import RollwiseError
 
 log = logging.getLogger(__name__)
 
+# A function is dead once it has met only outages and time-outs in this many steps, and on this many calls.
+_DEAD_STEPS = 3
+_DEAD_CALLS = 8
 
-class Calls:
+
+@dataclass(slots=True)
+class _Silence:
+    """A function's outages and time-outs since its last result."""
+
+    calls: int = 0
+    steps: set[int] = field(default_factory=set)
+    latest: Failure | None = None
+    """Where there was one since the last check."""
+
+
+class Calls(Executor):
     def __init__(self, settings: AgentSettings) -> None:
-        self._seconds = settings.timeout
-        self._pool = ThreadPoolExecutor(settings.concurrency, "rollwise-call")
+        super().__init__(settings.timeout, settings.concurrency)
         self._reported: set[tuple[str, type]] = set()
+        self._silences: defaultdict[str, _Silence] = defaultdict(_Silence)
 
-    def submit(self, call: Callable[[], Any]) -> Future[Any]:
-        """Queue a call. `agent.timeout` counts from when it starts to run."""
-        return self._pool.submit(timeouts.run_one, call, self._seconds)
+    def noted(self, name: str, result: Any) -> Any:
+        """Takes note of what a function gave, and returns that. Its first error of each kind is logged."""
+        if not isinstance(result, Failure):
+            self._silences.pop(name, None)
+            return result
+        if result.kind != "error":
+            self._silences[name].calls += 1
+            self._silences[name].latest = result
+        if (name, type(result.error)) not in self._reported:
+            self._reported.add((name, type(result.error)))
+            fate = "Its episode is left out" if result.kind == "outage" else "The model is told"
+            log.warning("%s failed (%.200s). %s, and calls/tool_failed counts.", name, result, fate)
+        return result
 
-    def failure(self, name: str, error: Exception) -> str:
-        """The error's text for the model. The first error of each kind is also logged."""
-        text = f"{type(error).__name__}: {error}"
-        if (name, type(error)) not in self._reported:
-            self._reported.add((name, type(error)))
-            log.warning("%s failed (%.200s). The model is told, and calls/tool_failed counts.", name, text)
-        return text
-
-    def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
-        event_loop.replace_if_blocked()
+    def check(self, step: int) -> None:
+        """Raise if a function is dead. Going on would train on nothing, or teach the model to do without it."""
+        for name, silence in self._silences.items():
+            if failure := silence.latest:
+                silence.latest = None
+                silence.steps.add(step)
+                if len(silence.steps) >= _DEAD_STEPS and silence.calls >= _DEAD_CALLS:
+                    remedy = "" if failure.kind == "outage" else ", or raise --agent.timeout"
+                    raise RollwiseError(
+                        f"{name} has given no result in its last {silence.calls} calls, over {len(silence.steps)} "
+                        f"steps ({failure!s:.200}). Check that its server is up{remedy}, and resume the run."
+                    ) from failure.error

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from rollwise.calls.faults import is_outage
+from rollwise.calls.faults import Failure
 from rollwise.data.settings import ChatSettings
 from rollwise.environments.base import waited
 from rollwise.environments.messages import Messenger, read_messages
@@ -27,11 +27,11 @@ class Dialogue(Stateful):
 
     async def act(self, episode: Episode, turn: str, stop_token: str) -> Observation | None:
         instance = episode.instance
-        try:
-            reply = await waited(instance.submit(functools.partial(instance.object.step, turn)))
-        except Exception as error:
-            told = read_messages(self._calls.failure(self.name, error), self.name)
-            return replace(self._messenger.observation(turn, stop_token, told), failures=1, outage=is_outage(error))
+        step = instance.submit(functools.partial(instance.object.step, turn))
+        reply = self.calls.noted(self.name, await waited(step))
+        if isinstance(reply, Failure):
+            told = self._messenger.observation(turn, stop_token, read_messages(str(reply), self.name))
+            return replace(told, failures=1, outage=reply.kind == "outage")
         if reply is None:
             return None
         return self._messenger.observation(turn, stop_token, read_messages(reply, f"The step of {self.name}"))

@@ -30,7 +30,7 @@ class Factory(Stateful):
             raise RollwiseError(
                 f"{self._kind.__name__} has no public method for the model to call. See agent.dialogue."
             )
-        self._toolbox = Toolbox(self._functions(self._probe), settings, tokenizer, chat, self._calls)
+        self._toolbox = Toolbox(self._functions(self._probe), settings, tokenizer, chat, self.calls)
         self.tools = self._toolbox.schemas
 
     async def act(self, episode: Episode, turn: str, stop_token: str) -> Observation | None:

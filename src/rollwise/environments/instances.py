@@ -3,13 +3,13 @@
 import copy
 import functools
 import logging
-import queue
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import Any
 
-from rollwise.environments.calls import Calls
+from rollwise.calls.executor import Executor
+from rollwise.calls.faults import Failure, Overrun
+from rollwise.calls.jobs import Lane
 
 log = logging.getLogger(__name__)
 
@@ -17,62 +17,43 @@ log = logging.getLogger(__name__)
 class Instance:
     """Its calls all run on one thread, which objects such as SQLite's connections insist on."""
 
-    def __init__(self, make: Callable[[], Any], calls: Calls, is_copy: bool) -> None:
+    def __init__(self, make: Callable[[], Any], calls: Executor, is_copy: bool) -> None:
         self.object: Any = None
         self.is_copy = is_copy
+        self.has_overrun = False
+        """Whether a call was ended half way, so that not even `reset` can be trusted to mend its state."""
         self._calls = calls
-        self._is_abandoned = False
+        self._lane = Lane()
         self._submitted: list[Future[Any]] = []
-        self._queue: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._serve, name="rollwise-instance", daemon=True).start()
         self.made = self.submit(functools.partial(self._make, make))
 
-    @property
-    def is_stuck(self) -> bool:
-        """Whether a call has overrun, and may still be running."""
-        ended = (future for future in self._submitted if future.done() and not future.cancelled())
-        return any(isinstance(future.exception(), TimeoutError) for future in ended)
-
     def submit(self, call: Callable[[], Any]) -> Future[Any]:
-        def on_own_thread() -> Any:
-            result: Future[Any] = Future()
-            self._queue.put((call, result))
-            return result.result()
-
-        self._submitted.append(self._calls.submit(on_own_thread))
+        self._submitted.append(self._calls.submit(call, self._lane))
         return self._submitted[-1]
+
+    def clean_up(self, call: Callable[[], Any]) -> Future[Any]:
+        """On another thread if a call still has its own: closing may be what ends that call."""
+        return self._calls.submit(call, None if self._lane.is_busy else self._lane)
 
     def settle(self) -> None:
         """Drop the calls that have not started, and wait for the others."""
-        wait([future for future in self._submitted if not future.cancel()])
-        self._is_abandoned = self.is_stuck
-        if not self._is_abandoned:
-            self._submitted.clear()
+        results = [future.result() for future in self._submitted if not future.cancel()]
+        self.has_overrun |= any(isinstance(each, Failure) and isinstance(each.error, Overrun) for each in results)
+        self._submitted.clear()
 
     def retire(self) -> None:
-        self._queue.put(None)
+        self._lane.close()
 
     def _make(self, make: Callable[[], Any]) -> Any:
         self.object = make()
         enter = _method(self.object, "__enter__", "__aenter__")
         return enter() if enter and not self.is_copy else None
 
-    def _serve(self) -> None:
-        while job := self._queue.get():
-            call, result = job
-            if self._is_abandoned:  # it waited behind a call that overran, and the clean-up has come since
-                result.cancel()
-                continue
-            try:
-                result.set_result(call())
-            except BaseException as error:
-                result.set_exception(error)
-
 
 class Instances:
     """One that has a clean-up serves one episode. Any other is reset and used again, as TRL does."""
 
-    def __init__(self, factory: Callable[[], Any], calls: Calls, closes: bool) -> None:
+    def __init__(self, factory: Callable[[], Any], calls: Executor, closes: bool) -> None:
         """`closes` says that a method `close` is a clean-up, and not a tool."""
         self._factory = factory
         self._calls = calls
@@ -101,15 +82,15 @@ class Instances:
             instance.settle()
             self._busy.discard(instance)
             if clean_up := self._clean_up(instance.object):
-                cleanings.append((instance, (self._calls if instance.is_stuck else instance).submit(clean_up)))
-            elif instance.is_stuck or instance.is_copy or instance.object is None:
+                cleanings.append((instance, instance.clean_up(clean_up)))
+            elif instance.has_overrun or instance.is_copy or instance.object is None:
                 instance.retire()
             else:
                 self._idle.append(instance)
         for instance, cleaning in cleanings:
-            if (error := cleaning.exception()) and was_reset and not self._has_warned:
+            if isinstance(failure := cleaning.result(), Failure) and was_reset and not self._has_warned:
                 self._has_warned = True
-                log.warning("Cleaning up an environment failed (%s: %.200s).", type(error).__name__, error)
+                log.warning("Cleaning up an environment failed (%.200s).", failure)
             instance.retire()
 
     def close(self) -> None:

@@ -5,11 +5,10 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-from rollwise.calls.faults import is_outage
+from rollwise.calls.faults import Failure
 from rollwise.data.problem import Problem
 from rollwise.data.settings import ChatSettings
 from rollwise.environments.base import Stateless, waited
-from rollwise.environments.calls import Calls
 from rollwise.environments.encoding import Encoder
 from rollwise.environments.messages import Messenger, read_messages
 from rollwise.environments.settings import AgentSettings
@@ -27,19 +26,18 @@ class OwnEnvironment(Stateless):
         except TypeError as error:
             raise RollwiseError(f"agent.environment must take (problem, turns): {error}.") from error
         self.stop = settings.stops
-        self._calls = Calls(settings)
         self._encoder = Encoder(tokenizer, settings.observation_tokens)
         self._messenger = Messenger(tokenizer, chat, settings.observation_tokens)
 
     async def respond(self, problem: Problem, turns: Sequence[str], stop_token: str) -> Observation | None:
         failures = 0
         outage = False
-        try:
-            text = await waited(self._calls.submit(functools.partial(self._function, problem, list(turns))))
-        except Exception as error:
-            text = f"\n{self._calls.failure('agent.environment', error)}\n"
+        call = self.calls.submit(functools.partial(self._function, problem, list(turns)))
+        text = self.calls.noted("agent.environment", await waited(call))
+        if isinstance(text, Failure):
             failures = 1
-            outage = is_outage(error)
+            outage = text.kind == "outage"
+            text = f"\n{text}\n"
         if text is None:
             return None
         if not isinstance(text, str):
@@ -51,6 +49,3 @@ class OwnEnvironment(Stateless):
             tokens[limit // 2 : len(tokens) - (limit - limit // 2)] = []
         messages = [{"role": "assistant", "content": turns[-1]}, {"role": "tool", "content": text}]
         return Observation(tokens, messages, frozenset([text]), 1, failures, outage)
-
-    def close(self) -> None:
-        self._calls.close()

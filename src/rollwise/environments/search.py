@@ -61,3 +61,4 @@ class Search(Stateless):
 
     def close(self) -> None:
         self._retriever.close()
+        super().close()

@@ -1,19 +1,18 @@
 """Environments with state: each episode has an instance of the user's class, from its reset until it is scored."""
 
-import contextlib
 import copy
 import functools
 import inspect
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rollwise.calls.faults import Failure
 from rollwise.data.messages import content_parts, is_picture, part_text
 from rollwise.data.problem import Problem
 from rollwise.environments.base import Environment, waited
-from rollwise.environments.calls import Calls
 from rollwise.environments.instances import Instance, Instances
 from rollwise.environments.messages import read_messages
 from rollwise.environments.settings import AgentSettings
@@ -27,12 +26,12 @@ class Episode:
     problem: Problem
     """With what `reset` added to its prompt."""
     reward: Any = None
-    """What `get_reward` returned or raised."""
+    """What `get_reward` returned, or its `Failure`."""
     outage: bool = False
     """Whether a server's fault has spoilt it, where none of its observations says so."""
 
 
-class Stateful(Environment):
+class Stateful(Environment, ABC):
     acts_on_last_turn: bool
     """Whether the instance gets a turn that the policy will see no answer to."""
 
@@ -41,11 +40,10 @@ class Stateful(Environment):
         self.name = name
         self.ended: dict[Segment, Episode] = {}
         """By leaf, the episodes that wait to be scored."""
-        self._calls = Calls(settings)
-        self._instances = Instances(factory, self._calls, closes)
+        self._instances = Instances(factory, self.calls, closes)
         probe = self._instances.take()
         try:
-            self._result(probe.made, "could not be made")
+            self._required(probe.made.result(), "could not be made")
         finally:
             self._instances.release([probe], was_reset=False)
         self._probe = probe.object
@@ -77,10 +75,7 @@ class Stateful(Environment):
 
     async def end(self, episode: Episode, leaf: Segment) -> None:
         if self.has_reward:
-            try:
-                episode.reward = await waited(episode.instance.submit(episode.instance.object.get_reward))
-            except Exception as error:
-                episode.reward = error
+            episode.reward = await waited(episode.instance.submit(episode.instance.object.get_reward))
         self.ended[leaf] = episode
 
     def release(self, leaves: Sequence[Segment]) -> None:
@@ -89,22 +84,20 @@ class Stateful(Environment):
     def close(self) -> None:
         self.ended.clear()
         self._instances.close()
-        self._calls.close()
+        super().close()
 
     def _require(self, method: str) -> None:
         if not callable(getattr(self._kind, method, None)):
             raise RollwiseError(f"{self.name} makes a {self._kind.__name__}, which needs a method '{method}'.")
 
     async def _awaited(self, future: Future[Any], failure: str) -> Any:
-        with contextlib.suppress(Exception):
-            await waited(future)
-        return self._result(future, failure)
+        return self._required(await waited(future), failure)
 
-    def _result(self, future: Future[Any], failure: str) -> Any:
+    def _required(self, result: Any, failure: str) -> Any:
         """These calls come before the policy's turn, so their failure is nothing that it could be told or taught."""
-        if error := future.exception():
-            raise RollwiseError(f"An instance of {self.name} {failure}: {type(error).__name__}: {error}") from error
-        return future.result()
+        if isinstance(result, Failure):
+            raise RollwiseError(f"An instance of {self.name} {failure}: {result}") from result.error
+        return result
 
 
 def opened(problem: Problem, opening: Any) -> Problem:

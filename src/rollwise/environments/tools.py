@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from rollwise.calls.faults import is_outage
+from rollwise.calls.faults import Failure
 from rollwise.data.chat import find_template
 from rollwise.data.problem import Problem
 from rollwise.data.settings import ChatSettings
@@ -29,15 +29,11 @@ class Tools(Stateless):
     def __init__(self, settings: AgentSettings, tokenizer: Any, chat: ChatSettings) -> None:
         super().__init__(settings)
         self._functions = [resolve(tool, {}) for tool in settings.tools]
-        self._calls = Calls(settings)
-        self._toolbox = Toolbox(self._functions, settings, tokenizer, chat, self._calls)
+        self._toolbox = Toolbox(self._functions, settings, tokenizer, chat, self.calls)
         self.tools = self._toolbox.schemas
 
     async def respond(self, problem: Problem, turns: Sequence[str], stop_token: str) -> Observation | None:
         return await self._toolbox.answer(turns[-1], stop_token, self._functions)
-
-    def close(self) -> None:
-        self._calls.close()
 
 
 class Toolbox:
@@ -76,12 +72,11 @@ class Toolbox:
         failures = 0
         outage = False
         for name, future in zip(names, futures, strict=True):
-            try:
-                results.append(str(await waited(future)))
-            except Exception as error:
-                results.append(self._calls.failure(f"The tool {name}" if name in named else "A call", error))
+            result = self._calls.noted(f"The tool {name}" if name in named else "A call", await waited(future))
+            results.append(str(result))
+            if isinstance(result, Failure):
                 failures += 1
-                outage |= is_outage(error)
+                outage |= result.kind == "outage"
         known = [name if name in named else "unknown" for name in names]
         tokens, shown = self._encoder(results, lambda contents: self._framing(known, contents, stop_token))
         messages = [as_message(calls, turn), *replies(names, shown)]

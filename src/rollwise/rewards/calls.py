@@ -2,15 +2,18 @@
 
 import traceback
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 import tenacity
 
-from rollwise.calls import timeouts
-from rollwise.calls.faults import blames_response, retry_after
+from rollwise.calls import jobs
+from rollwise.calls.executor import Call, Executor
+from rollwise.calls.faults import Failure, Overrun
 from rollwise.rewards.base import Failed
 from rollwise.rewards.settings import RewardSettings
 
+_ASYNC_CONCURRENCY = 32
 _FIRST_PAUSE = 1.0
 _LONGEST_PAUSE = 60.0
 
@@ -20,8 +23,14 @@ class Caller:
         self._seconds = settings.timeout
         self._concurrency = settings.concurrency
         self._retries = settings.retries
+        self._executor: Executor | None = None
 
-    def run(self, calls: Sequence[timeouts.Call]) -> list[Any]:
+    def close(self) -> None:
+        """End the calls that another thread is waiting for."""
+        if self._executor:
+            self._executor.close()
+
+    def run(self, calls: Sequence[Call]) -> list[Any]:
         """Each call's result, or `Failed`. Those that are worth another try are repeated together."""
         results: dict[int, Any] = {}
 
@@ -39,19 +48,32 @@ class Caller:
         retrying(attempt)
         return list(results.values())
 
-    def _run_once(self, calls: Sequence[timeouts.Call]) -> list[Any]:
-        results = timeouts.run_all(calls, self._seconds, self._concurrency)
-        return [self._failed(each.error) if isinstance(each, timeouts.NoResult) else each for each in results]
+    def _run_once(self, calls: Sequence[Call]) -> list[Any]:
+        self._executor = executor = Executor(self._seconds, self._concurrency or _ASYNC_CONCURRENCY)
+        with closing(executor):
+            if len(calls) == 1 or self._concurrency in (None, 1):
+                results = executor.run_in_turn(calls)
+            else:
+                futures = [executor.submit(call) for call in calls]
+                results = [future.result() for future in futures]
+        return [_as_reward(result) for result in results]
 
-    def _failed(self, error: BaseException | None) -> Failed:
-        if error is None:
-            return Failed("timeout", f"The call took over {self._seconds:g} s (--rewards.timeout).", by_response=False)
-        return Failed("error", _users_traceback(error), blames_response(error), retry_after(error))
+
+def _as_reward(result: Any) -> Any:
+    if not isinstance(result, Failure):
+        return result
+    if isinstance(result.error, Overrun):
+        return Failed("timeout", f"{result} (--rewards.timeout).", by_response=False)
+    return as_failed(result)
+
+
+def as_failed(failure: Failure) -> Failed:
+    return Failed("error", _users_traceback(failure.error), failure.kind == "error", failure.retry_after)
 
 
 def _users_traceback(error: BaseException) -> str:
     frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == timeouts.__file__:
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == jobs.__file__:
         frames = frames.tb_next
     detail = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     if isinstance(error, SystemExit):

@@ -2,12 +2,12 @@
 
 import math
 import numbers
-import traceback
 from collections.abc import Sequence
 
-from rollwise.calls.faults import blames_response
+from rollwise.calls.faults import Failure
 from rollwise.data.problem import Problem
-from rollwise.rewards.base import Failed, Outcome, Response, RewardError, TrainerState
+from rollwise.rewards.base import Outcome, Response, RewardError, TrainerState
+from rollwise.rewards.calls import as_failed
 
 
 class EnvironmentReward:
@@ -24,8 +24,8 @@ class EnvironmentReward:
 
 
 def _outcome(given: object) -> Outcome:
-    if isinstance(given, Exception):
-        return Failed("error", "".join(traceback.format_exception(given)).rstrip(), blames_response(given)).outcome()
+    if isinstance(given, Failure):
+        return as_failed(given).outcome()
     value = getattr(given, "item", lambda: given)()  # NumPy's and PyTorch's scalars
     if value is None:
         return Outcome(None)

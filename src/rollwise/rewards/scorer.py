@@ -65,6 +65,7 @@ class Scorer:
         self.close()
 
     def close(self) -> None:
+        self._caller.close()
         self._pool.close()
         self._sandbox.close()
 

@@ -27,6 +27,8 @@ class Judge:
         """In the order in which the rewards saw them."""
 
     async def score(self, tree: Tree, leaves: Sequence[Segment]) -> None:
+        if environment := self._task.environment:
+            environment.calls.check(self._trainer_state().global_step)
         answers = [(tree, leaf) for leaf in leaves]
         if self._overlap:
             await batched(self._wait, [self._start(answers)])

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import IO, Literal, TypeVar
 
+from rollwise.calls.faults import Outage
 from rollwise.errors import RollwiseError
 from rollwise.sandbox.settings import SandboxSettings
 
@@ -31,7 +32,7 @@ exec(compile({peer!r} if is_peer else {code!r}, "main.py", "exec"), {{"__name__"
 """
 
 
-class SandboxUnavailable(RollwiseError):
+class SandboxUnavailable(RollwiseError, Outage):
     """The program was not run, through no fault of its own."""
 
 
