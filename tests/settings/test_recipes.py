@@ -1,6 +1,7 @@
 """Recipes, studies and flags as people type them, and configurations as runs write them."""
 
 import argparse
+import random
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import yaml
 from rollwise.cli import main
 from rollwise.cli.flags import add_flags, given
 from rollwise.errors import RollwiseError
+from rollwise.settings.recipes import read_yaml, write_yaml
 from rollwise.study.settings import Study
 from rollwise.training.config import Config, read_recipe, to_yaml
 
@@ -49,6 +51,10 @@ def read(tmp_path):
         (r'out: "C:\Users\me"', "out", r"C:\Users\me"),
         ("data: 2024_03", "data", "2024_03"),
         ("data: [{prompt: Q, answer: 007, n: 7}]", "data", [{"prompt": "Q", "answer": "007", "n": 7}]),
+        ("eval.data: [{prompt: Q, answer: 007}]", "eval.data", [{"prompt": "Q", "answer": "007"}]),
+        ("eval: {data: {2024: 1.10}}", "eval.data", {"2024": "1.10"}),
+        ("system: null # later", "system", None),
+        ('format: 1\nsystem: "\\boxed{}"', "system", r"\boxed{}"),
         ("dataset.config: no", "dataset.config", "no"),
         ("order: {shuffle: no}", "order.shuffle", False),
         ("eval:\nchat:\n  args:", "chat.args", {}),
@@ -83,7 +89,7 @@ def test_a_recipe_means_what_was_typed(read, caplog, text, key, value):
         ("evl:", "Unknown setting 'evl'"),
         ("system: " + "[" * 200 + "]" * 200, "nested more than 50"),
         ("system: " + "[" * 1000 + "]" * 1000, "nested more than 50"),
-        ("a." * 400 + "a: 1", "nested more than 50"),
+        ("chat.args." + "a." * 400 + "a: 1", "nested more than 50"),
         ("chat: &own {args: *own}", "holds itself"),
     ],
     ids=lambda value: value[:30],
@@ -99,15 +105,42 @@ def test_a_comment_that_may_be_text_is_reported(read, caplog, text):
     assert "for a comment" in caplog.text
 
 
-@pytest.mark.parametrize(
-    "text",
-    ["\boxed{}", r"\boxed{}", "a\t\neq \times", "a #### b", "010", "1e6", "1.10", "no", "null", "é\u2028a \n" * 40],
-    ids=lambda text: ascii(text[:12]),
-)
-def test_what_a_run_writes_reads_back_the_same(read, text):
+AWKWARD = ["\boxed{}", r"\boxed{}", "a\t\neq \times", "a #### b", "010", "089", "1e6", "1.10", "no", "é\u2028a \n" * 40]
+
+
+def with_comments(text):
+    return f"# mine\n\n{text}".replace("\nsteps: null", "\nsteps:   null  # later")
+
+
+def holding(text):
     settings = {"model": "m", "data": "d", "system": text, "out": text, "chat.args": {"a": text, "b": 1e-7}}
-    config = Config.build(settings | {"sampling.stop": ["\n"], "lr": 1e-5})
-    assert read(to_yaml(config.plain())) == config.values()
+    return Config.build(settings | {"sampling.stop": ["\n"], "lr": 1e-5})
+
+
+@pytest.mark.parametrize("text", AWKWARD, ids=lambda text: ascii(text[:12]))
+def test_what_a_run_writes_reads_back_the_same_with_or_without_comments(read, text):
+    config = holding(text)
+    written = to_yaml(config.plain())
+    assert read(written) == read(with_comments(written)) == config.values()
+    assert yaml.safe_load(written)["chat"]["args"] == config.chat.args
+
+
+@pytest.mark.parametrize("text", AWKWARD, ids=lambda text: ascii(text[:12]))
+def test_a_configuration_of_format_1_keeps_its_meaning_when_it_is_edited(read, text):
+    stored = yaml.safe_load((ROOT / "tests/stored/format-1/buffers/config.yaml").read_text("utf-8"))
+    stored |= {"system": text, "out": text, "chat": {"args": {"a": text}}, "steps": None}
+    del stored["lora"]
+    written = yaml.safe_dump(stored, sort_keys=False, allow_unicode=True)
+    for values in (read(written), read(with_comments(written))):
+        assert (values["system"], values["out"], values["chat.args"]) == (text, text, {"a": text})
+
+
+def test_random_text_reads_back_the_same():
+    pieces = [*"\\\"'#:-. \n\t\r\b\f\x85\u2028{}01e+_n", "eq", "imes", "null", "~", "0x", "é", "word " * 9]
+    rng = random.Random(0)
+    texts = ["".join(rng.choices(pieces, k=rng.randrange(6))) for _ in range(1500)]
+    values = {"chat": {"args": {"texts": texts, "keys": dict.fromkeys([*texts, 7], 1)}}}
+    assert read_yaml(write_yaml(values), "written", Config) == values
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("tests/stored/**/config.yaml")), ids=lambda path: path.parent.name)

@@ -1,6 +1,9 @@
 """From `method` and the stages' switches to one class."""
 
+from collections.abc import Mapping
 from typing import Any
+
+from pydantic import SecretStr
 
 from rollwise.algorithms.auto import AdaptiveGroups, Auto, Review
 from rollwise.algorithms.cispo import CISPO
@@ -19,7 +22,8 @@ from rollwise.algorithms.settings import AlgorithmSettings
 from rollwise.algorithms.sft import SFT
 from rollwise.errors import RollwiseError, blamed, suggest
 from rollwise.plugins import load_function
-from rollwise.settings import flatten, merge
+from rollwise.settings import Settings
+from rollwise.settings.keys import dotted, nested
 
 METHODS: dict[str, type[GRPO]] = {
     "grpo": GRPO,
@@ -69,9 +73,9 @@ def find(method: Any) -> type[GRPO]:
     return found
 
 
-def defaults_of(method: Any) -> dict[str, Any]:
-    """Under dotted keys. A class's own `defaults` go over those of its parents."""
-    return flatten(merge(*(vars(kind).get("defaults", {}) for kind in reversed(find(method).__mro__))))
+def defaults_of(method: Any, settings: type[Settings] = AlgorithmSettings) -> dict[str, Any]:
+    """Under the dotted keys of these settings. A class's own `defaults` go over those of its parents."""
+    return dotted(settings, *(vars(kind).get("defaults", {}) for kind in reversed(find(method).__mro__)))
 
 
 def without_stages(method: Any) -> type[GRPO]:
@@ -80,11 +84,13 @@ def without_stages(method: Any) -> type[GRPO]:
     return GRPO if found in METHODS.values() and issubclass(found, tuple(STAGES.values())) else found
 
 
-def own_settings(config: AlgorithmSettings) -> dict[str, Any]:
-    """`algorithm.*`, checked against the method's own `Settings`, and with their defaults."""
-    method = find(config.method)
-    with blamed(f"algorithm.* holds the settings that {method.__name__} declares"):
-        return method.Settings.checked(config.algorithm).model_dump(mode="json")
+def own_settings(method: Any, *layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Layers of `algorithm.*`, checked against the method's own `Settings`, and with their defaults."""
+    kind = find(method)
+    with blamed(f"algorithm.* holds the settings that {kind.__name__} declares"):
+        settings = kind.Settings.read(*layers)
+    secrets = {key: value for key, value in settings.values().items() if isinstance(value, SecretStr)}
+    return nested(kind.Settings, settings.model_dump(mode="json"), secrets)  # the dump has stars for those
 
 
 def compose(config: AlgorithmSettings) -> type[GRPO]:

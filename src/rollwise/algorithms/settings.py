@@ -9,7 +9,7 @@ from rollwise.algorithms.rules import RULES
 from rollwise.errors import suggest
 from rollwise.learner.settings import LossSettings, OptimSettings
 from rollwise.models.settings import EngineSettings, SamplingSettings
-from rollwise.settings import Function, Settings
+from rollwise.settings import Function, Place, Settings
 from rollwise.settings.limits import GROUP, STEP, check_limit, check_limits
 
 _EXACT_STATES = ("observations", "countdown", "routes", "maze")
@@ -135,11 +135,11 @@ class GraphSettings(Stage):
     state: Annotated[Function, _named_or_own("summary", "path", "none", *_EXACT_STATES)] = "path"
     """A node's state: summary or path (embedded); an exact key (observations, which is an agent's default,
     countdown, routes, maze, FILE.py:FUNCTION); none."""
-    embedder: str = "sentence-transformers/all-MiniLM-L6-v2"
+    embedder: Place = "sentence-transformers/all-MiniLM-L6-v2"
     """The sentence-transformers model."""
     threshold: float = Field(0.98, ge=-1, le=1)
     """States with this cosine merge, if their numbers agree. It belongs to the embedder: see rollwise probe."""
-    summariser: str | None = None
+    summariser: Place | None = None
     """A frozen model that writes the summaries; by default the policy does."""
     summary_prompt: str = "State in one short sentence where this unfinished solution has got to.\n\n{path}"
     """The request for a summary, with {path} in it."""

@@ -12,6 +12,8 @@ from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 
 from rollwise.errors import RollwiseError, suggest
+from rollwise.settings import NO_ADDRESS, is_address
+from rollwise.settings.secrets import with_addresses_hidden
 
 COMMANDS = {
     "demo": "Train a small model on the CPU in a few minutes, and show what it learned.",
@@ -76,7 +78,10 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     if rest and rest[0].startswith("--") and hasattr(args, "settings"):
         raise RollwiseError(args.settings.unknown(rest[0][2:].partition("=")[0].replace("-", "_")))
     if rest:
-        raise RollwiseError(f"Unexpected argument '{rest[0]}'. See rollwise {argv[0]} --help.")
+        raise RollwiseError(f"Unexpected argument '{with_addresses_hidden(rest[0])}'. See rollwise {argv[0]} --help.")
+    for name, value in vars(args).items():
+        if is_address(value) and not name.startswith("setting:"):
+            raise RollwiseError(f"{name}: {NO_ADDRESS}")
     return args
 
 

@@ -4,15 +4,19 @@ Values stay text here. They are validated later, together with the recipe's.
 """
 
 import argparse
+import functools
+import re
 from typing import Any
 
 from pydantic.fields import FieldInfo
 
 from rollwise.errors import RollwiseError
 from rollwise.settings import Settings, kinds
+from rollwise.settings.keys import is_group, type_at
 from rollwise.settings.recipes import bare_value, read_yaml
 
 _PREFIX = "setting:"  # tells settings from a command's other arguments
+_KEY = re.compile(r"\w[\w.+-]*")
 
 
 def add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None:
@@ -45,7 +49,7 @@ def _options(key: str, field: FieldInfo) -> dict[str, Any]:
     if bool in types:  # `--resume` takes no value, or it would swallow a recipe that follows it
         return {"nargs": "?", "const": True, "metavar": "BOOL"} if section else {"action": "store_true"}
     if dict in types:
-        return {"action": "append", "type": _mapping, "metavar": "KEY=VALUE"}
+        return {"action": "append", "type": functools.partial(_mapping, key, field.annotation), "metavar": "KEY=VALUE"}
     metavar = "|".join(choice for choice in types if isinstance(choice, str)) or name.upper()
     if list not in types and tuple not in types:
         return {"metavar": metavar}
@@ -68,14 +72,17 @@ def comma_separated(text: str) -> list[str]:
     return [item.strip() for item in text.strip("[]").split(",") if item.strip()]
 
 
-def _mapping(text: str) -> dict[str, Any]:
+def _mapping(setting: str, annotation: Any, text: str) -> dict[str, Any]:
+    """Errors name the flag and not its text, which may hold a key."""
+    flag = f"--{setting}"
     key, _, value = text.partition("=")
-    if not (key.isidentifier() and value):
-        parsed = read_yaml(text, f"{text!r:.60}", Settings)
+    item = type_at(annotation, (key,))
+    if not (_KEY.fullmatch(key) and value):
+        parsed = read_yaml(text, flag, annotation)
     elif value.startswith(("[", "{", "'", '"')):
-        parsed = {key: read_yaml(value, f"{text!r:.60}", Settings)}
+        parsed = {key: read_yaml(value, f"{flag} {key}", item)}
     else:
-        parsed = {key: bare_value(value)}
+        parsed = {key: value if is_group(item) else bare_value(value)}  # a mixture's part may be only its data
     if not isinstance(parsed, dict):
-        raise RollwiseError(f"'{text}' should be KEY=VALUE or a JSON object.")
+        raise RollwiseError(f"{flag} takes KEY=VALUE or a JSON object.")
     return parsed

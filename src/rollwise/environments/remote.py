@@ -16,6 +16,7 @@ from rollwise.calls.retries import retrying
 from rollwise.environments.retriever import Document, Retriever, SearchFailed
 from rollwise.environments.settings import AgentSettings, SearchSettings
 from rollwise.errors import RollwiseError
+from rollwise.settings.secrets import Secret
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,9 @@ class RemoteRetriever(Retriever):
     def __init__(self, settings: SearchSettings, agent: AgentSettings) -> None:
         self._settings = settings
         self._seconds = agent.timeout
-        self._url = str(settings.url)
+        self._secret = Secret.of_address(str(settings.url))
+        self._secret.keep_from_logs()
+        self._url = self._secret.shown
         self._client = httpx.Client(timeout=agent.timeout)
         self._pending: queue.SimpleQueue[PendingQuery | None] = queue.SimpleQueue()
         self._gathering = threading.Lock()
@@ -98,15 +101,17 @@ class RemoteRetriever(Retriever):
 
     def _post(self, queries: Sequence[str]) -> list[list[Document]]:
         body = {"queries": queries, "topk": self._settings.top_k or 1, "return_scores": True}
+        address = str(self._settings.url)
         try:  # httpx's own time-out is for each read, which a server that sends slowly never reaches
-            reply = timeouts.run_one(lambda: self._client.post(self._url, json=body), self._seconds)
+            reply = timeouts.run_one(lambda: self._client.post(address, json=body), self._seconds)
             if not reply.is_success:
                 raise SearchFailed(f"status {reply.status_code}")
             return [found[: self._settings.top_k] for found in _documents(reply.json(), len(queries))]
         except (httpx.HTTPError, httpx.InvalidURL, TimeoutError) as error:
-            raise SearchFailed(str(error) or type(error).__name__) from None
+            raise SearchFailed(self._secret.scrub(str(error)) or type(error).__name__) from None
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise SearchFailed(f"its reply is not Search-R1's ({type(error).__name__}: {error})") from None
+            cause = self._secret.scrub(f"{type(error).__name__}: {error}")
+            raise SearchFailed(f"its reply is not Search-R1's ({cause})") from None
 
 
 def _documents(reply: Any, count: int) -> list[list[Document]]:

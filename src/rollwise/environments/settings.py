@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from rollwise.sandbox.settings import SandboxSettings
 from rollwise.settings import Function, Functions, Place, Settings
 from rollwise.settings.backslashes import with_line_breaks
+from rollwise.settings.secrets import Address
 
 _STATEFUL = ("agent.factory", "agent.dialogue", "agent.openenv")
 ENVIRONMENTS = ("search.corpus", "search.url", "agent.tools", "agent.environment", *_STATEFUL)
@@ -23,7 +24,7 @@ class AgentSettings(Settings):
     """FILE.py:CLASS, as TRL's environment_factory. Each episode has an instance, whose public methods are tools."""
     dialogue: Function | None = None
     """FILE.py:CLASS with reset(**row) and step(turn). Each episode has an instance, which answers in messages."""
-    openenv: str | None = Field(None, pattern=r"^https?://[^@\s]+$")
+    openenv: Address | None = None
     """The address of an OpenEnv server. Each episode has a session."""
     branch: Literal["replay", "copy"] = "replay"
     """How an episode's state reaches a second branch of a graph: by repeating its turns, or by copy.deepcopy."""
@@ -56,7 +57,7 @@ class AgentSettings(Settings):
 class SearchSettings(Settings):
     corpus: Place | None = None
     """A file of passages, which BM25 searches."""
-    url: str | None = Field(None, pattern=r"^https?://[^@\s]+$")
+    url: Address | None = None
     """Or the address of a Search-R1 retriever, ending in /retrieve."""
     top_k: NonNegativeInt = 3
     """Passages for each search. 0 finds nothing, which shows how much the model knows without."""

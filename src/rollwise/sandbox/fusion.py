@@ -9,6 +9,7 @@ from tenacity import stop_after_attempt, wait_exponential
 from rollwise.calls.retries import retrying
 from rollwise.sandbox.base import Limit, Run, Sandbox, SandboxUnavailable, as_one_program
 from rollwise.sandbox.settings import SandboxSettings
+from rollwise.settings.secrets import Secret
 
 _TRIES = 4
 _FIRST_PAUSE = 1.0
@@ -18,6 +19,8 @@ _QUEUE_SECONDS = 60  # a busy server lets a request wait
 class SandboxFusion(Sandbox):
     def __init__(self, settings: SandboxSettings) -> None:
         super().__init__(settings)
+        self._secret = Secret.of_address(str(settings.url))
+        self._secret.keep_from_logs()
         self._client = httpx.Client(
             timeout=settings.seconds + _QUEUE_SECONDS,
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),  # so there is nothing to close
@@ -49,13 +52,13 @@ class SandboxFusion(Sandbox):
 
     def _read(self, reply: dict[str, Any]) -> Run:
         if reply["status"] == "SandboxError":
-            raise self._unavailable(f"{reply.get('message')!s:.300}")
+            raise self._unavailable(str(reply.get("message")))
         result = reply["run_result"]
         ending = result["status"]
         stdout = result.get("stdout") or ""
         stderr = result.get("stderr") or ""
         if ending == "Error":
-            raise self._unavailable(f"{stderr:.300}")
+            raise self._unavailable(stderr)
         most = self.settings.output_bytes
         limit: Limit | None = "output" if max(len(stdout), len(stderr)) >= most else None
         if ending == "TimeLimitExceeded":
@@ -63,7 +66,7 @@ class SandboxFusion(Sandbox):
         return Run(stdout[:most], stderr[:most], result["return_code"], limit)
 
     def _unavailable(self, why: str) -> SandboxUnavailable:
-        return SandboxUnavailable(f"SandboxFusion at {self.settings.url} failed: {why}.")
+        return SandboxUnavailable(f"SandboxFusion at {self._secret.shown} failed: {self._secret.scrub(why):.300}.")
 
 
 def _encodable(text: str) -> str:

@@ -5,10 +5,11 @@ from typing import Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from rollwise.settings import Settings
+from rollwise.settings.secrets import Address
 
 
 class SandboxSettings(Settings):
-    url: str | None = Field(None, pattern=r"^https?://[^@\s]+$")
+    url: Address | None = None
     """The address of a SandboxFusion server, ending in /run_code. By default programs run on this machine."""
     unconfined: bool = False
     """Run programs without a sandbox. They can then do all that you can: read your keys, delete your files."""

@@ -11,15 +11,19 @@ import reprlib
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from decimal import Decimal
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 import pydantic
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from rollwise.errors import RollwiseError, suggest
+from rollwise.settings.keys import DEEPEST_SETTING, nested
+from rollwise.settings.secrets import MayHoldSecret, with_addresses_hidden, without_secrets
 
-DEEPEST_SETTING = 50
+Mark = TypeVar("Mark")
+
+NO_ADDRESS = "rollwise fetches nothing from an address. Download it and give its path, or give a Hub name."
 
 _FROM_TRL = {
     "beta": "loss.kl",
@@ -55,6 +59,7 @@ _ONLY_IN_TRL = {
 }
 
 _SCIENTIFIC = re.compile(r"[-+]?\d{1,30}(?:\.\d{0,30})?[eE][-+]?\d{1,2}")
+_ADDRESS = re.compile(r"(?:https?|s3|gs|hf|ftp):/|[a-z0-9]+://", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 
 
@@ -68,6 +73,13 @@ def kinds(annotation: Any) -> Iterator[Any]:
             yield from kinds(argument)
 
 
+def _metadata(annotation: Any) -> Iterator[Any]:
+    yield from getattr(annotation, "__metadata__", ())
+    if typing.get_origin(annotation) is not Callable:
+        for argument in typing.get_args(annotation):
+            yield from _metadata(argument)
+
+
 def _count(value: Any) -> Any:
     """A whole number as people type it, such as `1e6`."""
     if isinstance(value, list | tuple):
@@ -79,7 +91,14 @@ def _count(value: Any) -> Any:
     return value
 
 
+def is_address(value: Any) -> bool:
+    """`pathlib` leaves one of the two slashes."""
+    return isinstance(value, str | os.PathLike) and bool(_ADDRESS.match(str(value)))
+
+
 def _place(value: Any) -> Any:
+    if is_address(value):  # which is not repeated, since it may hold a key
+        raise ValueError(NO_ADDRESS)
     if hasattr(value, "save_pretrained"):
         raise ValueError("give a Hub name or a folder, not a loaded model. Save it with save_pretrained first.")
     return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
@@ -123,12 +142,12 @@ class Settings(pydantic.BaseModel):
     @classmethod
     def read(cls, *layers: Mapping[str, Any]) -> Self:
         """Validate layers of nested or dotted keys, of which the later ones win."""
-        return cls.checked(merge(*layers))
+        return cls.checked(nested(cls, *layers))
 
     @classmethod
-    def checked(cls, nested: Mapping[str, Any]) -> Self:
+    def checked(cls, values: Mapping[str, Any]) -> Self:
         try:
-            return cls.model_validate(nested)
+            return cls.model_validate(values)
         except pydantic.ValidationError as error:
             raise RollwiseError("\n".join(dict.fromkeys(map(cls._explain, error.errors())))) from None
 
@@ -145,6 +164,16 @@ class Settings(pydantic.BaseModel):
                 yield from field.annotation.leaves(f"{prefix}{name}.")
             else:
                 yield prefix + name, field
+
+    @classmethod
+    def marked(cls, kind: type[Mark]) -> dict[str, Mark]:
+        """The settings whose types are annotated with a mark of this kind, under their dotted keys."""
+        marks = ((key, mark) for key, field in cls.leaves() for mark in (*field.metadata, *_metadata(field.annotation)))
+        return {key: mark for key, mark in marks if isinstance(mark, kind)}
+
+    def __repr_args__(self) -> Iterable[tuple[str, Any]]:
+        """Test runners and error trackers print local variables."""
+        return without_secrets(type(self), dict(self)).items()
 
     def values(self) -> dict[str, Any]:
         """Every setting's value under its dotted key."""
@@ -174,10 +203,13 @@ class Settings(pydantic.BaseModel):
         if error["type"] == "model_type":
             members = ", ".join(known for known, _ in cls.leaves() if known.startswith(f"{key}."))
             return f"'{key}' is a group of settings, not a value. It holds {members}."
+        problem = error["msg"].removeprefix("Input ")
+        if any(f"{key}.".startswith(f"{secret}.") for secret in cls.marked(MayHoldSecret)):
+            return f"{key} {problem}."
         choices = error["ctx"]["expected"].split("'")[1::2] if error["type"] == "literal_error" else []
         shown = reprlib.repr(value) if isinstance(value, list | tuple | dict) else f"{value!r:.200}"
         hint = suggest(value if isinstance(value, str) else shown, choices)
-        return f"{key} cannot be {shown}: {error['msg'].removeprefix('Input ')}.{hint}"
+        return f"{key} cannot be {with_addresses_hidden(shown)}: {problem}.{hint}"
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:

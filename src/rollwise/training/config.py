@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-import yaml
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from rollwise.algorithms.registry import METHODS, defaults_of, find, own_settings
 from rollwise.algorithms.settings import AlgorithmSettings
@@ -22,15 +21,17 @@ from rollwise.learner.objective import Objective
 from rollwise.models.settings import LoraSettings
 from rollwise.plugins import plain_value
 from rollwise.rewards.settings import RewardSettings
-from rollwise.settings import Data, Function, Functions, Place, flatten, listed, merge
-from rollwise.settings.recipes import read_yaml, was_written
+from rollwise.settings import Data, Function, Functions, Place, listed
+from rollwise.settings.keys import dotted, nested
+from rollwise.settings.recipes import read_yaml, write_yaml
+from rollwise.settings.secrets import check_secrets, without_secrets
 from rollwise.training import first_auto
 from rollwise.training.controls.settings import ControlSettings
 from rollwise.training.hub.settings import HubSettings
-from rollwise.training.mixture.settings import Mixture
+from rollwise.training.mixture.settings import Mixture, with_gym_rewards
 from rollwise.training.settings import CheckpointSettings, LogSettings, OrderSettings, StopSettings
 
-FORMAT = 1
+FORMAT = 2
 PLACES = (
     "model",
     "data",
@@ -55,7 +56,7 @@ FUNCTIONS = (
     "agent.factory",
     "agent.dialogue",
 )
-_ALWAYS_WRITTEN = {"sampling", "optim", "engine", "credit", "dataset", "chat", "rewards", "eval", "loss", "lora"}
+_MOST_TYPED = 80  # settings in a recipe; a run of format 1 stored more than a hundred
 
 
 class Config(EnvironmentSettings, AlgorithmSettings):
@@ -98,12 +99,12 @@ class Config(EnvironmentSettings, AlgorithmSettings):
     @classmethod
     def build(cls, given: Mapping[str, Any], recipe: Mapping[str, Any] | None = None) -> Self:
         """The method's own settings, then the recipe's, then the given ones."""
-        given = merge(given)
-        recipe = flatten(merge(recipe or {}))
+        given = nested(cls, given)
+        recipe = dotted(cls, recipe or {})
         method = given.get("method", recipe.get("method", "grpo"))
         if method != recipe.get("method", method):
             recipe = cls._without_implied(recipe)
-        defaults = {"reward": default_reward(given.get("data", recipe.get("data")))} | defaults_of(method)
+        defaults = {"reward": default_reward(given.get("data", recipe.get("data")))} | defaults_of(method, cls)
         if method == "auto":
             defaults |= first_auto.defaults_in(given.get("out", recipe.get("out")))
         config = cls.read(defaults, recipe, given)
@@ -112,7 +113,12 @@ class Config(EnvironmentSettings, AlgorithmSettings):
             config = cls.read(defaults, recipe, given)
         if config.environments and config.graph.enabled:
             config = cls.read({"graph.state": "observations"}, defaults, recipe, given)
-        return config.model_copy(update={"algorithm": own_settings(config)}).within_limits()
+        own = own_settings(config.method, *(layer.get("algorithm") or {} for layer in (defaults, recipe, given)))
+        config = config.model_copy(update={"algorithm": own})
+        if "reward" not in given and "reward" not in recipe:
+            config = config.model_copy(update={"mixture": with_gym_rewards(config.mixture)})
+        check_secrets(config)
+        return config.within_limits()
 
     @classmethod
     def _without_implied(cls, recipe: Mapping[str, Any]) -> dict[str, Any]:
@@ -120,7 +126,7 @@ class Config(EnvironmentSettings, AlgorithmSettings):
         keys = {key for method in METHODS.values() for key in method.defaults}
         implied = {key: field.default for key, field in cls.leaves() if key in keys}
         with contextlib.suppress(RollwiseError):  # its file may have moved
-            implied |= defaults_of(recipe["method"])
+            implied |= defaults_of(recipe["method"], cls)
         if first_auto.is_first_auto(recipe):
             implied |= first_auto.SETTINGS
         if recipe.get("graph.state") == "observations":  # an agent's default
@@ -142,9 +148,9 @@ class Config(EnvironmentSettings, AlgorithmSettings):
         return [reward for part in self.mixture.values() for reward in part.reward or self.reward] or self.reward
 
     def plain(self) -> dict[str, Any]:
-        """Every setting under its dotted key, as YAML can hold it, with paths that work from anywhere."""
+        """Every setting under its dotted key, as YAML can hold it, with paths that work from anywhere and no secret."""
         values = {key: _plain(key, value) for key, value in self.values().items() if key != "resume"}
-        return values | {"lr": self.learning_rate}
+        return without_secrets(type(self), values) | {"lr": self.learning_rate}
 
     def of_part(self, name: str) -> Self:
         """The run, if this part of its mixture were all its data."""
@@ -199,9 +205,19 @@ class Config(EnvironmentSettings, AlgorithmSettings):
         return self
 
 
+class _Document(Config):
+    """Where settings may stand in a file, which is a recipe or a study."""
+
+    model_config = ConfigDict(defer_build=True)  # it validates nothing
+
+    base: Config
+    arms: dict[str, Config]
+    shares: dict[str, float]
+
+
 def to_yaml(plain: Mapping[str, Any]) -> str:
-    nested = sorted(merge(plain).items(), key=lambda item: isinstance(item[1], dict))
-    return yaml.safe_dump({"format": FORMAT, **dict(nested)}, sort_keys=False, allow_unicode=True)
+    groups_last = sorted(nested(Config, plain).items(), key=lambda item: isinstance(item[1], dict))
+    return write_yaml({"format": FORMAT, **dict(groups_last)})
 
 
 def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -209,17 +225,23 @@ def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
         source = Path(path).read_bytes()
     except OSError as error:
         raise RollwiseError(f"Cannot read the recipe {path}: {error}") from error
-    written = was_written(source, _ALWAYS_WRITTEN)
-    recipe = read_yaml(source, str(path), Config, typed=not written)
+    recipe = read_yaml(source, str(path), _Document, is_literal=_is_stored_format_1)
     if not isinstance(recipe, dict):
         raise RollwiseError(f"The recipe {path} should hold settings, one `key: value` a line.")
-    check_format(path, recipe.pop("format", FORMAT), FORMAT)
-    if written and first_auto.is_first_auto(flatten(recipe)):
-        recipe.update(merge(first_auto.SETTINGS, recipe))
+    is_stored_format_1 = _is_stored_format_1(recipe)
+    if (found := recipe.pop("format", FORMAT)) != 1:
+        check_format(path, found, FORMAT)
+    if is_stored_format_1 and first_auto.is_first_auto(dotted(Config, recipe)):
+        recipe.update(nested(Config, first_auto.SETTINGS, recipe))
     if Path(path).name == "config.yaml" and Path(path).with_name("run.json").exists():
         recipe["out"] = str(Path(path).parent)  # a run's own, wherever the run is now
-        recipe = merge(recipe, _moved_with_the_run(flatten(recipe), Path(path).parent))
+        recipe = nested(Config, recipe, _moved_with_the_run(dotted(Config, recipe), Path(path).parent))
     return dict(recipe)
+
+
+def _is_stored_format_1(recipe: Mapping[str, Any]) -> bool:
+    """People type `format: 1` too, but only a run lists every setting. It wrote them by YAML's own rules."""
+    return recipe.get("format") == 1 and len(dotted(Config, recipe)) > _MOST_TYPED
 
 
 def _moved_with_the_run(recipe: Mapping[str, Any], run: Path) -> dict[str, str]:

@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 
 def warn_of_idle_settings(config: Config) -> None:
-    usual = {key: field.default for key, field in config.leaves()} | defaults_of(config.method)
+    usual = {key: field.default for key, field in config.leaves()} | defaults_of(config.method, Config)
     given = [key for key, value in config.values().items() if value != usual[key] and not key.endswith(".enabled")]
     for starts, reason in _idle(config):
         if idle := [key for key in given if key.startswith(starts)]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rollwise.errors import RollwiseError, import_extra
+from rollwise.settings.secrets import HIDDEN, with_addresses_hidden
 
 Logger = Callable[[Mapping[str, Any]], None]
 
@@ -41,7 +42,12 @@ def _tensorboard(folder: Path, record: Mapping[str, Any], step: int) -> Iterator
 @contextmanager
 def _wandb(folder: Path, record: Mapping[str, Any], step: int) -> Iterator[Logger]:
     wandb = import_extra("wandb", "wandb")
-    with wandb.init(id=record["id"], name=folder.name, dir=folder, config=record["config"], resume="allow") as run:
+    # Its metadata holds the command line.
+    settings = {"x_disable_meta": True} if HIDDEN in str(record["config"]) else None
+    run = wandb.init(
+        id=record["id"], name=folder.name, dir=folder, config=record["config"], resume="allow", settings=settings
+    )
+    with run:
         run.define_metric("*", step_metric="step")  # its own counter cannot go back to a checkpoint
         yield lambda row: run.log(dict(row))
 
@@ -64,7 +70,7 @@ def _mlflow(folder: Path, record: Mapping[str, Any], step: int) -> Iterator[Logg
             tags={"rollwise_id": record["id"]},
         )
     except mlflow.MlflowException as error:
-        raise RollwiseError(f"Cannot start a run in MLflow: {error}") from error
+        raise RollwiseError(f"Cannot start a run in MLflow: {with_addresses_hidden(str(error))}") from None
     with run:
         if not earlier:  # a parameter can never change
             mlflow.log_params(record["config"])

@@ -6,10 +6,13 @@ import shlex
 import signal
 import socket
 import subprocess
+import threading
 from pathlib import Path
+from typing import IO
 
 from rollwise.errors import RollwiseError
 from rollwise.inference.vllm.placement import Placement
+from rollwise.inference.vllm.server import server_secret
 from rollwise.inference.vllm.settings import VllmSettings
 from rollwise.models.sources import base_of
 
@@ -32,6 +35,8 @@ class ServerProcess:
         words = shlex.split(settings.command or "")
         self.url = f"http://127.0.0.1:{port}"
         self._log = log
+        self._secret = server_secret(settings, self.url)
+        self._copier: threading.Thread | None = None
         self._starts = settings.retries + 1
         at = words.index("serve") + 1 if "serve" in words else 0
         self._command = [*words[:at], model, *words[at:]] if at else [*words, "--model", model]
@@ -52,18 +57,32 @@ class ServerProcess:
         """Start it, or start it again. One that ends before it has ever answered would only end again."""
         if self._process and self._process.poll() is None:
             return
+        self.close()
         if self._process and not (self.has_served and self._starts):
             end = self._log.read_text("utf-8", errors="replace").splitlines()[-12:]
             raise RollwiseError("\n".join([f"vLLM ended with status {self._process.returncode}. {self._log}:", *end]))
-        self.close()
         self._starts -= 1
         try:
-            with self._log.open("ab") as log:
-                self._process = subprocess.Popen(
-                    self._command, stdout=log, stderr=log, env=self._environment, start_new_session=True
-                )
+            self._log.touch()
+            self._process = subprocess.Popen(
+                self._command,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env=self._environment,
+                start_new_session=True,
+            )
         except OSError as error:
-            raise RollwiseError(f"Cannot run vllm.command '{self._command[0]}': {error.strerror}.") from error
+            program = self._secret.scrub(self._command[0])
+            raise RollwiseError(f"Cannot run vllm.command '{program}': {error.strerror}.") from None
+        self._copier = threading.Thread(target=self._copy_to_log, args=[self._process.stdout], daemon=True)
+        self._copier.start()
+
+    def _copy_to_log(self, output: IO[bytes]) -> None:
+        """vLLM prints its arguments, keys too. On a full disk the reading goes on, or the server would block."""
+        with output:
+            for line in output:
+                with contextlib.suppress(OSError), self._log.open("a", encoding="utf-8") as log:
+                    log.write(self._secret.scrub(line.decode(errors="replace")))
 
     def close(self) -> None:
         """Ends its workers too, which hold the GPU."""
@@ -74,3 +93,5 @@ class ServerProcess:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+        if self._copier:
+            self._copier.join(_GRACE)

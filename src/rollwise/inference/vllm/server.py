@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from rollwise.calls.retries import retrying
 from rollwise.errors import RollwiseError
 from rollwise.inference.vllm.connections import SPARE, is_out_of_files
 from rollwise.inference.vllm.settings import VllmSettings
+from rollwise.settings.secrets import Secret, with_route
 
 _PAUSE = 1.0  # seconds between polls of a server that is starting, and before a first retry
 _HINTS = {
@@ -40,15 +42,27 @@ class Weights:
     """Whether a server still answers as it did when it was last verified."""
 
 
+def _api_key() -> str:
+    return os.environ.get("VLLM_API_KEY", "").strip()
+
+
+def server_secret(settings: VllmSettings, url: str) -> Secret:
+    """All that the server at this address is told in confidence, and may repeat."""
+    address = Secret.of_address(url)
+    command = Secret.of_command(settings.command or "")
+    return Secret(address.shown, address.pieces | command.pieces | {_api_key()})
+
+
 class Server:
     def __init__(self, url: str, settings: VllmSettings, revive: Callable[[], None] = lambda: None) -> None:
-        self.url = url.rstrip("/").removesuffix("/v1")
+        self._address = re.sub(r"^([^?#]*?)(?:/v1)?/*(?=[?#]|$)", r"\1", url)
+        self._secret = server_secret(settings, self._address)
+        self._secret.keep_from_logs()
+        self.url = self._secret.shown
         self._settings = settings
         self._revive = revive
-        self._key = os.environ.get("VLLM_API_KEY", "").strip()
         self._client = httpx.Client(
-            base_url=self.url,
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            headers={"Authorization": f"Bearer {_api_key()}"} if _api_key() else {},
             timeout=settings.timeout,
             limits=httpx.Limits(max_connections=settings.concurrency + SPARE, max_keepalive_connections=0),
         )
@@ -168,20 +182,18 @@ class Server:
         self.send("POST", "/resume")
 
     def send(self, verb: str, route: str, body: Any = None) -> httpx.Response:
+        shown = with_route(self.url, route)
         try:
-            reply = self._client.request(verb, route, json=body)
+            reply = self._client.request(verb, with_route(self._address, route), json=body)
         except httpx.HTTPError as error:
             if is_out_of_files(error):  # which is no fault of the server's
                 raise RollwiseError("Too many files are open. Raise ulimit -n, or lower vllm.concurrency.") from None
-            raise Unavailable(self._without_key(f"{self.url}{route}: {type(error).__name__}: {error}")) from None
+            raise Unavailable(f"{shown}: {type(error).__name__}: {self._secret.scrub(str(error))}") from None
         if reply.is_success:
             return reply
         status = reply.status_code
-        message = f"{self.url}{route} answered {status}: {self._without_key(reply.text)[:300]}"
+        message = f"{shown} answered {status}: {self._secret.scrub(reply.text)[:300]}"
         if status >= 500 or status == 429 or (status == 404 and route == "/v1/completions"):  # it lost the adapter
             raise Unavailable(message)
         hint = "Check VLLM_API_KEY." if status in (401, 403) else _HINTS.get(route.partition("?")[0], "")
         raise RollwiseError(f"{message} {hint}".strip())
-
-    def _without_key(self, text: str) -> str:
-        return text.replace(self._key, "<key>") if self._key else text

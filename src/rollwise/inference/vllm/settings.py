@@ -1,16 +1,17 @@
 """Settings of sampling on vLLM."""
 
-from typing import Annotated, Self
+from typing import Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rollwise.settings import Place, Settings
+from rollwise.settings.secrets import Address, Command
 
 
 class ServerSettings(Settings):
-    urls: list[Annotated[str, Field(pattern=r"^https?://[^@\s?]+$")]] = Field([])
+    urls: list[Address] = Field([])
     """Sample on these servers, each as http://HOST:PORT. An API key is read from VLLM_API_KEY."""
-    command: str | None = Field(None, min_length=1)
+    command: Command | None = None
     """Or start one on loopback with this command, such as 'vllm serve --max-model-len 4096', and stop it after."""
     folder: Place | None = None
     """Where weights are handed over. The servers must see it under the same path; by default `out`."""
