@@ -98,6 +98,32 @@ def test_a_thread_that_wants_a_core_is_not_asleep():
     assert sum(looks) > 40
 
 
+HOLD = {
+    "open": "held.append(file)",
+    "mapped": "map_file(None, 4096, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0); file.close()",
+    "open and mapped": "held += [file, mmap.mmap(file.fileno(), 0)]",
+}
+
+
+@pytest.mark.parametrize(
+    ("how", "count", "limit"), [("open", 8, "files"), ("mapped", 8, "files"), ("open and mapped", 3, None)]
+)
+def test_files_without_a_name_count_once(how, count, limit):
+    program = f"""
+import ctypes, mmap, tempfile, time
+map_file = ctypes.CDLL(None).mmap
+held = []
+for _ in range({count}):
+    file = tempfile.TemporaryFile(buffering=0, dir=".")
+    file.write(bytes(2**16))
+    {HOLD[how]}
+time.sleep({20 if limit else 0.2})
+"""
+    with closing(LocalSandbox(SandboxSettings(output_mb=0.25))) as sandbox:
+        run = sandbox.run(program)
+    assert (run.limit, run.stderr) == (limit, "")
+
+
 def test_a_loop_is_ended_at_its_limit():
     with closing(LocalSandbox(SandboxSettings(seconds=0.2))) as sandbox:
         run = sandbox.run(

@@ -17,7 +17,7 @@ import socket
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -41,7 +41,7 @@ def serve(control: socket.socket, terms: child.Terms) -> None:
         try:
             system_calls = system_calls or seccomp.compile_filter()
             # Not a TemporaryDirectory, whose finaliser the children would inherit.
-            scratch = tempfile.mkdtemp(prefix="rollwise-", dir=terms.temporary)
+            scratch = tempfile.mkdtemp(prefix="rollwise-", dir=os.path.realpath(terms.temporary))
             try:
                 reply = _run(control, files, terms, scratch, system_calls)
             finally:
@@ -81,7 +81,7 @@ def _run(
         for pid in pids:
             os.kill(pid, signal.SIGKILL)
         statuses = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids]
-    return {"status": statuses[0], "limit": limit or ("files" if _is_full(scratch, terms) else None)}
+    return {"status": statuses[0], "limit": limit or ("files" if _is_full(scratch, terms, pids=()) else None)}
 
 
 def _become(
@@ -127,7 +127,7 @@ def _watch(control: socket.socket, pids: Sequence[int], terms: child.Terms, scra
                 return "time"
             if max(threads) > _MOST_THREADS:
                 return "threads"
-            if _is_full(scratch, terms):
+            if _is_full(scratch, terms, pids):
                 return "files"
         # A checker can be done before the first tick, while the program that it called still holds its threads.
         return "threads" if any(_usage(pid)[2] > _MOST_THREADS for pid in pids) else None
@@ -149,17 +149,37 @@ def _stat(folder: Path) -> list[bytes]:
     return (folder / "stat").read_bytes().rpartition(b")")[2].split()
 
 
-def _is_full(scratch: str, terms: child.Terms) -> bool:
-    used = 0
-    with os.scandir(scratch) as entries:
-        for entry in entries:
-            try:
-                used += max(entry.stat().st_size, _FILE_BYTES)
-            except FileNotFoundError:  # the program has just removed it
-                continue
-            if used >= terms.output:
-                return True
-    return False
+def _is_full(scratch: str, terms: child.Terms, pids: Sequence[int]) -> bool:
+    """A file that has lost its name still takes up the disk, as long as a program has it open or mapped."""
+    threads = [thread for pid in pids for thread in Path(f"/proc/{pid}/task").iterdir()]
+    mapped = _mapped_without_name(threads, scratch)
+    sizes = {}
+    for path in [*Path(scratch).iterdir(), *_open_files(threads, scratch)]:
+        with contextlib.suppress(OSError):  # the program has just removed or closed it
+            status = path.stat()
+            sizes[status.st_ino] = max(status.st_size, _FILE_BYTES)
+    # Nothing tells the size of a file that is only mapped, so it counts as too large, if a second look still finds it.
+    unknown = mapped - sizes.keys()
+    return sum(sizes.values()) >= terms.output or bool(unknown and unknown & _mapped_without_name(threads, scratch))
+
+
+def _open_files(threads: Sequence[Path], scratch: str) -> Iterator[Path]:
+    """Each thread may have descriptors of its own."""
+    for thread in threads:
+        with contextlib.suppress(OSError):  # it has just ended
+            for descriptor in (thread / "fd").iterdir():
+                with contextlib.suppress(OSError):
+                    if descriptor.readlink().is_relative_to(scratch):
+                        yield descriptor
+
+
+def _mapped_without_name(threads: Sequence[Path], scratch: str) -> set[int]:
+    """Their inodes. See proc_pid_maps(5)."""
+    lines = set()
+    for thread in threads:
+        with contextlib.suppress(OSError):
+            lines.update((thread / "maps").read_bytes().splitlines())
+    return {int(line.split()[4]) for line in lines if os.fsencode(scratch) in line and line.endswith(b"(deleted)")}
 
 
 if __name__ == "__main__":

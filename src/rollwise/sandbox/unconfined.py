@@ -14,6 +14,7 @@ _WALL_PER_CPU_SECOND = 3
 _LAUNCH = """\
 import resource, signal, sys
 signal.setitimer(signal.ITIMER_PROF, {seconds})
+signal.setitimer(signal.ITIMER_REAL, {wall} + 5)  # in case the trainer is killed
 resource.setrlimit(resource.RLIMIT_FSIZE, ({output}, {output}))
 if sys.platform == "linux":  # macOS has no such limit
     resource.setrlimit(resource.RLIMIT_AS, ({memory}, {memory}))
@@ -33,7 +34,10 @@ def interpreter_environment() -> dict[str, str]:
 class Unconfined(Sandbox):
     def _run(self, code: str, stdin: str, peer: str | None) -> Run:
         settings = self.settings
-        launch = _LAUNCH.format(seconds=settings.seconds, output=settings.output_bytes, memory=settings.memory_bytes)
+        wall = 1 + _WALL_PER_CPU_SECOND * settings.seconds
+        launch = _LAUNCH.format(
+            seconds=settings.seconds, wall=wall, output=settings.output_bytes, memory=settings.memory_bytes
+        )
         with contextlib.ExitStack() as stack:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="rollwise-", ignore_cleanup_errors=True))
             Path(scratch, "main.py").write_text(as_one_program(code, peer), "utf-8", errors="replace")
@@ -48,7 +52,7 @@ class Unconfined(Sandbox):
                 start_new_session=True,
             )
             try:
-                timed_out = process.wait(1 + _WALL_PER_CPU_SECOND * settings.seconds) == -signal.SIGPROF
+                timed_out = process.wait(wall) == -signal.SIGPROF
             except subprocess.TimeoutExpired:
                 timed_out = True
             finally:
