@@ -3,7 +3,9 @@
 import multiprocessing
 import os
 import runpy
+import signal
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -56,9 +58,17 @@ def _run_command(arguments: Sequence[str], log: Path, environment: dict[str, str
     with log.open("ab") as file:
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
     os.environ.update(environment)
     sys.argv[1:] = arguments
     runpy.run_module("rollwise", run_name="__main__")
+
+
+def _stop_with_parent() -> None:
+    """A study that is killed cannot stop its runs. So each stops itself, by the signal on which it saves its state."""
+    if study := multiprocessing.parent_process():
+        study.join()
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
 def find_slots(config: Config, peak_bytes: float, jobs: int | None) -> list[list[str]]:
