@@ -3,12 +3,14 @@
 import asyncio
 import errno
 import functools
+import itertools
 import json
 import math
 import socket
 import sqlite3
 import subprocess
 import sys
+import time
 import urllib.error
 from collections import Counter
 
@@ -21,6 +23,7 @@ from scoring import SUM, make, responses, rewards
 
 from rollwise import RollwiseError, evaluate
 from rollwise.cli import main
+from rollwise.data.problem import Problem
 from rollwise.rewards.scorer import Response, RewardError
 
 
@@ -164,6 +167,28 @@ def test_a_cut_off_answer_never_beats_a_wrong_one():
     assert rewards(make(lambda solution_str: int(solution_str), truncated="zero"), batch) == [1, -1, -1]
 
 
+def test_a_stand_in_score_does_not_depend_on_other_problems():
+    other = Problem("another")
+    batch = [Response(other, "-5"), *responses("-1", "x"), Response(SUM, "1", truncated=True)]
+    batch += [Response(Problem("a third"), "1", truncated=True)]
+    assert rewards(make(lambda solution_str: int(solution_str), truncated="zero"), batch) == [-5, -1, -1, -1, 0]
+
+
+def test_a_stand_in_score_is_its_groups_lowest_over_all_rounds(model_folder, tmp_path):
+    """`auto` scores a problem's first answer alone."""
+
+    def cut_off_pays(completion_ids, answer):
+        return [0 if len(ids) == 40 else -1 - int(gold) for ids, gold in zip(completion_ids, answer, strict=True)]
+
+    settings = {"method": "auto", "steps": 1, "prompts": 12, "max_tokens": 40, "rewards.truncated": "zero"}
+    rows = samples(train(model_folder(), tmp_path, cut_off_pays, log={"samples": 999}, **settings))
+    groups = [[row for row in rows if row["problem"] == index] for index in range(len(ROWS))]
+    mixed = [group for group in groups if any(row["reward"] for row in group)]
+    assert any(group[0]["truncated"] for group in mixed)
+    cut_off = [row for group in mixed for row in group if row["truncated"]]
+    assert all(row["reward"] == -1 - int(ROWS[row["problem"]]["answer"]) for row in cut_off)
+
+
 def flaky(error, value):
     """Fails on about a quarter of the tiny model's answers."""
 
@@ -222,6 +247,25 @@ def test_an_episode_whose_server_is_down_is_left_out(model_folder, tmp_path, err
     [row] = steps(result)
     assert row["completions/left_out_ratio"] == share * row["agent/calls"]
     assert row["agent/calls"] > 0
+
+
+def test_an_async_reward_that_blocks_costs_only_its_own_answer(model_folder, tmp_path):
+    count = itertools.count()
+
+    async def judge(solution_str):
+        blocks = next(count) == 8
+        while blocks:
+            time.sleep(0.01)
+        return 1
+
+    [row] = steps(train(model_folder(), tmp_path, judge, steps=1, rewards={"timeout": 0.5, "retries": 0}))
+    assert (row["rewards/judge/timeouts"], row["completions/left_out_ratio"]) == (1, 1 / 16)
+
+
+def test_words_in_an_error_do_not_spare_an_answer_its_penalty(model_folder, tmp_path):
+    judge = flaky(RuntimeError("no move is called 'rate limit'"), 1)
+    [row] = steps(train(model_folder(), tmp_path, judge, steps=1))
+    assert row["completions/left_out_ratio"] == 0 and row["reward"] == 1 - row["rewards/judge/errors"] / 16 < 1
 
 
 def exits(completions):

@@ -55,6 +55,9 @@ class MixedScorer:
             self._extras += extras
         return [scores[place] for place in range(len(responses))]
 
+    def zeroes_cut_off(self, problem: Problem) -> bool:
+        return self._parts[problem.part].zeroes_cut_off(problem)
+
     def statement(self) -> str | None:
         rules = {name: scorer.statement() for name, scorer in self._parts.items()}
         return "\n".join(f"{name}: {rule}" for name, rule in rules.items() if rule) or None

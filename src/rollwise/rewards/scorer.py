@@ -105,8 +105,11 @@ class Scorer:
             ]
             unclosed = all(response.in_reasoning and not response.answering for response in responses)
             self._only_reasoning = unclosed and self._only_reasoning is not False
-        lowest = min([0.0, *(score.reward for score in scores if score.reward is not None)])
-        return [self._for_length(score, response, lowest) for score, response in zip(scores, responses, strict=True)]
+        lowest = _worst_for_each(responses, [score.reward for score in scores], min)
+        return list(map(self._for_length, scores, responses, lowest))
+
+    def zeroes_cut_off(self, problem: Problem) -> bool:
+        return self._settings.truncated == "zero"
 
     def statement(self) -> str | None:
         """When an answer is correct, in words, where there is a choice of rewards."""
@@ -168,7 +171,7 @@ class Scorer:
             raise RollwiseError("rewards.overlong needs tokens and a length limit, as in training.")
 
     def _run(self, name: str, responses: Sequence[Response], state: TrainerState) -> list[Outcome]:
-        outcomes = self._settle_failures(name, self._rewards[name].score(responses, state))
+        outcomes = self._settle_failures(name, responses, self._rewards[name].score(responses, state))
         if values := [o.value for o in outcomes if o.value is not None and not o.failure]:
             self._only_zero[name] = self._only_zero.get(name, True) and not any(values)
         self._log.means[f"rewards/{name}/mean"] += [o.value for o in outcomes if o.value is not None]
@@ -177,18 +180,19 @@ class Scorer:
         self._health[name].observe(outcomes)
         return outcomes
 
-    def _settle_failures(self, name: str, outcomes: Sequence[Outcome]) -> list[Outcome]:
-        """Give each failure the reward's worst value, or none."""
+    def _settle_failures(self, name: str, responses: Sequence[Response], outcomes: Sequence[Outcome]) -> list[Outcome]:
+        """Give each failure the reward's worst value on its problem, or none."""
         rule = self._settings.failed
+
+        def settled(outcome: Outcome, worst: float) -> Outcome:
+            if not outcome.failure:
+                return outcome
+            dropped = rule == "drop" or (rule == "auto" and outcome.value is None)
+            return replace(outcome, value=None if dropped else worst)
+
         # Where a wrong answer scores -1, a failure that scored 0 would teach the policy to break the checker.
-        values = [0.0, *(outcome.value for outcome in outcomes if outcome.value is not None)]
-        worst = max(values) if self._weights[name] < 0 else min(values)
-
-        def settled(failure: Outcome) -> Outcome:
-            dropped = rule == "drop" or (rule == "auto" and failure.value is None)
-            return replace(failure, value=None if dropped else worst)
-
-        return [settled(outcome) if outcome.failure else outcome for outcome in outcomes]
+        worse = max if self._weights[name] < 0 else min
+        return list(map(settled, outcomes, _worst_for_each(responses, [each.value for each in outcomes], worse)))
 
     def _combine(self, response: Response, outcomes: Mapping[str, Outcome]) -> Score:
         parts = {name: outcome.value for name, outcome in outcomes.items()}
@@ -208,7 +212,7 @@ class Scorer:
         return Score(math.fsum(terms) if terms else None, correct, parts, failure, extracted)
 
     def _for_length(self, score: Score, response: Response, lowest: float) -> Score:
-        """Under `zero` a cut-off answer gets the batch's `lowest` reward, so that it never beats a wrong one."""
+        """Under `zero` a cut-off answer gets its problem's `lowest` reward, so that it never beats a wrong one."""
         rule = self._settings.truncated
         if response.truncated and rule != "score":  # whatever the rewards made of it
             score = replace(score, reward=lowest if rule == "zero" else None, correct=False, failure=None)
@@ -221,6 +225,18 @@ class Scorer:
         limit = self._max_tokens or 0
         ramp = self._settings.overlong * limit
         return max(-1.0, min(0.0, (limit - length) / ramp - 1)) if ramp else 0.0
+
+
+def _worst_for_each(
+    responses: Sequence[Response], values: Sequence[float | None], worse: Callable[[float, float], float]
+) -> list[float]:
+    """For each response, the worst of 0 and the values of its own problem. Other problems may have other scales."""
+    problems = [response.problem.identity for response in responses]
+    worst = dict.fromkeys(problems, 0.0)
+    for problem, value in zip(problems, values, strict=True):
+        if value is not None:
+            worst[problem] = worse(worst[problem], value)
+    return [worst[problem] for problem in problems]
 
 
 def _resolve(spec: str | Callable[..., Any]) -> str | Callable[..., Any]:

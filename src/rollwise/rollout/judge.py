@@ -8,7 +8,7 @@ from rollwise.ledger import Ledger
 from rollwise.rewards.base import TrainerState
 from rollwise.rollout.growth import batched
 from rollwise.rollout.task import Task
-from rollwise.tree import Segment, Tree
+from rollwise.tree import Finish, Segment, Tree
 
 Answer = tuple[Tree, Segment]
 Score = Callable[[Tree, Sequence[Segment]], Awaitable[None]]  # gives leaves their `reward`, `correct` and `parts`
@@ -34,6 +34,18 @@ class Judge:
             await batched(self._wait, [self._start(answers)])
         else:
             await batched(self._score_now, answers)
+        self._lower_stand_ins(tree)
+
+    def _lower_stand_ins(self, tree: Tree) -> None:
+        """A failed or cut-off answer must not beat a wrong one that was scored in another round, as under `auto`."""
+        rewards = {leaf: leaf.reward for leaf in tree.root.walk() if leaf.reward is not None}
+        lowest = min(rewards.values(), default=0.0)
+        if lowest >= 0:
+            return
+        zeroes = self._task.scorer.zeroes_cut_off(self._task.problems[tree.problem])
+        for leaf in rewards:
+            if (leaf.failure and not leaf.correct) or (zeroes and leaf.finish is Finish.LENGTH):
+                leaf.reward = lowest
 
     def _score_now(self, answers: list[Answer]) -> list[Answer]:
         with self._ledger.timed("score"):
