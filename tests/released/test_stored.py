@@ -9,11 +9,11 @@ import pytest
 import storing
 from safetensors.torch import load_file
 
+from rollwise import migrations
 from rollwise.cli import main
 from rollwise.evaluation import measure
 from rollwise.learner import checkpoints
 from rollwise.study import summary
-from rollwise.training.run import folder
 from rollwise.training.run.folder import RunFolder
 from rollwise.training.state import State
 
@@ -26,7 +26,7 @@ def _in_a_copy(request, tmp_path, monkeypatch):
 
 
 def test_todays_formats_are_among_them():
-    latest = max(module.FORMAT for module in (checkpoints, folder, measure, summary))
+    latest = max(module.FORMAT for module in (checkpoints, migrations, measure, summary))
     assert {f"format-{version}" for version in range(1, latest + 1)} <= {path.name for path in STORED}
 
 
@@ -69,14 +69,3 @@ def test_an_evaluation_finds_its_responses():
     before = {path: path.read_bytes() for path in Path("responses").glob("*.jsonl")}
     assert main(storing.EVALUATION.split()) == 0
     assert before and {path: path.read_bytes() for path in Path("responses").glob("*.jsonl")} == before
-
-
-def test_a_run_whose_data_is_read_differently_now_goes_on_when_asked(capsys, caplog):
-    record = json.loads(Path("buffers/run.json").read_text())
-    record["content"]["data"] = "as it was misread"
-    Path("buffers/run.json").write_text(json.dumps(record))
-    command = "train buffers/config.yaml --resume --steps 4 --model start --data rows.jsonl --reward own.py:reward"
-    assert main(command.split()) == 2 and "--checkpoint.reread" in capsys.readouterr().err
-    assert main([*command.split(), "--checkpoint.reread"]) == 0 and "the problems differ" in caplog.text
-    looping.write_rows(Path("rows.jsonl"), looping.ROWS[1:7])
-    assert main([*command.split(), "--checkpoint.reread"]) == 2  # from now on, other data is other data

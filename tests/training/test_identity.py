@@ -30,13 +30,6 @@ def evaluated(rows):
     return [row["step"] for row in rows if "eval/accuracy" in row]
 
 
-def forget_held_out_fingerprint(run):
-    record = json.loads((run / "run.json").read_text())
-    del record["content"]["eval.data"]
-    (run / "run.json").write_text(json.dumps(record))
-
-
-@pytest.mark.parametrize("recorded", [True, False])
 @pytest.mark.parametrize(
     ("name", "rows", "change", "same"),
     [
@@ -47,11 +40,9 @@ def forget_held_out_fingerprint(run):
         ("held.jsonl", ROWS[:3], {"max_tokens": 2}, False),
     ],
 )
-def test_a_curve_holds_one_evaluation(model_folder, tmp_path, caplog, recorded, name, rows, change, same):
+def test_a_curve_holds_one_evaluation(model_folder, tmp_path, caplog, name, rows, change, same):
     run = tmp_path / "run"
     first = train(model_folder(), run, steps=1, eval={"data": write_rows(tmp_path / "held.jsonl", ROWS[:3])})
-    if not recorded:
-        forget_held_out_fingerprint(run)
     held = {"data": write_rows(tmp_path / name, rows)} | change
     later = train(model_folder(), run, steps=2, eval=held, resume=True)
     assert evaluated(later.metrics) == ([0, 1, 2] if same else [2])

@@ -48,14 +48,15 @@ def _dry_run(config: Config, ranks: int, gpu_gb: float | None) -> None:
     from rollwise.training.estimate import estimate_memory
     from rollwise.training.job import prepare
     from rollwise.training.run.folder import RunFolder
-    from rollwise.training.run.identity import check_same_run
+    from rollwise.training.run.record import record_of
+    from rollwise.training.start import find_earlier
 
     if gpu_gb:  # the GPUs need not be here
         config = config.model_copy(update={"engine": config.engine.model_copy(update={"device": "cpu"})})
     load_callbacks(config)
     with prepare(config) as job:
-        if config.out and (earlier := RunFolder(Path(config.out)).find(config.resume)[0]):
-            check_same_run(config.out, earlier, job.record())
+        if config.out:
+            find_earlier(job, RunFolder(Path(config.out)), record_of(job))
         machine = Machine.gpu(config.engine, gpu_gb) if gpu_gb else Machine.here(config.engine)
         print(*job.summary(_describe_hardware(machine.kind, ranks, gpu_gb)), sep="\n")
         estimate = estimate_memory(job, machine, ranks)

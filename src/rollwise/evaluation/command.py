@@ -31,6 +31,7 @@ from rollwise.inference.startup import load_policy, sampler_for
 from rollwise.inference.vllm.check import text_logits
 from rollwise.inference.vllm.server_pool import ServerPool, connected
 from rollwise.inference.vllm.settings import VllmSettings
+from rollwise.migrations import read_run
 from rollwise.models.policy import Policy
 from rollwise.models.saving import save_for_servers, weights_fingerprint
 from rollwise.models.settings import StopStrings
@@ -43,7 +44,7 @@ from rollwise.rollout.task import Task, check_golds
 from rollwise.settings import Function
 from rollwise.settings.backslashes import warn_of_backslashes
 from rollwise.storage.files import Journal, locked
-from rollwise.storage.records import RUN_FORMAT, read_record
+from rollwise.storage.records import damage_in
 from rollwise.tree import stream
 
 log = logging.getLogger(__name__)
@@ -112,7 +113,10 @@ def _prompted_as_trained(config: EvalConfig) -> EvalConfig:
     records = [(folder.parent if folder.name == "model" else folder) / "run.json" for folder in folders]
     if (record := next(filter(os.path.isfile, records), None)) is None:
         return config
-    trained = read_record(record, RUN_FORMAT, _RunRecord)["config"]
+    stored = read_run(record)
+    with damage_in(record):
+        _RunRecord.model_validate(stored)
+    trained = stored["config"]
     chat = config.chat.model_copy(update={"args": trained["chat.args"] | config.chat.args})
     system = config.system if "system" in config.model_fields_set else trained["system"]
     vision = {key: trained[f"vision.{key}"] for key in VisionSettings.model_fields if f"vision.{key}" in trained}

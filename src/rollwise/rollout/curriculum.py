@@ -61,12 +61,9 @@ class Curriculum:
     def state_dict(self) -> dict[str, NDArray[Any]]:
         return {"curriculum/visits": self.visits, "curriculum/accuracy": self.accuracy}
 
-    def load_state_dict(self, state: Mapping[str, NDArray[Any]], drawn: int) -> None:
-        if "curriculum/visits" in state:
-            self.visits = state["curriculum/visits"].copy()
-            self.accuracy = state["curriculum/accuracy"].copy()
-        else:  # the first checkpoints had no history, and their runs drew in order
-            self.visits = np.bincount(np.array(self.upcoming(0, drawn), np.int64), minlength=self.order.size)
+    def load_state_dict(self, state: Mapping[str, NDArray[Any]]) -> None:
+        self.visits = state["curriculum/visits"].copy()
+        self.accuracy = state["curriculum/accuracy"].copy()
 
 
 @functools.lru_cache(maxsize=2)

@@ -1,14 +1,14 @@
 """Reading a stored JSON document, which carries the version of its format."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
 from rollwise.errors import RollwiseError, check_format
-
-RUN_FORMAT = 1  # of `run.json`, and with it of a run folder's other files
 
 
 class DamagedError(RollwiseError):
@@ -17,17 +17,35 @@ class DamagedError(RollwiseError):
 
 def read_record(path: Path, known: int, shape: type[pydantic.BaseModel] | None = None) -> dict[str, Any]:
     """A JSON file of a known format, that has at least what `shape` asks for."""
+    record = read_json(path)
+    check_format(path, record["format"], known)
+    if shape:
+        with damage_in(path):
+            shape.model_validate(record)
+    return record
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object that states its format, whichever that is."""
     try:
-        record: dict[str, Any] = json.loads(path.read_bytes())
+        record = json.loads(path.read_bytes())
         if not isinstance(record, dict) or not isinstance(record.get("format"), int):
             raise ValueError("it states no format")
-        check_format(path, record["format"], known)
-        if shape:
-            shape.model_validate(record)
+    except (OSError, ValueError, RecursionError) as error:
+        raise DamagedError(f"{path} is missing or damaged: {error}.") from error
+    return record
+
+
+@contextmanager
+def damage_in(path: Path) -> Iterator[None]:
+    """For code that takes a stored document apart, and fails where that has not the shape that it was written in."""
+    try:
+        yield
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         cause = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")]))
         raise DamagedError(f"{path} is damaged: {cause}.") from error
-    except (OSError, ValueError, RecursionError) as error:
-        raise DamagedError(f"{path} is missing or damaged: {error}.") from error
-    return record
+    except KeyError as error:
+        raise DamagedError(f"{path} is damaged: {error} is missing.") from error
+    except (TypeError, ValueError, AttributeError) as error:
+        raise DamagedError(f"{path} is damaged: {error}.") from error

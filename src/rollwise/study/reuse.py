@@ -1,15 +1,15 @@
 """A study reuses the runs in its folder only if they are undamaged and match the runs that it would start."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from rollwise.data.problem import Problem
 from rollwise.errors import RollwiseError
 from rollwise.inference.startup import load_policy
+from rollwise.migrations import Reading, Record
 from rollwise.models.loading import Pictures
 from rollwise.models.memory import choose_device, choose_dtype
 from rollwise.models.saving import weights_fingerprint
@@ -22,6 +22,7 @@ from rollwise.training.job import Job, prepare
 from rollwise.training.run.fingerprints import code_fingerprint
 from rollwise.training.run.folder import RunFolder
 from rollwise.training.run.identity import differences, same_held_out
+from rollwise.training.run.record import comparable, reading_of, record_of
 
 _MAKER = "made-by.json"
 _MAKER_FORMAT = 1
@@ -31,12 +32,12 @@ class Reuse:
     """Checks stored runs against the study. It reads each arm's data and each model's weights at most once."""
 
     def __init__(self) -> None:
-        self._expected: dict[str, tuple[dict[str, Any], list[Problem]]] = {}
+        self._expected: dict[str, tuple[Record, Reading]] = {}
         self._weights: dict[tuple[str, torch.dtype, Pictures], str] = {}
 
     def remember(self, job: Job) -> None:
-        """Keep a prepared job's record and held-out problems, so that `check` need not load them again."""
-        self._expected[_setup(job.config)] = job.record(), list(job.held_out.problems) if job.held_out else []
+        """Keep a prepared job's record and problems, so that `check` need not load them again."""
+        self._expected[_setup(job.config, job.taken_out)] = record_of(job), reading_of(job)
 
     def check(self, runs: Iterable[Run], *, with_model: bool = True) -> None:
         """Refuse any change. A single run may resume with another length or rate, but that would bias a study."""
@@ -56,19 +57,21 @@ class Reuse:
                 )
 
     def _first_difference(self, run: Run, stored: dict[str, Any], with_model: bool) -> str | None:
-        if _setup(run.config) not in self._expected:
-            with prepare(run.config) as job:
-                self.remember(job)
-        record, held_out = self._expected[_setup(run.config)]
+        setup = _setup(run.config, stored["taken_out"])
+        if setup not in self._expected:
+            with prepare(run.config.model_copy(update={"out": str(run.path)})) as job:
+                self._expected[setup] = record_of(job), reading_of(job)
+        record, reading = self._expected[setup]
         content = dict(record["content"])
         if with_model:
             content["model"] = self._fingerprint(run.config, record["pictures"])
         now = record | {"config": run.config.plain(), "content": content}
         if not run.is_done and not any(RunFolder(run.path).metrics):  # it has no result yet, so it may be mended
             now["content"] = {key: value for key, value in content.items() if key not in FUNCTIONS}
-        if changes := differences(stored, now):
+        then = comparable(stored, now, reading, RunFolder(run.path))
+        if changes := differences(then, now):
             return changes[0]
-        return None if same_held_out(stored, now, RunFolder(run.path), held_out) else "the held-out problems differ"
+        return None if same_held_out(then, now) else "the held-out problems differ"
 
     def _fingerprint(self, config: Config, pictures: Pictures) -> str:
         """The model loads in the precision that a run loads it in, since merging an adapter rounds."""
@@ -101,9 +104,9 @@ def _identity(maker: str) -> str:
     return f"{code_fingerprint(maker)}:{maker.rpartition(':')[2]}"
 
 
-def _setup(config: Config) -> str:
+def _setup(config: Config, taken_out: Sequence[int]) -> str:
     """Equal for runs that differ only in seed and learning rate."""
-    return str(config.plain() | {"seed": None, "lr": None})
+    return str(config.plain() | {"seed": None, "lr": None, "taken_out": list(taken_out)})
 
 
 def _check_metrics(folder: RunFolder) -> None:

@@ -14,6 +14,7 @@ from rollwise.models.saving import save_model, weights_fingerprint
 from rollwise.models.settings import EngineSettings
 from rollwise.storage.files import atomically
 from rollwise.training.config import Config
+from rollwise.training.run.folder import record_in
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ def export(
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise RollwiseError(f"{out} exists, and an export overwrites nothing. Choose another --out.")
     checkpoint = _find(source, best)
-    record = checkpoint.state["run"]
+    record = record_in(checkpoint)
     config = Config.read(record["config"])
     if adapter and not config.lora.rank:
         raise RollwiseError("This run trained all weights, so it has no adapter. Leave out --adapter.")
@@ -38,7 +39,7 @@ def export(
 
     engine = EngineSettings(device="cpu", dtype="float32", flat=True, trust_remote_code=trust_remote_code)
     name = str(Path(base).resolve()) if base and Path(base).exists() else base or config.model
-    pictures = record.get("pictures", "none")
+    pictures = record["pictures"]
     try:
         policy = load_policy(name, engine, lora, config.sampling.stop_tokens, pictures=pictures)
     except RollwiseError as error:

@@ -14,7 +14,7 @@ from rollwise.algorithms.registry import METHODS, compose, without_stages
 from rollwise.algorithms.settings import AlgorithmSettings
 from rollwise.data.benchmarks import named_benchmarks
 from rollwise.data.chat import find_template
-from rollwise.data.load import fingerprint, load_problems, overlap, split_problems
+from rollwise.data.load import load_problems, overlap, split_problems
 from rollwise.data.problem import Problem
 from rollwise.errors import RollwiseError, import_extra
 from rollwise.evaluation.measure import Protocol, subset
@@ -39,8 +39,6 @@ from rollwise.training.idle_settings import warn_of_idle_settings
 from rollwise.training.loggers import check_loggers
 from rollwise.training.mixture.parts import describe_parts, mixed_order, mixed_problems, mixed_scorer
 from rollwise.training.progress import Budget
-from rollwise.training.run.fingerprints import named_fingerprints
-from rollwise.tree import stream
 
 log = logging.getLogger(__name__)
 
@@ -80,17 +78,6 @@ class Job:
         if self.task.prompter.image_processor is None:
             return "none"
         return "frozen" if self.config.vision.frozen else "trained"
-
-    def record(self) -> dict[str, Any]:
-        """What makes this run the one it is, but for the model's weights."""
-        prompt = stream(*self.task.prompter.encode(self.task.problems[0]))
-        content = {"data": fingerprint(self.task.problems), "prompt": f"{prompt:016x}"}
-        if (environment := self.task.environment) and environment.fingerprint:
-            content["search.corpus"] = environment.fingerprint
-        if self.held_out:
-            content["eval.data"] = fingerprint(self.held_out.problems)
-        content |= named_fingerprints(self.config)
-        return {"config": self.config.plain(), "content": content, "template": self.template, "pictures": self.pictures}
 
     def summary(self, where: str | None = None) -> Iterator[str]:
         """`where` names the machine, if that is not this one."""

@@ -2,19 +2,15 @@
 
 import logging
 import time
-import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from importlib.metadata import version
+from contextlib import contextmanager
 from typing import Any
 
 from rollwise.data.messages import prompt_text
 from rollwise.distributed.process_group import ProcessGroup
 from rollwise.errors import RollwiseError
 from rollwise.evaluation.measure import measure, report
-from rollwise.inference.decode_check import keep_kernels
-from rollwise.models.saving import weights_fingerprint
-from rollwise.storage.files import Journal, atomically, locked
+from rollwise.storage.files import Journal, atomically
 from rollwise.training.advice import Advisor
 from rollwise.training.callbacks.base import Callbacks
 from rollwise.training.display import Display
@@ -23,9 +19,8 @@ from rollwise.training.loggers import Logger, loggers
 from rollwise.training.report.graph import describe, most_telling
 from rollwise.training.report.run import write_run_report
 from rollwise.training.run.folder import RunFolder
-from rollwise.training.run.identity import check_same_run
-from rollwise.training.run.origin import given_in_python, how_to_resume
-from rollwise.training.start import part_evaluations, started
+from rollwise.training.run.origin import how_to_resume
+from rollwise.training.start import taken_up
 from rollwise.training.state import State
 
 log = logging.getLogger(__name__)
@@ -39,41 +34,13 @@ def open_run(
 ) -> Iterator[tuple[State, "Recorder"]]:
     """Start the run in its folder, or bring both back to the latest checkpoint."""
     display = Display(job.config.log.quiet)
-    with locked(folder.path), ExitStack() as stack:
-        record = job.record()
-        record["given_in_python"] = given_in_python(job.config)
-        earlier, checkpoint = folder.find(job.config.resume)
-        if earlier:
-            check_same_run(str(folder.path), earlier, record)
-        for line in job.summary():
-            display.say(line)
-        if keys := record["given_in_python"]:
-            display.say(f"config.yaml alone cannot repeat this run, since these came from Python: {', '.join(keys)}.")
-
-        state = stack.enter_context(started(job, process_group, folder.path))
-        record["content"]["model"] = weights_fingerprint(state.policy)
-        record["id"] = earlier["id"] if earlier else uuid.uuid4().hex[:12]
-        record["packages"] = {name: version(name) for name in ("rollwise", "torch", "transformers")}
-        if earlier:
-            check_same_run(str(folder.path), earlier, record)
-            keep_kernels(state.policy, earlier.get("kernels"))
-        record["kernels"] = state.policy.kernels
-        if checkpoint:
-            state.restore(checkpoint)
-            folder.checkpoints.set_aside_after(state.progress.step)
-            if state.spent < 1:
-                folder.set_model_aside()
-            display.say(f"Resuming from step {state.progress.step}.")
-        elif earlier:
-            log.warning("%s has no checkpoint, so the run starts again from its first step.", folder.path)
-        folder.return_to(checkpoint)
-        if earlier and checkpoint:
-            part_evaluations(job, state, folder, checkpoint, earlier, record)
-        folder.describe(record)
-
-        with loggers(job.config.log.to, folder.path, record, state.progress.step) as sinks, display.live():
-            callbacks.begin(job, state, folder, checkpoint)
-            yield state, Recorder(job, state, folder, record, display, sinks, callbacks, resumed=checkpoint is not None)
+    with (
+        taken_up(job, folder, process_group, display) as (state, record, checkpoint),
+        loggers(job.config.log.to, folder.path, record, state.progress.step) as sinks,
+        display.live(),
+    ):
+        callbacks.begin(job, state, folder, checkpoint)
+        yield state, Recorder(job, state, folder, record, display, sinks, callbacks, resumed=checkpoint is not None)
 
 
 class Recorder:

@@ -30,10 +30,8 @@ class OrderSettings(Settings):
 class CheckpointSettings(Settings):
     minutes: PositiveFloat | None = 15
     """Also save when this much time has passed since the last checkpoint."""
-    keep: PositiveInt = 2
-    """How many of the latest checkpoints stay. The one with the best held-out accuracy stays too."""
-    reread: bool = False
-    """Resume a run of the first release whose data is unchanged, but is read in a corrected way now."""
+    keep: PositiveInt | None = 2
+    """How many of the latest checkpoints stay; null keeps all. The one with the best held-out accuracy stays too."""
 
 
 class LogSettings(Settings):

@@ -1,29 +1,86 @@
-"""Bringing up the engine and the sampler that a run's settings and its launcher ask for, and its held-out curve."""
+"""Starting a run in its folder or taking it up again, with the engine and the sampler that it asks for."""
 
 import functools
 import logging
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from rollwise.distributed.async_engine import AsyncEngine
 from rollwise.distributed.driver import Driver
 from rollwise.distributed.process_group import ProcessGroup
+from rollwise.inference.decode_check import keep_kernels
 from rollwise.inference.sampler import Samplers
 from rollwise.inference.vllm.server_pool import ServerPool, connected
 from rollwise.learner.checkpoints import Checkpoint
 from rollwise.learner.engine import Engine
 from rollwise.learner.settings import WorkerSettings
 from rollwise.ledger import Ledger
+from rollwise.migrations import Record
 from rollwise.models.memory import Machine
+from rollwise.models.saving import weights_fingerprint
+from rollwise.storage.files import locked
+from rollwise.training.display import Display
 from rollwise.training.estimate import estimate_memory
 from rollwise.training.job import Job
-from rollwise.training.run.folder import RunFolder
-from rollwise.training.run.identity import same_evaluation
+from rollwise.training.run.curves import last_step
+from rollwise.training.run.folder import RunFolder, record_in
+from rollwise.training.run.identity import check_same_run, same_evaluation
+from rollwise.training.run.record import comparable, reading_of, record_of
 from rollwise.training.state import State
 
 log = logging.getLogger(__name__)
+
+
+@contextmanager
+def taken_up(
+    job: Job, folder: RunFolder, process_group: ProcessGroup | None, display: Display
+) -> Iterator[tuple[State, Record, Checkpoint | None]]:
+    """Start the run in its folder, or bring both back to the latest checkpoint."""
+    with locked(folder.path), ExitStack() as stack:
+        record = record_of(job)
+        earlier, checkpoint = find_earlier(job, folder, record)
+        for line in job.summary():
+            display.say(line)
+        if keys := record["given_in_python"]:
+            display.say(f"config.yaml alone cannot repeat this run, since these came from Python: {', '.join(keys)}.")
+
+        state = stack.enter_context(started(job, process_group, folder.path))
+        record["content"]["model"] = weights_fingerprint(state.policy)
+        record["id"] = uuid.uuid4().hex[:12]
+        record["packages"] = {name: version(name) for name in ("rollwise", "torch", "transformers")}
+        if earlier:
+            check_same_run(str(folder.path), earlier, record)
+            keep_kernels(state.policy, earlier.get("kernels"))
+            record |= {"id": earlier["id"], "pinned": earlier["pinned"]}
+        record["kernels"] = state.policy.kernels
+        if checkpoint:
+            state.restore(checkpoint)
+            folder.checkpoints.set_aside_after(state.progress.step)
+            is_at_its_end = state.spent >= 1 and last_step(folder.metrics) <= state.progress.step
+            if not is_at_its_end and (aside := folder.set_model_aside()):
+                display.say(f"The model that the run ended with before is now {aside}.")
+            display.say(f"Resuming from step {state.progress.step}.")
+        elif earlier:
+            log.warning("%s has no checkpoint, so the run starts again from its first step.", folder.path)
+        folder.return_to(checkpoint)
+        if earlier and checkpoint:
+            part_evaluations(job, state, folder, checkpoint, earlier, record)
+        folder.describe(record)
+        yield state, record, checkpoint
+
+
+def find_earlier(job: Job, folder: RunFolder, record: Record) -> tuple[Record | None, Checkpoint | None]:
+    """The record and the checkpoint of the run that is in the folder. It is an error if that is another run."""
+    stored, checkpoint = folder.find(job.config.resume)
+    if stored is None:
+        return None, None
+    earlier = comparable(stored, record, reading_of(job), folder, checkpoint)
+    check_same_run(str(folder.path), earlier, record)
+    return earlier, checkpoint
 
 
 @contextmanager
@@ -64,11 +121,11 @@ def part_evaluations(
     """A resumed run that is evaluated in another way starts a new curve, and looks for a new best checkpoint."""
     if job.held_out is None:
         return
-    problems = job.held_out.problems
     progress = state.progress
-    same_curve = same_evaluation(earlier, record, folder, problems)
+    same_curve = same_evaluation(earlier, record)
     # The checkpoint's own record is older if the run was killed soon after such a change.
-    if not same_curve or not same_evaluation(checkpoint.state["run"], record, folder, problems):
+    saved = comparable(record_in(checkpoint), record, reading_of(job), folder, checkpoint)
+    if not same_curve or not same_evaluation(saved, record):
         progress.best_step = None
         progress.best_accuracy = -1
         if state.spent >= 1:

@@ -1,6 +1,8 @@
 """All that changes during a run, and its way into a checkpoint and back."""
 
 import dataclasses
+import functools
+import logging
 import math
 import random
 from collections import Counter
@@ -11,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from rollwise.algorithms.base import Updates
 from rollwise.algorithms.batch import Batch
@@ -18,12 +21,17 @@ from rollwise.algorithms.checks import checked_problems, checked_state
 from rollwise.inference.sampler import Samplers
 from rollwise.learner.checkpoints import Checkpoint
 from rollwise.learner.engine import Engine
+from rollwise.migrations import migrate_arrays
 from rollwise.models.truncation import Truncation
 from rollwise.rewards.scorer import TrainerState
 from rollwise.rollout.judge import Judge
 from rollwise.training.job import Job
 from rollwise.training.progress import Progress
+from rollwise.training.run.folder import record_in
+from rollwise.training.run.renumbering import new_places, problem_keys, renumbered
 from rollwise.tree import Tree, stream
+
+log = logging.getLogger(__name__)
 
 
 class State:
@@ -124,14 +132,37 @@ class State:
         return {"progress": progress, "ledger": ledger, "version": self.policy.version}
 
     def tensors(self, folder: Path) -> dict[str, Mapping[str, torch.Tensor]]:
-        arrays = checked_state(self._job.algorithm.state_dict()) | self._job.curriculum.state_dict()
+        arrays = self._arrays() | {"curriculum/keys": self._keys}
         return {**self.engine.save(folder), "method": {name: torch.from_numpy(array) for name, array in arrays.items()}}
 
     def restore(self, checkpoint: Checkpoint) -> None:
+        job = self._job
         self.progress = Progress(**checkpoint.state["progress"])
         self.engine.restore(checkpoint)
-        self._job.ledger.restore(checkpoint.state["ledger"])
+        job.ledger.restore(checkpoint.state["ledger"])
+        stored = self._stored_arrays(checkpoint)
+        job.curriculum.load_state_dict(stored)
+        own = {name: array for name, array in stored.items() if name not in job.curriculum.state_dict()}
+        job.algorithm.load_state_dict({name: each if each.ndim else each.item() for name, each in own.items()})
+
+    def _arrays(self) -> dict[str, NDArray[Any]]:
+        return checked_state(self._job.algorithm.state_dict()) | self._job.curriculum.state_dict()
+
+    @functools.cached_property
+    def _keys(self) -> NDArray[np.int64]:
+        return problem_keys(self._job.task.problems)
+
+    def _stored_arrays(self, checkpoint: Checkpoint) -> dict[str, NDArray[Any]]:
+        """Under the numbers that the problems have now."""
+        job = self._job
         stored = {name: tensor.numpy() for name, tensor in checkpoint.tensors("method").items()}
-        self._job.curriculum.load_state_dict(stored, self.progress.drawn)
-        own = {name: array for name, array in stored.items() if name not in self._job.curriculum.state_dict()}
-        self._job.algorithm.load_state_dict({name: each if each.ndim else each.item() for name, each in own.items()})
+        drawn = functools.partial(job.curriculum.upcoming, 0, self.progress.drawn)
+        run = checkpoint.path.parents[1]
+        stored = migrate_arrays(stored, record_in(checkpoint), job.task.problems, self._keys, run, drawn)
+        keys = stored.pop("curriculum/keys", self._keys)
+        if np.array_equal(keys, self._keys):
+            return stored
+        places = new_places(keys, self._keys)
+        if forgotten := len(keys) - len(places):
+            log.warning("The stored answers and history of %d of %d problems no longer apply.", forgotten, len(keys))
+        return renumbered(stored, self._arrays(), places, (len(keys), len(self._keys)))

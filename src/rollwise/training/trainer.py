@@ -145,7 +145,7 @@ def _lead(config: Config, process_group: ProcessGroup | None, callbacks: Callbac
         if process_group:
             process_group.release(result)
             process_group.worker = None  # its model makes way for those of the controls
-        if config.controls.enabled:
+        if config.controls.enabled and job.held_out:
             result = replace(result, controls=conclude(job, folder, config.log.quiet))
     if repo:
         Display(config.log.quiet).say(f"The model is pushed: {push(folder, repo)}")

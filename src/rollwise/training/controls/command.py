@@ -13,7 +13,7 @@ from rollwise.training.job import Job, prepare
 from rollwise.training.report.run import write_run_report
 from rollwise.training.run.folder import RunFolder
 from rollwise.training.run.identity import check_as_it_ran
-from rollwise.training.run.origin import recorded_from_python
+from rollwise.training.run.record import comparable, reading_of, record_of
 
 
 def conclude(job: Job, folder: RunFolder, quiet: bool = False, reuse: bool = False) -> dict[str, Any]:
@@ -37,12 +37,13 @@ def control_finished_run(config: Config) -> dict[str, Any]:
             f"step: rollwise train {folder.path / 'config.yaml'} --resume --eval.data FILE --controls.enabled"
         )
     record = folder.stored_record()
-    if given_in_python := [key for key in recorded_from_python(record) if key != "callbacks"]:
+    if given_in_python := [key for key in record["given_in_python"] if key != "callbacks"]:
         raise RollwiseError(
             f"{folder.path} got its {given_in_python[0]} from Python. Run that program again with the same `out`, "
             "resume=True and controls={'enabled': True}. It takes no further step."
         )
     with prepare(config) as job:
         assert job.held_out is not None
-        check_as_it_ran(folder, job.record(), job.held_out.problems)
+        now = record_of(job)
+        check_as_it_ran(str(folder.path), comparable(record, now, reading_of(job), folder), now)
         return conclude(job, folder)

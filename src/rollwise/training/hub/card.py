@@ -15,7 +15,6 @@ from rollwise.training.controls.verdict import HEADLINES, explanation, table
 from rollwise.training.objects.initial import Initial
 from rollwise.training.run.curves import held_out_curve, last_step
 from rollwise.training.run.folder import RunFolder
-from rollwise.training.run.origin import recorded_from_python
 
 # They describe the machine and not the result, and addresses and commands can hold secrets.
 _ADDRESSES = ("vllm.", "search.url", "sandbox.url", "agent.openenv")
@@ -27,9 +26,9 @@ def model_card(folder: RunFolder, repo: str) -> str:
     record = folder.stored_record()
     config = record["config"]
     config |= {"model": Initial(folder.path).name() or config["model"]}
-    packages = ", ".join(f"{name} {version}" for name, version in record.get("packages", {}).items())
+    packages = ", ".join(f"{name} {version}" for name, version in record["packages"].items())
     paragraphs = [
-        f"---\n{_yaml(_metadata(config, record.get('pictures', 'none') != 'none'))}\n---",
+        f"---\n{_yaml(_metadata(config, record['pictures'] != 'none'))}\n---",
         f"# {repo.rpartition('/')[2]}",
         f"Trained for {last_step(folder.metrics):,} steps with rollwise ({packages}).",
         "## Result",
@@ -98,7 +97,7 @@ def _without_folders(key: str, value: Any) -> Any:
 def _reservations(folder: RunFolder, record: Mapping[str, Any]) -> Iterator[str]:
     if Initial(folder.path).name():
         yield "The model or its tokenizer was given in Python, and may have been changed after it was loaded."
-    if keys := recorded_from_python(record):
+    if keys := record["given_in_python"]:
         yield f"The recipe alone does not repeat the run, since these came from Python: {', '.join(keys)}."
 
 

@@ -1,15 +1,63 @@
-"""Hashes of what settings name by its place: the code of functions, and the files of helper models."""
+"""Hashes of what settings name by its place: data, the tokenizer, the code of functions and helper models."""
 
 import ast
 import hashlib
+import json
 import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+from rollwise.data.gym import is_gym
+from rollwise.data.load import _rows as source_rows
+from rollwise.data.problem import Problem
+from rollwise.data.sets import fingerprint
 from rollwise.training.config import FUNCTIONS, Config
 
 _MODEL_FILES = (".safetensors", ".bin", ".json", ".txt", ".model", ".jinja")
 _BLOCK = 2**12
 _BLOCKS = 2**10
+
+
+def source_fingerprint(config: Config, problems: Sequence[Problem]) -> str:
+    """Of the training data as the user keeps it, so that it stays when a release reads that data in another way."""
+    digest = hashlib.sha256()
+    for part in _parts(config):
+        if isinstance(part.data, str) and Path(part.data).is_file():
+            with Path(part.data).open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        elif _is_generated(part.data):
+            digest.update(str(part.data).encode())
+        else:
+            for row in _rows(part):
+                digest.update(fingerprint([Problem("", columns=row)]).encode())
+    pictures = {picture.digest for problem in problems for picture in problem.pictures}  # a row may only name its own
+    digest.update("".join(sorted(pictures)).encode())
+    return digest.hexdigest()[:16]
+
+
+def count_rows(config: Config) -> int:
+    """Of the training data, with those that make no problem. A generated task has none."""
+    return sum(1 for part in _parts(config) if not _is_generated(part.data) for _ in _rows(part))
+
+
+def _parts(config: Config) -> list[Config]:
+    return [config.of_part(name) for name in config.mixture] or [config]
+
+
+def _is_generated(source: Any) -> bool:
+    return isinstance(source, str) and (source.startswith("generated:") or is_gym(source))
+
+
+def _rows(config: Config) -> Iterator[Any]:
+    assert config.data is not None
+    return (row for _, row in source_rows(config.data, config.dataset, "train"))
+
+
+def tokenizer_fingerprint(tokenizer: Any, template: str | None) -> str:
+    """Of its vocabulary, the tokens that it adds to a text, and the chat template."""
+    traits = [tokenizer.get_vocab(), tokenizer.encode("A text, 12."), template]
+    return hashlib.sha256(json.dumps(traits, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def named_fingerprints(config: Config) -> dict[str, str]:

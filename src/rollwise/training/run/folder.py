@@ -3,9 +3,10 @@
 import itertools
 import json
 import logging
+import os
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,15 +14,27 @@ import pydantic
 
 from rollwise.errors import RollwiseError
 from rollwise.learner.checkpoints import Checkpoint, Checkpoints
-from rollwise.plugins import plain_value
-from rollwise.storage.files import Journal, atomically, remove
-from rollwise.storage.records import RUN_FORMAT, DamagedError, read_record
-from rollwise.storage.rows import is_evaluation, is_graph, is_metrics, is_response, is_sample
+from rollwise.migrations import Record, migrate_run, read_run
+from rollwise.storage.files import Journal, atomically
+from rollwise.storage.records import DamagedError, damage_in
+from rollwise.storage.rows import is_evaluation, is_graph, is_metrics, is_sample
 from rollwise.training.config import Config, to_yaml
 
 log = logging.getLogger(__name__)
 
-FORMAT = RUN_FORMAT
+# What a run writes into its folder.
+_OWN = (
+    "run.json",
+    "config.yaml",
+    "metrics.jsonl",
+    "samples.jsonl",
+    "graphs.jsonl",
+    "report.html",
+    "controls.json",
+    "checkpoints",
+    "evaluations",
+    "model",
+)
 
 
 class _RunRecord(pydantic.BaseModel):
@@ -30,11 +43,15 @@ class _RunRecord(pydantic.BaseModel):
     id: str
     config: dict[str, Any]
     content: dict[str, str]
+    template: str | None
+    pictures: str
+    given_in_python: list[str]
+    packages: dict[str, str]
     kernels: str | None = None
 
     @pydantic.model_validator(mode="after")
     def _whole(self) -> Self:
-        if lacking := sorted({"data", "model", "prompt"} - self.content.keys()):
+        if lacking := sorted({"data", "model"} - self.content.keys()):
             raise ValueError(f"the fingerprint '{lacking[0]}' is missing")
         try:
             Config.read({key: self.config[key] for key, _ in Config.leaves() if key in self.config})
@@ -48,11 +65,9 @@ def new_folder() -> Path:
     return Path("runs", Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="runs")).name)
 
 
-def with_defaults(plain: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored configuration, in which the settings that were added since have their defaults."""
-    lacking = {key: field for key, field in Config.leaves() if key not in plain and key != "resume"}
-    defaults = {key: plain_value(field.get_default(call_default_factory=True)) for key, field in lacking.items()}
-    return {**plain, **defaults}
+def record_in(checkpoint: Checkpoint) -> Record:
+    """Its copy of `run.json`."""
+    return migrate_run(checkpoint.state["run"], checkpoint.path / "state.json", Config)
 
 
 class RunFolder:
@@ -76,8 +91,7 @@ class RunFolder:
 
     def find(self, resume: bool) -> tuple[dict[str, Any] | None, Checkpoint | None]:
         """The record of the run that is here, and the checkpoint to go on from."""
-        names = ("run.json", "config.yaml", "metrics.jsonl", "samples.jsonl", "checkpoints", "model")
-        present = [name for name in names if (self.path / name).exists()]
+        present = [name for name in _OWN if os.path.lexists(self.path / name)]
         if not present:
             return None, None
         if "run.json" not in present:
@@ -91,8 +105,10 @@ class RunFolder:
         return record, checkpoint
 
     def stored_record(self) -> dict[str, Any]:
-        record = read_record(self.path / "run.json", FORMAT, _RunRecord)
-        return record | {"config": with_defaults(record["config"])}
+        record = read_run(self.path / "run.json", Config)
+        with damage_in(self.path / "run.json"):
+            _RunRecord.model_validate(record)
+        return record
 
     def record(self) -> dict[str, Any]:
         """`run.json`; or if that is damaged, the copy that every checkpoint has."""
@@ -102,8 +118,7 @@ class RunFolder:
             if (checkpoint := self.checkpoints.latest()) is None:
                 raise
             log.warning("%s The copy in %s is used.", error, checkpoint.path)
-            record: dict[str, Any] = checkpoint.state["run"]
-            return record | {"config": with_defaults(record["config"])}
+            return record_in(checkpoint)
 
     def return_to(self, checkpoint: Checkpoint | None) -> None:
         """Take from the journals what the run is about to do again."""
@@ -120,18 +135,11 @@ class RunFolder:
         for journal in self.journals:
             journal.return_to(checkpoint.state["journals"][journal.path.name], is_later)
 
-    def held_out(self) -> dict[int, tuple[Any, Any]]:
-        """The prompts and golds of the first evaluation, by their place. Empty if there was none."""
-        paths = self.evaluations()
-        rows = Journal(paths[0], is_response) if paths else ()
-        return {row["index"]: (row["prompt"], row["answer"]) for row in rows}
-
     def set_evaluations_aside(self) -> Path | None:
         """Move the held-out curve, its responses and its controls to a new folder, if there is a curve."""
         if not any(map(is_evaluation, self.metrics)):
             return None
-        asides = (self.path / f"earlier-evaluations-{number}" for number in itertools.count(1))
-        aside = next(path for path in asides if not path.exists())
+        aside = self._first_free(f"earlier-evaluations-{number}" for number in itertools.count(1))
         responses = self.path / "evaluations"
         responses.mkdir(exist_ok=True)
         responses.rename(aside)
@@ -140,14 +148,21 @@ class RunFolder:
         self.metrics.move(is_evaluation, Journal(aside / "metrics.jsonl"))
         return aside
 
-    def set_model_aside(self) -> None:
-        """A finished run goes on, and its old final model must not pass for the new one."""
-        if self.model.exists():
-            remove(aside := self.path / "earlier-model")
-            self.model.rename(aside)
+    def earlier_models(self) -> list[Path]:
+        return sorted(self.path.glob("earlier-model*"))
+
+    def set_model_aside(self) -> Path | None:
+        """A finished run goes on, and its old final model must neither be lost nor pass for the new one."""
+        if not self.model.exists():
+            return None
+        later_names = (f"earlier-model-{number}" for number in itertools.count(2))
+        return self.model.rename(self._first_free(itertools.chain(["earlier-model"], later_names)))
+
+    def _first_free(self, names: Iterable[str]) -> Path:
+        return next(self.path / name for name in names if not os.path.lexists(self.path / name))
 
     def describe(self, record: Mapping[str, Any]) -> None:
-        documents = {"run.json": json.dumps({"format": FORMAT, **record}, indent=1)}
+        documents = {"run.json": json.dumps(record, indent=1)}
         for name, text in (documents | {"config.yaml": to_yaml(record["config"])}).items():
             with atomically(self.path / name) as partial:
                 partial.write_text(text, "utf-8")

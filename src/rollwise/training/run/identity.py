@@ -2,14 +2,12 @@
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
-from rollwise.data.problem import Problem
 from rollwise.errors import RollwiseError
 from rollwise.training.config import FUNCTIONS, PLACES
-from rollwise.training.run.folder import RunFolder, with_defaults
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +15,7 @@ log = logging.getLogger(__name__)
 _BY_CONTENT = {
     "model": "the model's weights",
     "data": "the problems",
-    "prompt": "the prompts' tokens",
+    "tokenizer": "the prompts' tokens",
     "search.corpus": "the passages",
     "eval.data": "the held-out problems",
     "lora.start": "the initial adapter's files",
@@ -56,13 +54,9 @@ _FREE = (
     "search.retries",
 )
 _SPLIT = ("eval.holdout", "eval.by_wording", "eval.seed")
-_NOTED = ("lr", "optim.", "eval.")
-_HELD_OUT = {f"eval.{key}" for key in ("data", "split", "template", "half", "seed", "limit")}
-_REREAD = (
-    ". If the data is unchanged, this release reads it in a corrected way, and "
-    "train --resume --checkpoint.reread goes on with the new reading"
-)
-_PROTOCOL = {"eval.temperature", "eval.max_tokens"}
+_NOTED = ("lr", "optim.", "eval.", "chat.date")
+_PROTOCOL = {"eval.temperature", "eval.max_tokens", "eval.protocol"}
+READ_ANEW = "its data is unchanged, and this release reads it in a corrected way"
 
 
 def check_same_run(folder: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
@@ -74,40 +68,29 @@ def check_same_run(folder: str, then: Mapping[str, Any], now: Mapping[str, Any])
         log.warning("The run goes on with changes: %s.", "; ".join(noted))
 
 
-def check_as_it_ran(folder: RunFolder, now: Mapping[str, Any], held_out: Sequence[Problem]) -> None:
+def check_as_it_ran(folder: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """For results that are put beside a finished run's own. Its reward may have been mended since."""
-    then = folder.stored_record()
     refused, noted = _refused_and_noted(then, now)
-    if not refused and not same_evaluation(then, now, folder, held_out):
+    if not refused and not same_evaluation(then, now):
         refused = noted or ["the held-out problems differ"]
     if refused:
-        raise RollwiseError(f"{folder.path} has changed since it ran: {'; '.join(refused[:4])}. Undo that.")
+        raise RollwiseError(f"{folder} has changed since it ran: {'; '.join(refused[:4])}. Undo that.")
     if noted:
-        log.warning("%s has changed since it ran: %s.", folder.path, "; ".join(noted))
+        log.warning("%s has changed since it ran: %s.", folder, "; ".join(noted))
 
 
-def same_held_out(
-    then: Mapping[str, Any], now: Mapping[str, Any], folder: RunFolder, problems: Sequence[Problem]
-) -> bool:
-    """A record without a fingerprint of them leaves the saved responses to go by, and lacking those, the settings."""
-    if "eval.data" in then["content"]:
-        return bool(then["content"]["eval.data"] == now["content"].get("eval.data"))
-    if asked := folder.held_out():
-        wanted = json.loads(json.dumps([[problem.prompt, problem.answer] for problem in problems], default=str))
-        return max(asked) == len(wanted) - 1 and all(wanted[index] == list(pair) for index, pair in asked.items())
-    return not _HELD_OUT & _changes(then, now).keys()
+def same_held_out(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    return bool(then["content"].get("eval.data") == now["content"].get("eval.data"))
 
 
-def same_evaluation(
-    then: Mapping[str, Any], now: Mapping[str, Any], folder: RunFolder, problems: Sequence[Problem]
-) -> bool:
-    """Whether held-out accuracies from then compare with those on `problems` from now on."""
-    return not _PROTOCOL & _changes(then, now).keys() and same_held_out(then, now, folder, problems)
+def same_evaluation(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Whether held-out accuracies from then compare with those from now on."""
+    return not _PROTOCOL & _changes(then, now).keys() and same_held_out(then, now)
 
 
 def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """In words, every change between two records that could move a result."""
-    idle = (*_UNCOMPARED, "eval.data", "checkpoint", "log.", "engine.device", "engine.threads")
+    idle = (*_UNCOMPARED, "eval.data", "chat.date", "checkpoint", "log.", "engine.device", "engine.threads")
     changes = [change for key, change in _changes(then, now).items() if not key.startswith(idle)]
     return [*changes, *_other_content(then, now).values()]
 
@@ -117,16 +100,11 @@ def _refused_and_noted(then: Mapping[str, Any], now: Mapping[str, Any]) -> tuple
     changed = _changes(then, now)
     noted = {key: change for key, change in changed.items() if key not in _UNCOMPARED and not key.startswith(_FREE)}
     split = _SPLIT if then["config"]["eval.holdout"] or now["config"]["eval.holdout"] else ()
-    moments = ("optim.state",) if "8bit" in (record["config"].get("optim.state") for record in (then, now)) else ()
+    moments = ("optim.state",) if "8bit" in (record["config"]["optim.state"] for record in (then, now)) else ()
     refused = [change for key, change in noted.items() if key in split + moments or not key.startswith(_NOTED)]
     for name, change in _other_content(then, now).items():
-        if name in ("eval.data", *FUNCTIONS):
+        if name in ("eval.data", *FUNCTIONS) or change == READ_ANEW:
             noted[name] = change
-        elif name in ("data", "prompt") and "given_in_python" not in then:  # which the first release did not record
-            if now["config"]["checkpoint.reread"]:
-                noted[name] = change
-            elif not refused:
-                refused.append(change + _REREAD)
         elif not refused:
             refused.append(change)
     scheduled = now["config"]["optim.schedule"] != "constant" or now["config"]["optim.warmup"]
@@ -136,27 +114,29 @@ def _refused_and_noted(then: Mapping[str, Any], now: Mapping[str, Any]) -> tuple
 
 
 def _other_content(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
-    """Earlier releases recorded fewer fingerprints."""
-    changes = {}
-    for name, fingerprint in now["content"].items():
-        if fingerprint != then["content"].get(name, fingerprint):
-            key = name if name in now["config"] else "model"
-            what = _BY_CONTENT.get(name, f"the files of {name}")
-            old = then["config"].get(key)
-            new = now["config"][key]
-            places = f"{key} is still {new}" if old == new else f"{key} was {old}, is {new}"
-            changes[name] = f"{what} differ ({places})" if new else f"{what} differ"
+    """Of the fingerprints that both have. Data is the same if its problems are, or else if its source is."""
+    changed = [name for name, own in now["content"].items() if own != then["content"].get(name, own)]
+    changes = {name: _describe_content(name, then["config"], now["config"]) for name in changed if name != "source"}
+    if "data" in changed and "source" not in changed:
+        changes["data"] = READ_ANEW
     return changes
 
 
+def _describe_content(name: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    key = name if name in now else "model"
+    what = _BY_CONTENT.get(name, f"the files of {name}")
+    places = f"{key} is still {now[key]}" if then[key] == now[key] else f"{key} was {then[key]}, is {now[key]}"
+    return f"{what} differ ({places})" if now[key] else f"{what} differ"
+
+
 def _changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
-    """Of settings. One that `then` lacks had its default, and a place whose content is known may have any name."""
-    stored = with_defaults(then["config"])
-    stored["algorithm"] = {key: stored["algorithm"].get(key, new) for key, new in now["config"]["algorithm"].items()}
+    """Of settings, as JSON holds them. A place whose content is known may have any name."""
+    stored, given = json.loads(json.dumps([then["config"], now["config"]], default=str))
+    stored["algorithm"] = {key: stored["algorithm"].get(key, new) for key, new in given["algorithm"].items()}
     by_content = _BY_CONTENT.keys() & then["content"] & now["content"].keys()
     return {
         key: f"{key} was {stored[key]!r} and is now {value!r}"
-        for key, value in now["config"].items()
+        for key, value in given.items()
         if key not in by_content and _comparable(key, value) != _comparable(key, stored[key])
     }
 

@@ -1,15 +1,10 @@
 """Whether a run can be taken up again from its folder, or only by the program that started it."""
 
-import re
 import shlex
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from rollwise.plugins import is_loadable
 from rollwise.training.config import FUNCTIONS, Config
-
-_UNLOADABLE = re.compile("<rows given in Python>|:<lambda>|__main__:")
 
 
 def given_in_python(config: Config) -> list[str]:
@@ -28,12 +23,6 @@ def given_in_python(config: Config) -> list[str]:
     if not all(isinstance(callback, str) for callback in config.callbacks):
         keys.append("callbacks")
     return keys
-
-
-def recorded_from_python(record: Mapping[str, Any]) -> list[str]:
-    """The same of a stored run. Where its record does not list them, some show in the settings as written."""
-    shown = [key for key, value in record["config"].items() if _UNLOADABLE.search(str(value))]
-    return list(record.get("given_in_python", shown))
 
 
 def how_to_resume(config: Config, folder: Path) -> str:
