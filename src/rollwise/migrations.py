@@ -20,6 +20,7 @@ from rollwise.data.sets import fingerprint
 from rollwise.errors import RollwiseError, check_format
 from rollwise.plugins import plain_value
 from rollwise.settings import Settings
+from rollwise.settings.secrets import without_secrets
 from rollwise.storage.files import Journal
 from rollwise.storage.records import damage_in, read_json
 from rollwise.storage.rows import is_response, is_sample
@@ -56,7 +57,7 @@ def migrate_run(stored: Mapping[str, Any], path: Path, settings: type[Settings])
     version = stored.get("format", 1)  # the copy in a checkpoint of format 1 states none
     check_known(path, version)
     with damage_in(path):
-        record = _run_from_1(stored, path) if version == 1 else dict(stored)
+        record = _run_from_1(stored, path, settings) if version == 1 else dict(stored)
         config = _todays_keys(record["config"])
         former = {key: config.get(key, old) for key, old in _former_defaults(version).items()}
         pinned = former | _todays_keys(record["pinned"])
@@ -113,8 +114,8 @@ _MOST_WITNESSES = 100
 _OTHER = "other"  # equals no fingerprint
 
 
-def _run_from_1(stored: Mapping[str, Any], path: Path) -> Record:
-    config = dict(stored["config"])
+def _run_from_1(stored: Mapping[str, Any], path: Path, settings: type[Settings]) -> Record:
+    config = without_secrets(settings, stored["config"])
     pinned = _BOOSTED_AUTO | {"optim.norm_boost": config["optim.norm_boost"]} if _is_boosted_auto(config) else {}
     from_python = [key for key, value in config.items() if _GIVEN_IN_PYTHON.search(str(value))]
     content = dict(stored["content"])

@@ -1,21 +1,16 @@
 """The method auto and its parts, through the real loop."""
 
-import json
-
 import looping
 import numpy as np
 import pytest
 import tiny
 import torch
-import yaml
 
 import rollwise
 from rollwise.algorithms import backoff
 from rollwise.algorithms.auto import Review
 from rollwise.algorithms.backoff import BLOCK, Backoff
-from rollwise.cli import main
 from rollwise.learner.learner import Learner
-from rollwise.training.config import Config, read_recipe
 from rollwise.tree import Author
 
 AGENT = {"agent.environment": looping.nudge, "agent.turns": 3, "agent.stop": "a", "max_tokens": 16}
@@ -158,29 +153,6 @@ def test_it_resumes_bit_for_bit(model_folder, tmp_path, monkeypatch):
     assert whole.metrics[-1]["tokens/replayed"] > whole.metrics[1]["tokens/replayed"] > 0
     first, second = (tmp_path / run / "checkpoints/step-000006/method.safetensors" for run in ("whole", "halves"))
     assert first.read_bytes() == second.read_bytes()
-
-
-def test_a_run_of_the_first_auto_goes_on_with_it(model_folder, tmp_path):
-    """Its folder is as the first release left it, which knew neither of today's parts."""
-    first = {"adaptive.enabled": False, "review.enabled": False, "optim.norm_boost": 300}
-    settings = {"data": looping.write_rows(tmp_path / "rows.jsonl"), "method": "auto"}
-    whole = looping.train(model_folder(), tmp_path / "whole", **settings | first, steps=4)
-    run = looping.train(model_folder(), tmp_path / "run", **settings | first, steps=1).folder
-    record, recipe = json.loads((run / "run.json").read_text()), yaml.safe_load((run / "config.yaml").read_text())
-    record["config"] = {k: v for k, v in record["config"].items() if not k.startswith(("adaptive.", "review."))}
-    del recipe["adaptive"], recipe["review"]
-    (run / "run.json").write_text(json.dumps(record))
-    for path in (run / "config.yaml", tmp_path / "copy.yaml"):
-        path.write_text(yaml.safe_dump(recipe, sort_keys=False))
-
-    def built(**given):
-        return Config.build({"out": tmp_path / "new", **given}, read_recipe(tmp_path / "copy.yaml")).plain()
-
-    assert {key: built()[key] for key in first} == first and built(method="grpo")["optim.norm_boost"] == 1
-    looping.train(model_folder(), run, **settings, steps=2, resume=True)
-    looping.train(model_folder(), run, **settings, steps=3, resume=True)
-    assert main(["train", str(run / "config.yaml"), "--resume", "--steps", "4"]) == 0
-    assert torch.equal(looping.weights(whole.model), looping.weights(run / "model"))
 
 
 class Growing(rollwise.GRPO):

@@ -17,7 +17,7 @@ BASE = {"model": "m", "data": "d"}
 
 class Weighted(GRPO):
     class Settings(GRPO.Settings):
-        by_source: dict[str, float] = {}  # noqa: RUF012
+        by_source: dict[str, float] = {}
 
 
 def from_flags(*flags):

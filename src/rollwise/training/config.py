@@ -14,10 +14,11 @@ from rollwise.algorithms.settings import AlgorithmSettings
 from rollwise.data.gym import default_reward
 from rollwise.data.settings import ChatSettings, DataSettings, TrainedVisionSettings
 from rollwise.environments.settings import EnvironmentSettings
-from rollwise.errors import RollwiseError, blamed, check_format, suggest
+from rollwise.errors import RollwiseError, blamed, suggest
 from rollwise.evaluation.settings import HeldOutSettings
 from rollwise.inference.vllm.settings import VllmSettings
 from rollwise.learner.objective import Objective
+from rollwise.migrations import FORMAT, check_known, migrate_recipe, pinned_settings
 from rollwise.models.settings import LoraSettings
 from rollwise.plugins import plain_value
 from rollwise.rewards.settings import RewardSettings
@@ -25,13 +26,11 @@ from rollwise.settings import Data, Function, Functions, Place, listed
 from rollwise.settings.keys import dotted, nested
 from rollwise.settings.recipes import read_yaml, write_yaml
 from rollwise.settings.secrets import check_secrets, without_secrets
-from rollwise.training import first_auto
 from rollwise.training.controls.settings import ControlSettings
 from rollwise.training.hub.settings import HubSettings
 from rollwise.training.mixture.settings import Mixture, with_gym_rewards
 from rollwise.training.settings import CheckpointSettings, LogSettings, OrderSettings, StopSettings
 
-FORMAT = 2
 PLACES = (
     "model",
     "data",
@@ -105,8 +104,7 @@ class Config(EnvironmentSettings, AlgorithmSettings):
         if method != recipe.get("method", method):
             recipe = cls._without_implied(recipe)
         defaults = {"reward": default_reward(given.get("data", recipe.get("data")))} | defaults_of(method, cls)
-        if method == "auto":
-            defaults |= first_auto.defaults_in(given.get("out", recipe.get("out")))
+        defaults |= pinned_settings(given.get("out", recipe.get("out")))
         config = cls.read(defaults, recipe, given)
         if config.is_stateful:
             defaults = defaults | {"reward": "environment"}
@@ -127,8 +125,6 @@ class Config(EnvironmentSettings, AlgorithmSettings):
         implied = {key: field.default for key, field in cls.leaves() if key in keys}
         with contextlib.suppress(RollwiseError):  # its file may have moved
             implied |= defaults_of(recipe["method"], cls)
-        if first_auto.is_first_auto(recipe):
-            implied |= first_auto.SETTINGS
         if recipe.get("graph.state") == "observations":  # an agent's default
             implied["graph.state"] = "observations"
         return {key: value for key, value in recipe.items() if key not in implied or value != implied[key]}
@@ -228,20 +224,24 @@ def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
     recipe = read_yaml(source, str(path), _Document, is_literal=_is_stored_format_1)
     if not isinstance(recipe, dict):
         raise RollwiseError(f"The recipe {path} should hold settings, one `key: value` a line.")
-    is_stored_format_1 = _is_stored_format_1(recipe)
-    if (found := recipe.pop("format", FORMAT)) != 1:
-        check_format(path, found, FORMAT)
-    if is_stored_format_1 and first_auto.is_first_auto(dotted(Config, recipe)):
-        recipe.update(nested(Config, first_auto.SETTINGS, recipe))
+    is_stored = _is_stored(recipe)
+    check_known(path, version := recipe.pop("format", FORMAT))
+    if is_stored:
+        recipe = nested(Config, migrate_recipe(dotted(Config, recipe), version))
     if Path(path).name == "config.yaml" and Path(path).with_name("run.json").exists():
         recipe["out"] = str(Path(path).parent)  # a run's own, wherever the run is now
         recipe = nested(Config, recipe, _moved_with_the_run(dotted(Config, recipe), Path(path).parent))
     return dict(recipe)
 
 
+def _is_stored(recipe: Mapping[str, Any]) -> bool:
+    """People type `format` too, but only a run lists every setting."""
+    return "format" in recipe and len(dotted(Config, recipe)) > _MOST_TYPED
+
+
 def _is_stored_format_1(recipe: Mapping[str, Any]) -> bool:
-    """People type `format: 1` too, but only a run lists every setting. It wrote them by YAML's own rules."""
-    return recipe.get("format") == 1 and len(dotted(Config, recipe)) > _MOST_TYPED
+    """That was written by YAML's own rules."""
+    return recipe.get("format") == 1 and _is_stored(recipe)
 
 
 def _moved_with_the_run(recipe: Mapping[str, Any], run: Path) -> dict[str, str]:

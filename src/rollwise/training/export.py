@@ -9,6 +9,7 @@ import torch
 from rollwise.errors import RollwiseError
 from rollwise.inference.startup import load_policy
 from rollwise.learner.checkpoints import Checkpoint, Checkpoints
+from rollwise.learner.engine import trained_tokens
 from rollwise.models.policy import Policy
 from rollwise.models.saving import save_model, weights_fingerprint
 from rollwise.models.settings import EngineSettings
@@ -32,7 +33,8 @@ def export(
     config = Config.read(record["config"])
     if adapter and not config.lora.rank:
         raise RollwiseError("This run trained all weights, so it has no adapter. Leave out --adapter.")
-    lora = config.lora.model_copy(update={"start": None})  # the checkpoint has its weights
+    lora = config.lora.model_copy(update={"start": None, "tokens": trained_tokens(checkpoint)})  # it has the weights
+    chat = config.chat.model_copy(update={"template": record["template"] or "none"})
     if adapter and lora.four_bit:
         log.warning("This adapter learned on weights in four bits (NF4). On the original ones it answers differently.")
         lora = lora.model_copy(update={"four_bit": False})
@@ -41,7 +43,7 @@ def export(
     name = str(Path(base).resolve()) if base and Path(base).exists() else base or config.model
     pictures = record["pictures"]
     try:
-        policy = load_policy(name, engine, lora, config.sampling.stop_tokens, pictures=pictures)
+        policy = load_policy(name, engine, lora, config.sampling.stop_tokens, pictures=pictures, chat=chat)
     except RollwiseError as error:
         raise RollwiseError(f"{error} If the run's initial model has moved, name it with --model.") from error
     if weights_fingerprint(policy) != record["content"]["model"]:
@@ -76,6 +78,6 @@ def _find(source: Path, best: bool) -> Checkpoint:
 
 @torch.no_grad()
 def _logprobs(policy: Policy) -> torch.Tensor:
-    tokens = np.random.default_rng(0).integers(policy.model.get_input_embeddings().num_embeddings, size=32)
+    tokens = np.random.default_rng(0).integers(policy.vocabulary, size=32)
     logprobs = policy.flat_logits(torch.from_numpy(tokens), 32).log_softmax(-1)
     return logprobs.clamp(min=-20)  # rounding is large far below that, and of no consequence

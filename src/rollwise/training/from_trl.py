@@ -10,7 +10,9 @@ from typing import Any
 
 from rollwise.algorithms.registry import defaults_of
 from rollwise.errors import RollwiseError
-from rollwise.settings import flatten, kinds
+from rollwise.settings import kinds
+from rollwise.settings.keys import dotted
+from rollwise.training.config import Config
 from rollwise.training.settings import LogSettings
 
 log = logging.getLogger(__name__)
@@ -26,6 +28,7 @@ _DEFAULTS = {
     "optim.schedule": "linear",
     "credit.average": "token",
     "checkpoint_every": 500,
+    "checkpoint.keep": None,
 }
 _LENGTHS = {"steps", "stop.epochs"}
 _FOREIGN = {
@@ -43,7 +46,6 @@ _RENAMED = {
     "num_generations": "samples",
     "num_iterations": "optim.passes",
     "reward_weights": "rewards.weights",
-    "save_total_limit": "checkpoint.keep",
     "seed": "seed",
     "shuffle_dataset": "order.shuffle",
     "temperature": "sampling.temperature",
@@ -78,16 +80,16 @@ def translate_call(
     if foreign := [name for name in _FOREIGN if own.get(name) is not None]:
         raise RollwiseError(f"rollwise cannot honour GRPOTrainer's {foreign[0]}: {_FOREIGN[foreign[0]]}.")
     evaluated = eval_dataset is not None
-    settings = dict(_DEFAULTS) if args is None else _translate(args, evaluated, bool(own.get("callbacks")))
+    settings = dict(_DEFAULTS) if args is None else _translate(args, evaluated)
     parts = (part.get("data") if isinstance(part, dict) else part for part in (own.get("mixture") or {}).values())
-    if any(map(_has_text_prompts, [train_dataset, *parts])) and "chat.template" not in flatten(own):
+    if any(map(_has_text_prompts, [train_dataset, *parts])) and "chat.template" not in dotted(Config, own):
         log.warning("Text prompts go in raw, as in TRL. Unlike there, the saved model then has no chat template.")
         settings["chat.template"] = "none"
         settings.pop("chat.args", None)
     if tools and "agent.turns" not in settings:
         log.warning("TRL lets an episode call tools without end. Here agent.turns limits it.")
     settings |= _given({"eval.data": eval_dataset, "lora": peft_config, "agent.tools": tools})
-    if flatten(own).keys() & _LENGTHS:  # or the shorter one would end the run
+    if dotted(Config, own).keys() & _LENGTHS:  # or the shorter one would end the run
         settings = {key: value for key, value in settings.items() if key not in _LENGTHS}
     if "method" in own:
         settings = _under_method(settings, own["method"])
@@ -98,13 +100,13 @@ def _under_method(settings: Translated, method: Any) -> Translated:
     """The method's own defaults go over the translated loss, which would otherwise undo it."""
     if settings.get("method") == "cispo" and method != "cispo":
         raise RollwiseError("loss_type='cispo' is a method of its own. Give either that or a method.")
-    defaults = defaults_of(method)
+    defaults = defaults_of(method, Config)
     if replaced := [f"{key} = {value}" for key, value in defaults.items() if settings.get(key, value) != value]:
         log.warning("The method goes over the GRPOConfig with %s.", ", ".join(replaced))
     return settings | defaults
 
 
-def _translate(args: Any, evaluated: bool, has_callbacks: bool) -> Translated:
+def _translate(args: Any, evaluated: bool) -> Translated:
     if "GRPOConfig" not in (kind.__name__ for kind in type(args).__mro__):
         raise RollwiseError(f"args should be a trl.GRPOConfig, not a {type(args).__name__}.")
     reader = _Reader(args)
@@ -113,11 +115,10 @@ def _translate(args: Any, evaluated: bool, has_callbacks: bool) -> Translated:
     settings |= _batch(reader)
     updates = settings["optim.mini_batches"] * settings["optim.passes"]
     settings |= _length(reader, updates) | _intervals(reader, updates, evaluated)
-    clipping = {"optim.max_grad_norm": reader["max_grad_norm"] or None}  # the one None that is no default
-    if has_callbacks and reader["metric_for_best_model"] and reader["greater_is_better"] is not None:
-        reader.differs("metric_for_best_model", "callbacks go by it, and the checkpoint that is kept goes by accuracy")
+    limits = {"optim.max_grad_norm": reader["max_grad_norm"] or None}  # here None is no limit, and not the default
+    limits |= _checkpoints_kept(reader)
     reader.conclude()
-    return _given(settings) | clipping
+    return _given(settings) | limits
 
 
 class _Reader:
@@ -283,12 +284,18 @@ def _length(reader: _Reader, updates: int) -> Translated:
     return length | ({"optim.warmup": warmup} if warmup < 1 else {"optim.warmup_steps": math.ceil(warmup / updates)})
 
 
+def _checkpoints_kept(reader: _Reader) -> Translated:
+    """Without a limit above zero TRL keeps all that it saves."""
+    limit = reader["save_total_limit"]
+    if limit and limit > 0:
+        return {"checkpoint.keep": limit}
+    return {} if reader["save_strategy"] == "no" else {"checkpoint.keep": None}
+
+
 def _intervals(reader: _Reader, updates: int, evaluated: bool) -> Translated:
     settings: Translated = {}
     if reader["save_strategy"] == "steps" and reader["save_steps"] >= 1:
         settings["checkpoint_every"] = math.ceil(reader["save_steps"] / updates)
-        if reader["save_total_limit"] is None and reader["save_steps"] != _DEFAULTS["checkpoint_every"]:
-            reader.differs("save_total_limit", "only the latest checkpoints are kept, unless you set a limit")
     else:
         name = "save_steps" if reader["save_strategy"] == "steps" else "save_strategy"
         reader.differs(name, "checkpoints come by checkpoint.minutes, and at the end")

@@ -31,6 +31,7 @@ from rollwise.training.run.folder import RunFolder, record_in
 from rollwise.training.run.identity import check_same_run, same_evaluation
 from rollwise.training.run.record import comparable, reading_of, record_of
 from rollwise.training.state import State
+from rollwise.training.taught import taught_tokens
 
 log = logging.getLogger(__name__)
 
@@ -95,9 +96,11 @@ def started(job: Job, process_group: ProcessGroup | None, run: Path) -> Iterator
             connection = stack.enter_context(connected(vllm, config.model, config.engine, config.lora.rank, run, needs))
         ledger = Ledger() if vllm.ahead else job.ledger
         if process_group:
-            engine: Engine = Driver(process_group, job.pictures, ledger)
+            engine: Engine = Driver(process_group, job.pictures, ledger, taught_tokens(job.task))
         else:
-            engine = Engine(WorkerSettings.part_of(config), config.objective, job.pictures, ledger)
+            engine = Engine(
+                WorkerSettings.part_of(config), config.objective, job.pictures, ledger, taught_tokens(job.task)
+            )
         async_engine = AsyncEngine(engine, job.ledger) if vllm.ahead else None
         samplers: Samplers = engine.sampler
         if vllm.used:

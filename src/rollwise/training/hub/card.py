@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from rollwise.algorithms.registry import METHODS
-from rollwise.settings import merge
+from rollwise.settings.keys import nested
 from rollwise.training.config import FUNCTIONS, PLACES, Config
 from rollwise.training.controls.stored import read_findings
 from rollwise.training.controls.verdict import HEADLINES, explanation, table
@@ -16,7 +16,7 @@ from rollwise.training.objects.initial import Initial
 from rollwise.training.run.curves import held_out_curve, last_step
 from rollwise.training.run.folder import RunFolder
 
-# They describe the machine and not the result, and addresses and commands can hold secrets.
+# They describe the machine and not the result.
 _ADDRESSES = ("vllm.", "search.url", "sandbox.url", "agent.openenv")
 _LEFT_OUT = ("out", "hub.", "log.", "checkpoint", "engine.device", "engine.threads", "callbacks", *_ADDRESSES)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -79,7 +79,8 @@ def _recipe(config: Mapping[str, Any]) -> dict[str, Any]:
     shown = {key: value for key, value in config.items() if not key.startswith(_LEFT_OUT)}
     if method == config["method"]:  # or else its defaults are not known
         shown = {key: value for key, value in shown.items() if value != usual.get(key)}
-    return merge({key: _without_folders(key, value) for key, value in shown.items() if value or usual.get(key) != "-"})
+    given = {key: value for key, value in shown.items() if value or usual.get(key) != "-"}
+    return nested(Config, {key: _without_folders(key, value) for key, value in given.items()})
 
 
 def _without_folders(key: str, value: Any) -> Any:

@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 from rollwise.plugins import is_loadable
+from rollwise.settings.secrets import secrets_of
 from rollwise.training.config import FUNCTIONS, Config
 
 
@@ -28,4 +29,5 @@ def given_in_python(config: Config) -> list[str]:
 def how_to_resume(config: Config, folder: Path) -> str:
     if keys := given_in_python(config):
         return f"run your program with out={str(folder)!r} and resume=True, since its {keys[0]} came from Python."
-    return f"rollwise train {shlex.quote(str(folder / 'config.yaml'))} --resume"
+    hidden = "".join(f" --{key.replace('_', '-')} ..." for key in secrets_of(config))
+    return f"rollwise train {shlex.quote(str(folder / 'config.yaml'))} --resume{hidden}"
