@@ -30,7 +30,8 @@ class Finish(enum.Enum):
 
 class Origin(enum.Enum):
     FRESH = "fresh"
-    EXPLORED = "explored"
+    ADDED = "added"  # the rest of an adaptive group, drawn as its first answer was
+    EXPLORED = "explored"  # a second, hotter group
     REPLAYED = "replayed"
 
 
@@ -198,10 +199,14 @@ class Tree:
     def leaves(self, origin: Origin = Origin.FRESH) -> list[Segment]:
         return [segment for segment in self.edges(origin) if not segment.children]
 
+    def group(self) -> list[Segment]:
+        """The answers that are neither explored nor replayed."""
+        return self.leaves() + self.leaves(Origin.ADDED)
+
     @property
     def is_hard(self) -> bool:
-        """Whether first-round answers were judged, and none was correct."""
-        verdicts = [leaf.correct for leaf in self.leaves() if not leaf.left_out]
+        """Whether answers of its group were judged, and none was correct."""
+        verdicts = [leaf.correct for leaf in self.group() if not leaf.left_out]
         return bool(verdicts) and not any(verdicts)
 
 

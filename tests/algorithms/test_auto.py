@@ -172,3 +172,18 @@ class Growing(rollwise.GRPO):
 def test_what_adaptive_groups_would_undo_is_refused(model_folder, tmp_path, settings, message):
     with pytest.raises(rollwise.RollwiseError, match=message):
         looping.train(model_folder(), tmp_path, **settings)
+
+
+@pytest.mark.usefixtures("no_report")
+def test_other_stages_take_an_adaptive_group_for_a_group_and_not_for_exploration(model_folder, tmp_path, batches):
+    stages = {"filter.enabled": True, "replay": {"enabled": True, "strategy": "full"}}
+    rows = looping.train(model_folder(), tmp_path, data=MANY[:8], method="auto", samples=8, steps=2, **stages).metrics
+    for batch in batches:
+        for group in batch.groups:
+            assert group.fresh == {answer: value for answer, value in group.original.items() if value}
+    mixed = [group for group in batches[0].groups if group.fresh]
+    assert mixed and all(len(group.fresh) == 4 and abs(sum(group.fresh.values())) < 1e-6 for group in mixed)
+    assert any(sum(not answer.correct for answer in group.fresh) > 1 for group in mixed)
+    assert rows[0]["samples/low_quality"] == rows[0]["samples/high_quality"] == 0
+    sampled = {group.tree.problem: sorted(a.reward for a in group.original) for group in batches[0].groups}
+    assert {group.tree.problem: sorted(a.reward for a in group.replayed) for group in batches[1].groups} == sampled

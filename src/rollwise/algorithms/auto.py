@@ -45,11 +45,11 @@ class AdaptiveGroups(GRPO):
         if first.correct and first.reward is not None and first.reward >= self._best_reward:
             return
         # Only hard prompts get these, so they must not count towards `reward` and `accuracy`.
-        request = replace(self.request, origin=Origin.EXPLORED)
+        request = replace(self.request, origin=Origin.ADDED)
         await score(tree, await self.writer.answers(tree, [tree.root] * (self.config.group_size - 1), request))
 
     def tree_advantages(self, tree: Tree) -> Advantages:
-        return self.group_advantages(tree, _answers(tree))
+        return self.group_advantages(tree, tree.group())
 
     def roll_out(self, sampler: Sampler, draw: Callable[[int], list[Tree]], score: Score) -> Batch:
         batch = super().roll_out(sampler, draw, score)
@@ -159,7 +159,7 @@ def need(answer: Segment, group: Sequence[Segment]) -> float:
 
 
 def _answers(tree: Tree) -> list[Segment]:
-    return tree.leaves() + tree.leaves(Origin.EXPLORED)
+    return tree.group() + tree.leaves(Origin.EXPLORED)
 
 
 def _successes(tree: Tree) -> list[Segment]:

@@ -188,7 +188,8 @@ class Algorithm(ABC):
         return batch
 
     def _count_discarded(self, batch: Batch) -> None:
-        grown = [edge for tree in batch.trees for edge in tree.edges() + tree.edges(Origin.EXPLORED)]
+        origins = [origin for origin in Origin if origin is not Origin.REPLAYED]
+        grown = [edge for tree in batch.trees for origin in origins for edge in tree.edges(origin)]
         kept = [part for group in batch.groups for segment in group.fresh for part in self.trained_span(segment)]
         self.ledger.add("tokens/discarded", sum(len(s.tokens) for s in grown) - sum(len(s.tokens) for s in kept))
 

@@ -31,7 +31,7 @@ def category(answer: Segment, advantage: Advantage, rule: str) -> str:
     mean = token_mean(advantage)
     if rule == "code" and answer.finish is Finish.LENGTH and mean > 0:
         return "low_quality"
-    if answer.origin is Origin.FRESH:
+    if answer.origin is not Origin.EXPLORED:
         return "regular" if is_nonzero(advantage) else "no_signal"
     good = abs(mean) > 1 if rule == "code" else mean > 0 and answer.correct
     return "high_quality" if good else "low_quality"

@@ -68,10 +68,10 @@ class RePO(Storing):
                 side[answer] = advantage
 
     def _to_replay(self, group: ScoredGroup) -> list[Record]:
-        """Every first-round answer, right or wrong, and what exploration got right."""
+        """Every answer of the group, right or wrong, and what exploration got right."""
         problem = group.tree.problem
         storable = group.storable
         if self._whole_trees:  # a failure's score has gone into every edge
             return [Record.of(problem, storable)] if storable and len(storable) == len(group.original) else []
-        kept = [answer for answer in storable if answer.origin is Origin.FRESH or answer.correct]
+        kept = [answer for answer in storable if answer.origin is not Origin.EXPLORED or answer.correct]
         return [Record.of(problem, {answer: storable[answer]}) for answer in kept]

@@ -9,39 +9,14 @@ from typing import Any
 
 from rollwise.models.tokenizers import end_of_turn
 from rollwise.rewards.mixed import AnyScorer
-from rollwise.rollout.curriculum import Order
 from rollwise.training.config import Config
-from rollwise.training.progress import Budget
+from rollwise.training.outlook import replay_outlook as replay_outlook
 from rollwise.training.run.curves import Rows
 
 log = logging.getLogger(__name__)
 
 _WINDOW = 3  # steps without signal before a warning
 _REPEAT = 50  # steps between repeats of one
-
-
-def replay_outlook(config: Config, order: Order, budget: Budget) -> Iterator[str]:
-    """What share of the run will replay. A run in which none will gets a warning instead."""
-    steps = budget.most_steps(config.problems_per_step)
-    if config.rehearse.enabled and steps and steps < config.rehearse.every:
-        log.warning("The run ends before its first rehearsal. Lower rehearse.every (%d).", config.rehearse.every)
-    if not config.replay.enabled:
-        return
-    visit = max(2, config.replay.start_epoch)
-    if steps is None:
-        sweeps, repeats = divmod(visit - 1, order.visits)
-        first = sweeps * order.sweep + repeats * min(order.block or order.size, order.size)
-        yield f"Replay starts at step {first // config.problems_per_step + 1:,}, if the budget lasts that long."
-        return
-    draws = range(0, int(min(steps * config.problems_per_step, budget.draws)))
-    if share := fmean(order[drawn][1] >= visit for drawn in draws[:: len(draws) // 10_000 | 1]):
-        yield f"{share:.0%} of this run's prompts will have earlier answers to replay."
-    else:
-        log.warning(
-            "0%% of this run will replay: it ends before any prompt has its visit number %d. "
-            "Set order.revisit to bring prompts back within that many steps, or train for longer.",
-            visit,
-        )
 
 
 def warn_of_endless_turns(config: Config, tokenizer: Any, template: str | None) -> None:
