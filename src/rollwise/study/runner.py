@@ -17,6 +17,7 @@ import torch
 
 from rollwise.errors import RollwiseError
 from rollwise.models.memory import choose_device, total_bytes
+from rollwise.settings.secrets import secret_flags
 from rollwise.storage.files import atomically
 from rollwise.study.settings import BudgetSettings
 from rollwise.training.config import Config, to_yaml
@@ -46,6 +47,7 @@ class Run:
         with atomically(self.path / "recipe.yaml") as partial:
             partial.write_text(to_yaml(self.config.plain()), "utf-8")
         arguments = ["train", str(self.path / "recipe.yaml"), "--out", str(self.path), "--resume", *flags]
+        arguments += secret_flags(self.config)  # the recipe hides them, and these reach the run through a pipe
         # Importing torch and transformers takes as long as a small run, so runs fork from a process that has.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["rollwise.training.trainer", "transformers.modeling_utils"])
