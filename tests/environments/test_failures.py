@@ -1,12 +1,14 @@
 """Tools and environments that loop, hang or are down, through the real loop."""
 
 import itertools
+import json
 import socket
 import threading
 
 import httpx
 import looping
 import pytest
+from websockets.sync.server import serve
 
 from rollwise import RollwiseError
 from rollwise.environments.settings import AgentSettings
@@ -95,3 +97,36 @@ def test_a_dead_server_stops_the_run_with_a_checkpoint(model_folder, tmp_path, k
     down.clear()
     rows = run(model_folder, tmp_path, agent, reward, steps=8, resume=True).metrics
     assert [row["completions/left_out_ratio"] > 0 for row in rows] == [step in (1, 2, 4, 5) for step in range(8)]
+
+
+def test_a_result_that_cannot_be_shown_is_a_failed_call(model_folder, tmp_path):
+    [row] = run(model_folder, tmp_path, {"environment": lambda problem, turns: 10**5000}, steps=1).metrics
+    assert row["calls/tool_failed"] == row["calls/tool"] > 0
+
+
+@pytest.mark.parametrize("fault", ["hangs up", "stays silent"])
+def test_an_openenv_session_that_is_lost_is_left_out_and_its_key_not_shown(model_folder, tmp_path, caplog, fault):
+    steps = itertools.count()
+
+    def schema(connection, request):
+        assert request.path.endswith("?key=hunter22")
+        if request.path.startswith("/schema"):
+            return connection.respond(200, json.dumps({"action": {"properties": {"text": {"type": "string"}}}}))
+        return None
+
+    def session(connection):
+        for kind in (json.loads(message)["type"] for message in connection):
+            if kind == "close":
+                return
+            if kind == "reset" or next(steps):
+                connection.send(json.dumps({"type": "observation", "data": {"observation": {"a": "b"}, "reward": 1}}))
+            elif fault == "hangs up":
+                connection.close(reason="bad key hunter22")
+
+    with serve(session, "127.0.0.1", 0, process_request=schema) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        agent = {"openenv": f"http://127.0.0.1:{server.socket.getsockname()[1]}/?key=hunter22", "timeout": 1}
+        [row] = run(model_folder, tmp_path, agent, None, steps=1, prompts=2, log={"samples": 8}).metrics
+    assert row["completions/left_out_ratio"] == 1 / 8 and row["reward"] >= 1
+    assert "agent.openenv failed" in caplog.text and "hunter22" not in caplog.text
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"hunter22" in path.read_bytes()]

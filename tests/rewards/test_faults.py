@@ -20,6 +20,7 @@ import requests
 import tiny
 from looping import ROWS, is_digit, never, starts_in_hex, steps, train, write_rows
 from scoring import SUM, make, responses, rewards
+from websockets.exceptions import ConnectionClosedError
 
 from rollwise import RollwiseError, evaluate
 from rollwise.cli import main
@@ -57,6 +58,7 @@ OUTAGES = [
     urllib.error.URLError(ConnectionRefusedError()),
     OSError(errno.ENETUNREACH, "no route"),
     requests.ConnectionError(),
+    ConnectionClosedError(None, None),
     ExceptionGroup("tasks", [httpx.ConnectError("down")]),
     socket.gaierror(),
     wrapped(TimeoutError()),

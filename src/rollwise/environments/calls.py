@@ -35,6 +35,10 @@ class Calls(Executor):
 
     def noted(self, name: str, result: Any) -> Any:
         """Takes note of what a function gave, and returns that. Its first error of each kind is logged."""
+        try:
+            str(result)
+        except Exception as error:  # as for an integer of thousands of digits, which the model could not be told
+            result = Failure.of(error)
         if not isinstance(result, Failure):
             self._silences.pop(name, None)
             return result
