@@ -146,8 +146,8 @@ def test_a_tiny_model_learns_to_search_and_is_at_chance_without_the_corpus(searc
     assert emptied["accuracy"] < 0.16 and emptied["calls"] > 0.8
 
 
-def test_training_through_a_server_counts_failures_and_stops_when_it_dies(server, searcher, tmp_path):
-    search = {"url": server.url, "instruction": "{question}", "retries": 0, "batch": 2}
+def test_training_through_a_server_counts_failures_and_stops_when_it_dies(server, searcher, tmp_path, caplog):
+    search = {"url": f"{server.url}?key=made-up-K3y", "instruction": "{question}", "retries": 0, "batch": 2}
     server.faults = [None, "failing"]
     first, last = Trainer(searcher, **RUN, search=search, steps=2, out=tmp_path).train().metrics
     assert last["calls/tool"] > last["calls/tool_failed"] > 0
@@ -156,10 +156,11 @@ def test_training_through_a_server_counts_failures_and_stops_when_it_dies(server
     assert any("<information>" in text for text in samples)
 
     server.faults = [None] + ["failing"] * 1000
-    with pytest.raises(RollwiseError, match="5 requests in a row: status 503"):
+    with pytest.raises(RollwiseError, match=r"retrieve\?<hidden> has failed 5 requests in a row: status 503"):
         Trainer(searcher, **RUN, search=search, steps=9, out=tmp_path, resume=True).train()
     server.faults = []
     assert Trainer(searcher, **RUN, search=search, steps=4, out=tmp_path, resume=True).train().metrics[-1]["step"] == 4
+    assert "A request to" in caplog.text and "K3y" not in caplog.text
 
 
 def test_a_run_does_not_resume_on_another_corpus(searcher, tmp_path):

@@ -219,10 +219,13 @@ def test_the_key_reaches_the_server_and_nothing_else(serve, train, monkeypatch, 
 
 
 def test_its_own_server_is_started_and_stopped(train, tmp_path):
-    assert_on_policy(train(**{"vllm.command": f"{sys.executable} {standin.__file__}"}))
+    assert_on_policy(train(**{"vllm.command": f"env HF_TOKEN=made-up-K3y {sys.executable} {standin.__file__}"}))
     assert not [child for child in psutil.Process().children() if standin.__file__ in child.cmdline()]
-    with pytest.raises(RollwiseError, match=r"(?s)vLLM ended with status 1.*out of GPUs"):
-        train(resume=True, steps=4, **{"vllm.command": f"{sys.executable} -c 'exit(\"out of GPUs\")'"})
+    failing = f"{sys.executable} -c 'import sys; print(sys.argv); exit(\"out of GPUs\")' --api-key made-up-K3y"
+    with pytest.raises(RollwiseError, match=r"(?s)vLLM ended with status 1.*out of GPUs") as failure:
+        train(resume=True, steps=4, **{"vllm.command": failing})
+    assert "'--api-key', '<hidden>'" in str(failure.value)
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"K3y" in path.read_bytes()]
 
 
 def test_sampling_ahead_is_one_step_stale_and_loses_no_batch(serve, train, monkeypatch):

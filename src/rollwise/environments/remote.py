@@ -11,7 +11,8 @@ from typing import Any
 import httpx
 from tenacity import stop_after_attempt, wait_exponential
 
-from rollwise.calls import timeouts
+from rollwise.calls.executor import Executor
+from rollwise.calls.faults import Failure
 from rollwise.calls.retries import retrying
 from rollwise.environments.retriever import Document, Retriever, SearchFailed
 from rollwise.environments.settings import AgentSettings, SearchSettings
@@ -30,7 +31,7 @@ PendingQuery = tuple[str, Future[list[Document]]]
 class RemoteRetriever(Retriever):
     def __init__(self, settings: SearchSettings, agent: AgentSettings) -> None:
         self._settings = settings
-        self._seconds = agent.timeout
+        self._executor = Executor(agent.timeout, agent.concurrency)
         self._secret = Secret.of_address(str(settings.url))
         self._secret.keep_from_logs()
         self._url = self._secret.shown
@@ -42,7 +43,7 @@ class RemoteRetriever(Retriever):
         try:
             self._retrieve(["rollwise"])
         except SearchFailed as error:
-            self._client.close()
+            self.close()
             raise RollwiseError(f"The retriever at {self._url} does not answer a first query: {error}.") from error
         for _ in range(agent.concurrency):
             threading.Thread(target=self._serve, name="rollwise-search", daemon=True).start()
@@ -58,6 +59,7 @@ class RemoteRetriever(Retriever):
     def close(self) -> None:
         self._closed.set()
         self._pending.put(None)
+        self._executor.close()
         self._client.close()
 
     def _serve(self) -> None:
@@ -103,7 +105,9 @@ class RemoteRetriever(Retriever):
         body = {"queries": queries, "topk": self._settings.top_k or 1, "return_scores": True}
         address = str(self._settings.url)
         try:  # httpx's own time-out is for each read, which a server that sends slowly never reaches
-            reply = timeouts.run_one(lambda: self._client.post(address, json=body), self._seconds)
+            reply = self._executor.run(lambda: self._client.post(address, json=body))
+            if isinstance(reply, Failure):
+                raise reply.error
             if not reply.is_success:
                 raise SearchFailed(f"status {reply.status_code}")
             return [found[: self._settings.top_k] for found in _documents(reply.json(), len(queries))]
