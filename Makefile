@@ -19,7 +19,7 @@ gpu: $(VENV)/.installed-dev
 quick: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/lint-imports
-	$(BIN)/pytest --quiet tests/released/test_runs.py tests/released/test_surface.py tests/algorithms/test_grpo.py tests/test_docs.py
+	$(BIN)/pytest --quiet tests/released/test_runs.py tests/algorithms/test_grpo.py tests/test_docs.py
 
 test: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

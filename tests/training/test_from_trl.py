@@ -65,6 +65,7 @@ def test_a_translated_run_ends_with_the_weights_of_trls_own(model_folder, tmp_pa
             use_cpu=True,
             bf16=False,
             max_steps=6,
+            save_steps=2,
             num_iterations=2,
             learning_rate=1e-3,
             lr_scheduler_type="constant",
@@ -91,6 +92,7 @@ def test_a_translated_run_ends_with_the_weights_of_trls_own(model_folder, tmp_pa
     theirs.train()
     theirs.save_model(tmp_path / "theirs")
     assert ours.folder == tmp_path / "ours" and len(ours.metrics) == 3 and drawn[:3] == drawn[3:]
+    assert len(list(tmp_path.glob("ours/checkpoints/*"))) == len(list(tmp_path.glob("theirs/checkpoint-*"))) == 3
     start = weights(model_folder())
     assert tiny.relative_error(weights(ours.model) - start, weights(tmp_path / "theirs") - start) < 0.01
 
@@ -138,6 +140,9 @@ def test_without_a_configuration_it_has_trls_defaults(caplog):
             {"num_iterations": 2, "max_steps": 100, "warmup_steps": 10, "save_steps": 20, "save_total_limit": 5},
             {"steps": 50, "stop.epochs": None, "optim.warmup_steps": 5, "checkpoint_every": 10, "checkpoint.keep": 5},
         ),
+        ({"save_strategy": "epoch"}, {"checkpoint_every": 2, "checkpoint.keep": None}),
+        ({"save_steps": 0.5, "save_total_limit": 0}, {"checkpoint_every": 3, "checkpoint.keep": None}),
+        ({"save_steps": 0.1, "max_steps": 50}, {"checkpoint_every": 5}),
         ({"warmup_steps": 0.1, "lr_scheduler_type": "cosine"}, {"optim.warmup": 0.1, "optim.schedule": "cosine"}),
         ({"warmup_steps": 10, "lr_scheduler_type": "constant"}, {"optim.warmup_steps": 0}),
         ({"max_grad_norm": 0, "bf16": False}, {"optim.max_grad_norm": None, "engine.dtype": "float32"}),
@@ -192,9 +197,7 @@ def test_a_mixtures_text_prompts_go_in_raw(caplog):
     assert config.chat.template == "none" and "no chat template" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("fields", "named"), [({"top_k": 5}, "top_k=5"), ({"top_p": 0.9}, "top_p"), ({"save_steps": 1}, "save_total_limit")]
-)
+@pytest.mark.parametrize(("fields", "named"), [({"top_k": 5}, "top_k=5"), ({"top_p": 0.9}, "top_p")])
 def test_near_counterparts_are_not_passed_off_as_exact(caplog, fields, named):
     translated(**fields)
     assert named in caplog.text

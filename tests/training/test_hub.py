@@ -1,10 +1,13 @@
 """The push, through the real client, to a stand-in for the Hub on loopback."""
 
 import base64
+import hashlib
 import json
 import re
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -15,10 +18,16 @@ from looping import train, weights, write_rows
 from rollwise import RollwiseError
 from rollwise.cli import main
 from rollwise.training.controls.verdict import HEADLINES
-from rollwise.training.hub.card import model_card
+from rollwise.training.hub.card import model_card, write_card
 from rollwise.training.run.folder import RunFolder
 
 TOKEN = "made-up"
+
+
+def listed(path, content):
+    entry = {"type": "file", "path": path, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
+    large = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}
+    return entry | {"lfs": large} if path.endswith(".safetensors") else entry
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -26,7 +35,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         is_tree = "/tree/" in self.path
-        files = [{"type": "file", "path": path, "size": 1, "oid": "0"} for path in self.server.files]
+        files = [listed(path, content) for path, content in self.server.files.items()]
         self.reply(200 if is_tree else 404, files if is_tree else {})
 
     def do_POST(self):
@@ -75,7 +84,7 @@ def hub(loopback_only, no_report, monkeypatch):
 
 
 def test_the_model_arrives_with_a_card_whose_recipe_repeats_the_run(hub, model_folder, tmp_path, monkeypatch):
-    hub.files = {"model-00001-of-00002.safetensors": b"stale", "notes.txt": b"mine"}
+    hub.files = {"notes.txt": b"mine"}
     settings = {"system": "add.\n```\n---\n", "steps": 2, "eval.holdout": 3, "hub.repo": "sums"}
     controls = {"enabled": True, "samples": 0, "max_tokens": 8}
     parts = {"sums": write_rows(tmp_path / "sums.jsonl")}
@@ -96,6 +105,36 @@ def test_the_model_arrives_with_a_card_whose_recipe_repeats_the_run(hub, model_f
     (tmp_path / "recipe.yaml").write_text(recipe)
     assert main(["train", "recipe.yaml", "--model", model_folder(), "--out", "again", "--controls.enabled=false"]) == 0
     assert weights("again/model").equal(weights(result.model))
+
+
+def test_a_run_replaces_its_own_weights_and_no_others(hub, model_folder, tmp_path, capsys):
+    run, again = tmp_path / "run", str(tmp_path / "again")
+    rows = write_rows(tmp_path / "rows.jsonl")
+    train(model_folder(), run, "looping:starts_in_hex", rows, steps=1, hub={"repo": "sums"})
+    first = dict(hub.files)
+    repeat = ["train", str(run / "config.yaml"), "--out", again, "--seed", "1"]
+    assert main(repeat) == 2 and "weights that are not this run's" in capsys.readouterr().err
+    assert main([*repeat, "--hub.repo", "null"]) == 0
+    assert main(["push", again, "--hub.repo", "sums"]) == 2 and hub.files == first
+
+    extend = ["train", str(run / "config.yaml"), "--resume", "--steps"]
+    (run / "pushes.jsonl").unlink()  # so that the weights are known by their content
+    assert main([*extend, "2"]) == 0 and hub.files["model.safetensors"] != first["model.safetensors"]
+    shutil.rmtree(run / "model")  # and these by the note of their push
+    assert main([*extend, "3"]) == 0
+    assert hub.files["model.safetensors"] == (run / "model/model.safetensors").read_bytes()
+
+    hub.files["model-00001-of-00002.safetensors"] = b"another's"
+    assert main(["push", again, "--hub.repo", "sums", "--replace"]) == 0
+    assert hub.files == {path.name: path.read_bytes() for path in Path(again, "model").iterdir()}
+
+
+def test_a_card_is_written_anew_unless_the_user_has_edited_it(hub, model_folder, tmp_path):
+    card = train(model_folder(), tmp_path, steps=1, hub={"repo": "sums"}).model / "README.md"
+    write_card(RunFolder(tmp_path), "owner/renamed")
+    assert "# renamed" in card.read_text()
+    card.write_text(edited := card.read_text().replace("# renamed", "# My sums"))
+    assert main(["push", str(tmp_path)]) == 0 and card.read_text() == hub.files["README.md"].decode() == edited
 
 
 def test_a_refused_repository_stops_the_run_before_it_starts(hub, model_folder, tmp_path):

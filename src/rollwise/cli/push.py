@@ -15,6 +15,7 @@ class _Flags(Settings):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="RUN", help="A finished run.")
+    parser.add_argument("--replace", action="store_true", help="Also replace weights that another run has pushed.")
     add_flags(parser, _Flags)
 
 
@@ -31,4 +32,4 @@ def run(args: argparse.Namespace) -> None:
     settings = _Flags.read(stored, flags).hub
     if not settings.repo:
         raise RollwiseError("Name the repository with --hub.repo OWNER/NAME.")
-    print(f"The model is pushed: {push(folder, create_repo(settings))}")
+    print(f"The model is pushed: {push(folder, create_repo(settings), replace=args.replace)}")

@@ -11,14 +11,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if (args.folder / "summary.json").exists():
-        from rollwise.study.report import write_study_report
-
-        print(write_study_report(args.folder))
-    elif (args.folder / "run.json").exists():
+    if (args.folder / "run.json").exists():
         from rollwise.training.report.run import write_run_report
         from rollwise.training.run.folder import RunFolder
 
         print(write_run_report(RunFolder(args.folder)))
+    elif (args.folder / "summary.json").exists():
+        from rollwise.study.report import write_study_report
+
+        print(write_study_report(args.folder))
     else:
         raise RollwiseError(f"{args.folder} has neither a run (run.json) nor a finished study (summary.json).")

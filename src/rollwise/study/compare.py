@@ -2,13 +2,16 @@
 
 import json
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from rollwise.errors import RollwiseError, blamed
+from rollwise.migrations import pinned_settings
 from rollwise.models.memory import Machine
 from rollwise.plugins import guarded, load_function
+from rollwise.settings.keys import dotted, nested
 from rollwise.signals import Interrupts
 from rollwise.storage.files import atomically, locked
 from rollwise.study.decodings import measure_decodings
@@ -18,13 +21,20 @@ from rollwise.study.runner import Run, find_slots, run_all
 from rollwise.study.search import Search, best
 from rollwise.study.settings import Study
 from rollwise.study.summary import summarise
+from rollwise.training.config import Config
 from rollwise.training.estimate import estimate_memory
 from rollwise.training.job import prepare
+from rollwise.training.outlook import check_arm
+from rollwise.training.report.page import check_page
 
 log = logging.getLogger(__name__)
 
+_SUMMARY_START = re.compile(rb'{\s*"format": \d+,\s*"baseline"')
+
 
 def compare(study: Study, out: Path, jobs: int | None, *, dry_run: bool) -> dict[str, Any] | None:
+    _check_folder(study, out)
+    study = _as_it_began(study, out)
     model = out / "start"
     if study.make_model:
         study = study.model_copy(update={"base": study.base | {"model": str(model)}})
@@ -47,7 +57,7 @@ def compare(study: Study, out: Path, jobs: int | None, *, dry_run: bool) -> dict
             note_maker(partial, study.make_model)
     if study.make_model:
         check_maker(model, study.make_model)
-    reuse = Reuse()
+    reuse = Reuse(is_finished=all(run.is_done for runs in planned.values() for run in runs))
     peak = max(_peak_memory(arm, runs[0], reuse, dry_run=dry_run) for arm, runs in planned.items())
     # The rates of searched arms are not known yet.
     reuse.check([*search.runs, *(run for arm in study.arms if not study.is_searched(arm) for run in planned[arm])])
@@ -72,10 +82,38 @@ def compare(study: Study, out: Path, jobs: int | None, *, dry_run: bool) -> dict
     return summary
 
 
+def _check_folder(study: Study, out: Path) -> None:
+    """A study writes only over its own files. A damaged summary beside its runs is one of them."""
+    check_page(out)
+    if (out / "run.json").exists():
+        raise RollwiseError(f"{out} holds a run, whose report a study would overwrite. Choose another --out.")
+    summary = out / "summary.json"
+    has_runs = any(_stored_runs(out, arm) for arm in study.arms)
+    if summary.exists() and not (has_runs and _SUMMARY_START.match(summary.read_bytes())):
+        raise RollwiseError(f"{summary} is not this study's, and would be overwritten. Choose another --out.")
+
+
+def _as_it_began(study: Study, out: Path) -> Study:
+    """With the settings that its stored runs have pinned. All share one date, which their prompts may show."""
+    firsts = {arm: runs[0] for arm in study.arms if (runs := _stored_runs(out, arm))}
+    pinned = {arm: pinned_settings(run) for arm, run in firsts.items()}
+    base = dotted(Config, study.base)
+    unset = {arm: {key: value for key, value in own.items() if key not in base} for arm, own in pinned.items()}
+    arms = {arm: nested(Config, unset.get(arm, {}), own) for arm, own in study.arms.items()}
+    return study.model_copy(update={"base": base, "arms": arms})
+
+
+def _stored_runs(out: Path, arm: str) -> list[Path]:
+    records = (*out.glob(f"runs/{arm}/seed-*/run.json"), *out.glob(f"search/{arm}/lr-*/run.json"))
+    return sorted(record.parent for record in records)
+
+
 def _peak_memory(arm: str, run: Run, reuse: Reuse, *, dry_run: bool) -> float:
     """Estimated bytes. Preparing the job also refuses a bad arm before any run starts."""
     with blamed(f"Arm '{arm}'"), prepare(run.config) as job:
         reuse.remember(job)
+        if not (run.path / "run.json").exists():  # a study that has begun goes on
+            check_arm(run.config, job.curriculum.order, job.budget, dry_run=dry_run)
         machine = Machine.here(run.config.engine)
         estimate = estimate_memory(job, machine)
         if misfit := estimate.misfit(machine.total):

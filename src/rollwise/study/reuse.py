@@ -21,7 +21,7 @@ from rollwise.training.config import FUNCTIONS, Config
 from rollwise.training.job import Job, prepare
 from rollwise.training.run.fingerprints import code_fingerprint
 from rollwise.training.run.folder import RunFolder
-from rollwise.training.run.identity import differences, same_held_out
+from rollwise.training.run.identity import READ_ANEW, differences, same_held_out
 from rollwise.training.run.record import comparable, reading_of, record_of
 
 _MAKER = "made-by.json"
@@ -31,7 +31,8 @@ _MAKER_FORMAT = 1
 class Reuse:
     """Checks stored runs against the study. It reads each arm's data and each model's weights at most once."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_finished: bool) -> None:
+        self._is_finished = is_finished
         self._expected: dict[str, tuple[Record, Reading]] = {}
         self._weights: dict[tuple[str, torch.dtype, Pictures], str] = {}
 
@@ -69,7 +70,14 @@ class Reuse:
         if not run.is_done and not any(RunFolder(run.path).metrics):  # it has no result yet, so it may be mended
             now["content"] = {key: value for key, value in content.items() if key not in FUNCTIONS}
         then = comparable(stored, now, reading, RunFolder(run.path))
-        if changes := differences(then, now):
+        changes = differences(then, now)
+        if changes == [READ_ANEW]:
+            if self._is_finished:
+                return None
+            raise RollwiseError(
+                f"{run.path} cannot be compared with runs that are still to do: {READ_ANEW}. Choose another --out."
+            )
+        if changes:
             return changes[0]
         return None if same_held_out(then, now) else "the held-out problems differ"
 

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -80,7 +80,9 @@ def translate_call(
     if foreign := [name for name in _FOREIGN if own.get(name) is not None]:
         raise RollwiseError(f"rollwise cannot honour GRPOTrainer's {foreign[0]}: {_FOREIGN[foreign[0]]}.")
     evaluated = eval_dataset is not None
-    settings = dict(_DEFAULTS) if args is None else _translate(args, evaluated)
+    is_rows = isinstance(train_dataset, Sized) and not isinstance(train_dataset, str | Mapping)
+    rows = len(train_dataset) if is_rows else None
+    settings = dict(_DEFAULTS) if args is None else _translate(args, evaluated, rows)
     parts = (part.get("data") if isinstance(part, dict) else part for part in (own.get("mixture") or {}).values())
     if any(map(_has_text_prompts, [train_dataset, *parts])) and "chat.template" not in dotted(Config, own):
         log.warning("Text prompts go in raw, as in TRL. Unlike there, the saved model then has no chat template.")
@@ -106,7 +108,7 @@ def _under_method(settings: Translated, method: Any) -> Translated:
     return settings | defaults
 
 
-def _translate(args: Any, evaluated: bool) -> Translated:
+def _translate(args: Any, evaluated: bool, rows: int | None) -> Translated:
     if "GRPOConfig" not in (kind.__name__ for kind in type(args).__mro__):
         raise RollwiseError(f"args should be a trl.GRPOConfig, not a {type(args).__name__}.")
     reader = _Reader(args)
@@ -114,7 +116,9 @@ def _translate(args: Any, evaluated: bool) -> Translated:
     settings |= _loss(reader) | _optimiser(reader) | _sampling(reader) | _machine(reader) | _outputs(reader)
     settings |= _batch(reader)
     updates = settings["optim.mini_batches"] * settings["optim.passes"]
-    settings |= _length(reader, updates) | _intervals(reader, updates, evaluated)
+    settings |= _length(reader, updates) | _evaluations(reader, updates, evaluated)
+    steps_per_epoch = rows / settings["prompts"] if rows else None
+    settings["checkpoint_every"] = _steps_between_saves(reader, updates, steps_per_epoch)
     limits = {"optim.max_grad_norm": reader["max_grad_norm"] or None}  # here None is no limit, and not the default
     limits |= _checkpoints_kept(reader)
     reader.conclude()
@@ -292,13 +296,24 @@ def _checkpoints_kept(reader: _Reader) -> Translated:
     return {} if reader["save_strategy"] == "no" else {"checkpoint.keep": None}
 
 
-def _intervals(reader: _Reader, updates: int, evaluated: bool) -> Translated:
+def _steps_between_saves(reader: _Reader, updates: int, steps_per_epoch: float | None) -> int | None:
+    """A `save_steps` below 1 is a share of the run."""
+    strategy = reader["save_strategy"]
+    every = reader["save_steps"]
+    if strategy == "steps" and every >= 1:
+        return math.ceil(every / updates)
+    if strategy == "steps" and reader["max_steps"] > 0:
+        return math.ceil(every * reader["max_steps"] / updates)
+    if strategy == "steps" and steps_per_epoch:
+        return math.ceil(every * reader["num_train_epochs"] * steps_per_epoch)
+    if strategy == "epoch" and steps_per_epoch:
+        return math.ceil(steps_per_epoch)
+    reader.differs("save_steps" if strategy == "steps" else "save_strategy", "checkpoints come by time, and at the end")
+    return None
+
+
+def _evaluations(reader: _Reader, updates: int, evaluated: bool) -> Translated:
     settings: Translated = {}
-    if reader["save_strategy"] == "steps" and reader["save_steps"] >= 1:
-        settings["checkpoint_every"] = math.ceil(reader["save_steps"] / updates)
-    else:
-        name = "save_steps" if reader["save_strategy"] == "steps" else "save_strategy"
-        reader.differs(name, "checkpoints come by checkpoint.minutes, and at the end")
     if not evaluated:
         return settings
     reader.differs("eval_strategy", "evaluation is greedy, and also comes at the start and the end")

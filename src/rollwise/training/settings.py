@@ -31,7 +31,7 @@ class CheckpointSettings(Settings):
     minutes: PositiveFloat | None = 15
     """Also save when this much time has passed since the last checkpoint."""
     keep: PositiveInt | None = 2
-    """How many of the latest checkpoints stay; null keeps all. The one with the best held-out accuracy stays too."""
+    """How many of the latest stay, besides the best. With null all stay, but those of checkpoint.minutes."""
 
 
 class LogSettings(Settings):

@@ -26,6 +26,7 @@ from rollwise.storage.files import locked
 from rollwise.training.display import Display
 from rollwise.training.estimate import estimate_memory
 from rollwise.training.job import Job
+from rollwise.training.report.page import check_page
 from rollwise.training.run.curves import last_step
 from rollwise.training.run.folder import RunFolder, record_in
 from rollwise.training.run.identity import check_same_run, same_evaluation
@@ -79,6 +80,7 @@ def find_earlier(job: Job, folder: RunFolder, record: Record) -> tuple[Record | 
     stored, checkpoint = folder.find(job.config.resume)
     if stored is None:
         return None, None
+    check_page(folder.path)
     earlier = comparable(stored, record, reading_of(job), folder, checkpoint)
     check_same_run(str(folder.path), earlier, record)
     return earlier, checkpoint
@@ -95,12 +97,11 @@ def started(job: Job, process_group: ProcessGroup | None, run: Path) -> Iterator
             needs = _beside_server(job, process_group.size if process_group else 1) if vllm.command else 0
             connection = stack.enter_context(connected(vllm, config.model, config.engine, config.lora.rank, run, needs))
         ledger = Ledger() if vllm.ahead else job.ledger
+        taught = taught_tokens(job.task)
         if process_group:
-            engine: Engine = Driver(process_group, job.pictures, ledger, taught_tokens(job.task))
+            engine: Engine = Driver(process_group, job.pictures, ledger, taught)
         else:
-            engine = Engine(
-                WorkerSettings.part_of(config), config.objective, job.pictures, ledger, taught_tokens(job.task)
-            )
+            engine = Engine(WorkerSettings.part_of(config), config.objective, job.pictures, ledger, taught)
         async_engine = AsyncEngine(engine, job.ledger) if vllm.ahead else None
         samplers: Samplers = engine.sampler
         if vllm.used:

@@ -22,7 +22,7 @@ from rollwise.training.config import Config, read_recipe
 from rollwise.training.controls.command import conclude
 from rollwise.training.display import Display
 from rollwise.training.from_trl import translate_call
-from rollwise.training.hub.push import create_repo, push
+from rollwise.training.hub.push import check_replaceable, create_repo, push
 from rollwise.training.job import Job, prepare
 from rollwise.training.loop import run_steps
 from rollwise.training.objects.given import Objects, take_objects
@@ -139,6 +139,8 @@ def _train(
 def _lead(config: Config, process_group: ProcessGroup | None, callbacks: Callbacks) -> Result:
     with prepare(config) as job:
         repo = create_repo(config.hub) if config.hub.repo else None
+        if repo:
+            check_replaceable(repo, RunFolder(Path(config.out)) if config.out else None)
         folder = RunFolder(Path(config.out) if config.out else new_folder())
         _run(job, folder, process_group, callbacks)
         result = Result(folder.path, folder.model, folder.metrics.read())

@@ -1,6 +1,7 @@
 """A finished run's model card: what it shows against its controls, and the recipe that repeats it."""
 
 import re
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
@@ -9,6 +10,7 @@ import yaml
 
 from rollwise.algorithms.registry import METHODS
 from rollwise.settings.keys import nested
+from rollwise.storage.files import atomically
 from rollwise.training.config import FUNCTIONS, PLACES, Config
 from rollwise.training.controls.stored import read_findings
 from rollwise.training.controls.verdict import HEADLINES, explanation, table
@@ -19,7 +21,23 @@ from rollwise.training.run.folder import RunFolder
 # They describe the machine and not the result.
 _ADDRESSES = ("vllm.", "search.url", "sandbox.url", "agent.openenv")
 _LEFT_OUT = ("out", "hub.", "log.", "checkpoint", "engine.device", "engine.threads", "callbacks", *_ADDRESSES)
+_SIGNATURE = b"\n<!-- rollwise "
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def write_card(folder: RunFolder, repo: str) -> None:
+    """A card that the user has written or edited stays. The last line of ours tells, since it is a checksum."""
+    path = folder.model / "README.md"
+    if path.exists():
+        card = path.read_bytes()
+        if card != _signed(card.rpartition(_SIGNATURE)[0]):
+            return
+    with atomically(path) as partial:
+        partial.write_bytes(_signed(model_card(folder, repo).encode(errors="replace")))
+
+
+def _signed(card: bytes) -> bytes:
+    return b"%b%b%08x -->\n" % (card, _SIGNATURE, zlib.crc32(card))
 
 
 def model_card(folder: RunFolder, repo: str) -> str:

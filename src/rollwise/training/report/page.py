@@ -5,9 +5,11 @@ from typing import Any
 
 import jinja2
 
+from rollwise.errors import RollwiseError
 from rollwise.storage.files import atomically
 from rollwise.training.report.charts import colour, short
 
+_MARK = b"--faint: #8884; --soft: "  # the style of every report there is begins so
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("rollwise.training.report"),
     autoescape=True,
@@ -19,7 +21,15 @@ _TEMPLATES.filters |= {"short": short, "percent": "{:.1%}".format}
 _TEMPLATES.globals["colour"] = colour
 
 
+def check_page(folder: Path) -> None:
+    """Refuse to replace a `report.html` that rollwise did not write."""
+    path = folder / "report.html"
+    if path.is_dir() or (path.exists() and _MARK not in path.read_bytes()):
+        raise RollwiseError(f"{path} is not a report of rollwise's, and would be overwritten. Move it away.")
+
+
 def write_page(folder: Path, template: str, **values: Any) -> Path:
+    check_page(folder)
     with atomically(folder / "report.html") as partial:
         partial.write_text(_TEMPLATES.get_template(template).render(values), "utf-8", errors="replace")
     return folder / "report.html"

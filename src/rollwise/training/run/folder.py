@@ -31,6 +31,7 @@ _OWN = (
     "graphs.jsonl",
     "report.html",
     "controls.json",
+    "pushes.jsonl",
     "checkpoints",
     "evaluations",
     "model",
@@ -75,6 +76,7 @@ class RunFolder:
         self.path = path
         self.model = path / "model"
         self.controls = path / "controls.json"
+        self.pushes = path / "pushes.jsonl"
         self.metrics = Journal(path / "metrics.jsonl", is_metrics)
         self.samples = Journal(path / "samples.jsonl", is_sample)
         self.graphs = Journal(path / "graphs.jsonl", is_graph)

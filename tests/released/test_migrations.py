@@ -1,0 +1,137 @@
+"""Runs outlive changes to the settings and to the reading of data, and still tell other data from their own."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import looping
+import pytest
+
+from rollwise import RollwiseError, migrations
+from rollwise.algorithms.replay.records import from_arrays
+from rollwise.cli import main
+from rollwise.data import load
+from rollwise.training.config import Config, read_recipe
+from rollwise.training.run.folder import RunFolder
+from rollwise.training.state import State
+
+STORED = Path(__file__).parents[1] / "stored"
+READ_ANEW = "reads it in a corrected way"
+
+pytestmark = pytest.mark.usefixtures("no_report")
+
+
+@pytest.fixture
+def enter(tmp_path, monkeypatch):
+    return lambda name: monkeypatch.chdir(shutil.copytree(STORED / name, tmp_path / "moved"))
+
+
+def edit(path, old, new):
+    assert old in Path(path).read_text()
+    Path(path).write_text(Path(path).read_text().replace(old, new))
+
+
+def test_every_stored_run_comes_out_with_todays_settings():
+    todays = Config.build({"model": "m", "data": "d"}).plain().keys()
+    records = [RunFolder(path.parent).stored_record() for path in STORED.rglob("run.json")]
+    assert len(records) > 10 and all(record["config"].keys() == todays for record in records)
+
+
+def test_a_setting_is_renamed_removed_or_given_another_default_by_one_line(enter, monkeypatch):
+    enter("format-1-ee1cb20")
+    edit("mixture/run.json", '"log.samples": 2', '"log.answers": 3, "engine.turbo": true')
+    edit("mixture/run.json", '"weight": 3.0', '"share": 3.0')
+    edit("mixture/config.yaml", "log:\n", "log:\n  colour: true\n")
+    edit("mixture/config.yaml", "  samples: 2\n", "  answers: 3\n")
+    edit("mixture/run.json", '"loss.clip_low": 0.2', '"loss.clip_low": 0.3')
+    monkeypatch.setattr(migrations, "_RENAMED", {"log.answers": "log.samples", "share": "weight"})
+    monkeypatch.setattr(migrations, "_REMOVED", {*migrations._REMOVED, "engine.turbo", "log.colour"})
+    monkeypatch.setattr(migrations, "_FORMER_DEFAULTS", {1: {"loss.clip_low": 0.3}})
+
+    assert RunFolder(Path("mixture")).stored_record()["config"]["log.samples"] == 3
+    assert Config.build({}, read_recipe("mixture/config.yaml")).log.samples == 3
+    for steps in ("4", "5"):  # the second finds a run of today's format
+        assert main(["train", "mixture.yaml", "--out", "mixture", "--resume", "--steps", steps]) == 0
+    assert RunFolder(Path("mixture")).stored_record()["config"]["loss.clip_low"] == 0.3
+
+
+def test_a_later_format_is_refused(enter, capsys):
+    enter("format-1-ee1cb20")
+    edit("auto/run.json", '"format": 1', f'"format": {migrations.FORMAT + 1}')
+    edit("auto/config.yaml", "format: 1", f"format: {migrations.FORMAT + 1}")
+    for command in ("report auto", "train auto/config.yaml --out again"):
+        assert main(command.split()) == 2 and "Upgrade it" in capsys.readouterr().err
+
+
+def test_the_first_auto_stays_what_it_was(enter):
+    enter("format-1-63411ec")
+    first = {"adaptive.enabled": False, "review.enabled": False, "optim.norm_boost": 300}
+    repeated = Config.build({"out": "again"}, read_recipe("auto/config.yaml")).plain()
+    assert repeated | first == repeated
+    for steps in ("4", "5"):
+        assert main(["train", "recipe.yaml", "--out", "auto", "--method", "auto", "--resume", "--steps", steps]) == 0
+        resumed = RunFolder(Path("auto")).stored_record()["config"]
+        assert resumed | first == resumed
+
+
+def test_format_1_loses_its_keys_and_keeps_its_respelled_names(enter):
+    enter("format-1-ee1cb20")
+    edit("auto/run.json", '"sandbox.url": null', '"sandbox.url": "http://127.0.0.1:1/run_code?key=SECRET"')
+    assert "SECRET" not in json.dumps(RunFolder(Path("auto")).stored_record())
+
+    edit("controls/run.json", '"vision.args": {}', '"vision.args": {"size": {"a_b": 1}}')
+    resume = ["train", "controls.yaml", "--out", "controls", "--resume", "--dry-run", "--vision.args"]
+    assert main([*resume, "size={a-b: 1}"]) == 0 and main([*resume, "size={a-c: 1}"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "old", "new"),
+    [
+        ("auto", "rows.jsonl", '"answer": "1"', '"answer": "8"'),
+        ("mixture", "more.jsonl", '"3+0"', '"3+9"'),
+        ("sft", "dialogues.jsonl", '"value": "0+', '"value": "9+'),
+        ("sft", "dialogues.jsonl", "]}\n", ']}\n{"prompt": "5+5", "completion": "10"}\n'),
+    ],
+)
+def test_format_1_refuses_data_that_has_changed(enter, capsys, name, file, old, new):
+    enter("format-1-ee1cb20")
+    edit(file, old, new)
+    recipe = ["recipe.yaml", "--method", "auto"] if name == "auto" else [f"{name}.yaml"]
+    assert main(["train", *recipe, "--out", name, "--resume", "--dry-run"]) == 2
+    assert "the problems differ" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_state_follows_its_problems_through_a_corrected_reading(model_folder, tmp_path, monkeypatch, caplog, in_memory):
+    """A later release leaves out the first row, and asks the second in other words."""
+    settings = {"method": "auto", "replay.enabled": True, "prompts": 12, "resume": True}
+    restored, restore, read_problems = {}, State.restore, load.load_problems
+
+    def train(rows, steps):
+        data = rows if in_memory else looping.write_rows(tmp_path / "rows.jsonl", rows)
+        return looping.train(model_folder(), tmp_path / "run", data=data, steps=steps, **settings)
+
+    def corrected(*args, **kwargs):
+        _, second, *rest = read_problems(*args, **kwargs)
+        return [replace(second, prompt=f"{second.prompt}=?"), *rest]
+
+    def watched(self, checkpoint):
+        restore(self, checkpoint)
+        restored.update({name: array.clone().numpy() for name, array in self.tensors(tmp_path)["method"].items()})
+
+    def answers(arrays):
+        records = from_arrays({name.removeprefix("replay/"): array for name, array in arrays.items()})
+        return [(record.problem, record.tokens.tolist()) for record in records]
+
+    checkpoint = RunFolder(train(looping.ROWS, 1).folder).checkpoints.latest()
+    stored = {name: array.numpy() for name, array in checkpoint.tensors("method").items()}
+    monkeypatch.setattr("rollwise.training.job.load_problems", corrected)
+    monkeypatch.setattr(State, "restore", watched)
+    with pytest.raises(RollwiseError, match="the problems differ"):
+        train([*looping.ROWS[:-1], {"prompt": "9+9", "answer": "18"}], 2)
+    assert looping.steps(train(looping.ROWS, 2))[-1]["tokens/replayed"] > 0 and READ_ANEW in caplog.text
+
+    assert answers(restored) == [(problem - 1, tokens) for problem, tokens in answers(stored) if problem > 1] != []
+    for name in ("curriculum/visits", "review/needs"):
+        assert restored[name].tolist() == [0, *stored[name][2:]] and restored[name].any()
