@@ -60,7 +60,7 @@ def test_the_plain_form_of_a_gold(gold, plain):
 
 
 def test_a_gold_that_accepts_only_itself_is_counted(tmp_path, capsys, monkeypatch):
-    monkeypatch.setitem(builtin.RULES, "exact", builtin.Rule(lambda p, text: text == f"\\boxed{{{p.answer}}}", str))
+    monkeypatch.setitem(builtin.RULES, "exact", builtin.Rule(lambda p, text, _: text == f"\\boxed{{{p.answer}}}", str))
     (tmp_path / "a.csv").write_text("question,answer\na,7\nb,7 (kites)\nc,7 (kites)\n")
     assert main(["data", str(tmp_path / "a.csv"), "--reward", "exact"]) == 0
     out = re.sub(" +", " ", capsys.readouterr().out)

@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rollwise.data.answers import ANSWER_TIERS
-from rollwise.data.columns import PROMPT_TIERS, Row, fold
+from rollwise.data.columns import PROMPT_TIERS, Row, find_column, fold
 from rollwise.data.headers import find_header
 from rollwise.data.settings import DataSettings
 from rollwise.data.spelled import Bracketed
 from rollwise.data.template import template_fields
 from rollwise.data.textfiles import read_lines, too_large
+from rollwise.data.totals import is_total
 from rollwise.errors import RollwiseError
 
 log = logging.getLogger(__name__)
@@ -41,10 +42,19 @@ def read_csv(path: Path, settings: DataSettings) -> Iterator[tuple[str, Row]]:
     width = max((index for index, name in enumerate(header, 1) if name), default=0)
     needed = max((index for index, name in enumerate(header, 1) if fold(name) in known), default=width)
     check_commas = delimiter == ";"
+    prompt_at = _prompt_place(header, settings)
+    has_only_words = True  # in a list of words, "total" is one more
     for where, cells in records:
         if cells == header:
             log.warning("%s: skipped a repeat of the header.", where)
             continue
+        prompt = cells[prompt_at] if prompt_at < len(cells) else ""
+        if is_total(cells, prompt):
+            if not (prompt and has_only_words):
+                log.warning("%s: skipped %.60r, which sums up the other rows.", where, delimiter.join(cells))
+                continue
+            log.warning("%s: '%s' is read as a problem. If that row sums up the others, remove it.", where, prompt)
+        has_only_words = has_only_words and prompt.isascii() and prompt.isalpha()
         if len(cells) < needed or any(cells[width:]):
             raise RollwiseError(
                 f"{where}: the header has {width} columns, but this row has {len(cells)}. "
@@ -56,6 +66,13 @@ def read_csv(path: Path, settings: DataSettings) -> Iterator[tuple[str, Row]]:
             log.warning("%s: '%s' is kept as written. If that is a decimal comma, use a point.", where, number)
             check_commas = False  # one warning is enough
         yield where, row
+
+
+def _prompt_place(header: list[str], settings: DataSettings) -> int:
+    """Where the prompt's column is, or else the first."""
+    names = [settings.prompt, *template_fields(settings.template or ""), *itertools.chain(*PROMPT_TIERS)]
+    found = (find_column(name, header) for name in names if name)
+    return next((header.index(column) for column in found if column), 0)
 
 
 def _known_names(settings: DataSettings) -> set[str]:
