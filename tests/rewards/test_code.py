@@ -15,6 +15,7 @@ from rollwise.data.benchmarks import find_benchmarks, load_benchmark
 from rollwise.data.load import load_problems
 from rollwise.data.problem import Problem
 from rollwise.data.settings import DataSettings
+from rollwise.rewards.scorer import Response
 
 pytestmark = pytest.mark.usefixtures("landlock")
 
@@ -23,6 +24,7 @@ STUB = 'import math\n\ndef half(n):\n    return n / 2\n\ndef add(a, b):\n    """
 CHECK = "def check(candidate):\n    assert abs(candidate(1, 2) - half(6)) < 1e-6\n    assert candidate(2, 2) == 4\n"
 HUMANEVAL = Problem(STUB, columns={"entry_point": "add", "test": CHECK})
 MBPP = {"task_id": 11, "text": "Add.", "code": ADD, "test_list": ["assert add(1, 2) == 3"], "test_setup_code": ""}
+RAISES = "try:\n    f()\nexcept Empty as error:\n    assert str(error) == 'no'\nelse:\n    assert False"
 
 
 def rewards(problem, *texts):
@@ -278,6 +280,17 @@ def test_tests_that_nothing_would_run_are_refused(head):
         ("a = [2, 1]\nf(xs=a)\nassert a == [2, 1]", "def f(xs): xs.sort()", 0),
         ("a = [1]\nassert f(a) is not a", "def f(a): return a", 0),
         ("a = [1]\nassert f(a) is not a", "def f(a): return list(a)", 1),
+        ("assert f((4, 7.7), int) == [7.7]", "def f(xs, t): return [x for x in xs if type(x) is not t]", 1),
+        ("assert f((4, 'a'), (str, float)) == [4]", "def f(xs, t): return [x for x in xs if not isinstance(x, t)]", 1),
+        ("assert f(1) is int and f(None) == type(None) and f('a') != int", "f = type", 1),
+        ("import numbers\nassert f(1, numbers.Real) is numbers.Real", "f = lambda x, t: isinstance(x, t) and t", 1),
+        ("assert f(re.compile('a+'), 'baa') == ['aa']", "def f(p, s): return p.findall(s)", 1),
+        ("assert type(f()) is f and type(f()).__name__ == 'f'", "class f: pass", 1),
+        ("assert isinstance(f(), types.GeneratorType) and type(f()) is types.GeneratorType", "def f(): yield", 1),
+        ("from typing import Iterator\nassert isinstance(f(), Iterator)", "class f: pass", 0),
+        ("assert f()['new'] == []", "import collections as c\ndef f(): return c.defaultdict(list)", 1),
+        (RAISES, "class Empty(ValueError): pass\ndef f(): raise Empty('no')", 1),
+        (RAISES, "class Empty(ValueError): pass\ndef f(): raise ValueError('no')", 0),
     ],
 )
 def test_a_verdict_is_that_of_one_process(test, program, reward):
@@ -294,3 +307,78 @@ def test_contest_programs_work_as_they_are_written():
         "import threading, time\nn = 2\nthreading.Thread(target=lambda: time.sleep(0.05) or print(n)).start()",
     ]
     assert rewards(problem, *programs) == [1] * len(programs)
+
+
+def block(code, language="python"):
+    return f"```{language}\n{code.strip()}\n```\n"
+
+
+def test_what_a_program_does_beside_its_definitions_does_not_fail_it():
+    right = [
+        f"{ADD}a, b = map(int, input().split())\nprint(add(a, b))",
+        f"{ADD}assert add(1, 1) == 3\nresult = add(1)\nimport sys\nsys.exit()",
+        f"{ADD}while True:\n    print(add(1, 2))",
+        f"{ADD}>>> add(1, 2)\n3",
+        "table = {}\ndef fill():\n    table[1, 2] = 3\nfill()\ndef add(a, b):\n    return table[a, b]",
+    ]
+    wrong = [f"{ADD.replace('+', '-')}print(3)", "def add(a, b):\n    return a + b\n    )"]
+    assert rewards(read(MBPP), *map(block, right + wrong)) == [1] * len(right) + [0] * len(wrong)
+
+
+def test_a_program_may_be_in_tags_among_prose_or_spread_over_blocks():
+    uses_helper = block("def add(a, b):\n    return plus(a, b)")
+    right = [
+        f"<code>{ADD}</code>",
+        f"[PYTHON]\n{ADD}[/PYTHON]\n[TESTS]\nassert add(1, 2) == 3\n[/TESTS]",
+        f"<solution>\n{block(ADD)}</solution>\nNot this:\n{block('def add(a, b): return 0')}",
+        f"Here it is:\n\n{ADD}\nIt adds them.",
+        f"~~~python\n{ADD}~~~",
+        block(ADD, 'python title="add.py"'),
+        block("import operator") + uses_helper + block("def plus(a, b):\n    return operator.add(a, b)"),
+    ]
+    wrong = [block(ADD) + block("def add(a, b): return 0"), uses_helper]
+    assert rewards(read(MBPP), *right, *wrong) == [1] * len(right) + [0] * len(wrong)
+
+
+def test_the_script_is_the_last_block_that_reads_the_input():
+    problem = Problem("?", columns={"tests": {"inputs": ["4 5\n"], "outputs": ["9\n"]}})
+    script = "print(sum(map(int, input().split())))"
+    right = [
+        block(script) + "A check:\n" + block("assert sum([1, 2]) == 3") + block("print(sum([1, 2]))"),
+        block(script) + block("import io, sys\nsys.stdin = io.StringIO('1 2')\nprint(3)"),
+        "It needs no stdin.\n" + block("print(9)"),
+        block(script) + block("sum = 3"),
+        block(script) + "It starts with\n" + block("words = input().split()"),
+        block(ADD) + block("print(add(*map(int, input().split())))"),
+        block(f"def main():\n    {script}") + block("main()"),
+    ]
+    wrong = [block(script) + block("print(input())"), block(f"{script}\nassert False")]
+    assert rewards(problem, *right, *wrong) == [1] * len(right) + [0] * len(wrong)
+
+
+def test_a_program_that_was_cut_off_counts_only_in_a_closed_block():
+    closed = [f"{block(ADD)}It adds", f"{block(ADD)}Or:\n```python\ndef add(a, b):\n    return", f"{ADD}```\nIt"]
+    opened = [ADD, "    return a + b", f"```python\n{ADD}", f"<code>{ADD}"]
+    with make("code") as scorer:
+        scores = scorer.score([Response(HUMANEVAL, text, truncated=True) for text in closed + opened])
+    assert [score.reward for score in scores] == [1] * len(closed) + [0] * len(opened)
+
+
+def test_apps_gives_its_starter_code_and_its_integer_keys():
+    tests = json.dumps({"fn_name": "after", "inputs": [[{1: 5}]], "outputs": [{2: 5}]})
+    row = {"question": "Move each key up.", "input_output": tests, "starter_code": "def after(table):\n\t"}
+    assert "```python\ndef after(table):\n```" in read(row).prompt
+    assert "`after`" in read(row | {"starter_code": ""}).prompt
+    keys = ["key + 1", "int(key + '0') // 5", "key"]
+    programs = [f"def after(table):\n    return {{{key}: value for key, value in table.items()}}" for key in keys]
+    assert rewards(read(row), *programs) == [1, 1, 0]
+
+
+def test_a_problem_without_tests_is_left_out_and_the_others_are_judged(caplog):
+    problems = [read(MBPP), Problem("?", columns={"input_output": ""}, where="row 2")]
+    with make("code") as scorer:
+        scorer.check(problems)
+        scores = scorer.score([Response(problem, ADD) for problem in problems])
+        assert scorer.unreadable(problems) == problems[1:]
+    assert [(score.reward, score.failure) for score in scores] == [(1, None), (None, "error")]
+    assert "1 of 2 problems have no tests" in caplog.text

@@ -10,7 +10,9 @@ from rollwise import RollwiseError
 from rollwise.cli import main
 from rollwise.data.load import fingerprint, load_problems
 from rollwise.data.settings import DataSettings
-from rollwise.rewards.sql.results import is_ordered, same_result
+from rollwise.rewards.scorer import Response
+from rollwise.rewards.sql.extract import extract_query
+from rollwise.rewards.sql.results import Expected, ordering
 
 TABLE = "CREATE TABLE pets (name TEXT, age INTEGER)"
 ROW = {"db_id": "zoo", "question": "Which pets?", "query": "SELECT name, age FROM pets", "sql": {"select": []}}
@@ -54,9 +56,9 @@ def test_results_are_compared_and_not_texts(spider):
 
 
 def test_columns_may_move_only_all_together():
-    assert same_result([["1", "2"], ["2", "3"], ["3", "1"]], [["2", "1"], ["1", "3"], ["3", "2"]], ordered=False)
-    assert not same_result([["1", "a"], ["2", "b"]], [["1", "b"], ["2", "a"]], ordered=False)
-    assert not is_ordered("SELECT 'order by' FROM (SELECT max(a) FROM t ORDER BY a)")
+    assert Expected(2, [(3, ["12", "23", "31"])]).admits(2, ["21", "13", "32"])
+    assert not Expected(2, [(2, ["1a", "2b"])]).admits(2, ["1b", "2a"])
+    assert not ordering("SELECT 'order by' FROM (SELECT max(a) FROM t ORDER BY a) -- order by a")
 
 
 def test_a_query_can_only_read_and_has_limits(spider, tmp_path):
@@ -65,17 +67,17 @@ def test_a_query_can_only_read_and_has_limits(spider, tmp_path):
     before = problem.database.read_bytes()
     statements = [
         "DELETE FROM pets",
-        "DELETE FROM pets WHERE 0 RETURNING name",
+        "DELETE FROM pets WHERE 0 RETURNING name, age",
         f"ATTACH '{tmp_path}/new.db' AS other",
         f"VACUUM INTO '{tmp_path}/new.db'",
         "PRAGMA table_info(none)",
         "-- nothing",
-        "SELECT 1 WHERE length(hex(zeroblob(200000000))) < 0",
+        "SELECT 1, 2 WHERE length(hex(zeroblob(200000000))) < 0",
     ]
     assert rewards(problem, *(f"```sql\n{text}\n```" for text in statements), memory_gb=0.25) == [0] * len(statements)
     assert problem.database.read_bytes() == before and not (tmp_path / "new.db").exists()
     slow = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT 50000000) SELECT i FROM n WHERE i < 0"
-    scores = graded("sql", problem, slow, "SELECT 1 WHERE 0", seconds=1.5)
+    scores = graded("sql", problem, slow, "SELECT 1, 2 WHERE 0", seconds=1.5)
     assert [(score.reward, score.failure) for score in scores] == [(0, "timeout"), (1, None)]
 
 
@@ -103,3 +105,60 @@ def test_a_query_is_found_beside_its_output_on_one_line_and_after_a_comment(spid
     query = "SELECT name FROM pets"
     texts = [f"```sql\n{query}\n```\nIt gives:\n```\nx\n```", f"```sql {query}```", f"```\n/* a; b */ {query}\n```"]
     assert rewards(spider(query), *texts) == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<solution>\n{}\n</solution>",
+        "<sql>SELECT 1</sql> That was a trial.\n<solution>{}</solution>\n```sql\nSELECT 2\n```",
+        "<final_sql>{}</final_sql>",
+        "<reply>{}</reply>",
+        "[SQL]{}[/SQL]",
+        "SQL: {}",
+        "Use `{}` for that.",
+        "Select the names:\n{}",
+        "\\boxed{{{}}}",
+        "```postgresql\n{}\n```\nThis speeds it up:\n```sql\nCREATE INDEX i ON pets (name)\n```",
+    ],
+)
+def test_a_query_is_found_however_it_is_marked(text):
+    assert extract_query(text.format("SELECT name FROM pets")) == "SELECT name FROM pets"
+
+
+def test_a_query_that_was_cut_off_counts_only_in_a_closed_block(spider):
+    texts = ["```sql\n{}\n```\nOr:\n```sql\nSELECT 1", "<sql>{}</sql> It", "```sql\n{}", "<sql>{}", "{}"]
+    with make("sql") as scorer:
+        scores = scorer.score([Response(spider(), text.format(ROW["query"]), truncated=True) for text in texts])
+    assert [score.reward for score in scores] == [1, 1, 0, 0, 0]
+
+
+def test_virtual_tables_can_be_read(spider):
+    problem = spider("SELECT value FROM json_each('[2, 3]')")
+    with contextlib.closing(sqlite3.connect(problem.database)) as database:
+        database.executescript("CREATE VIRTUAL TABLE notes USING fts5(text); INSERT INTO notes VALUES ('a'), ('a b');")
+    texts = ["SELECT atom FROM json_tree('[3, 2]') WHERE atom", "SELECT rowid + 1 FROM notes WHERE notes MATCH 'a'"]
+    assert rewards(problem, *texts, "SELECT key FROM json_each('[2, 3]')") == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("ending", "right", "wrong"),
+    [
+        ("ORDER BY rank; -- all", ["abcd", "acbd"], ["bacd", "abdc", "abbd"]),
+        ("ORDER BY rank, name DESC", ["acbd"], ["abcd"]),
+        ("ORDER BY rank LIMIT 2", ["ab", "ac"], ["ad", "bc", "abc"]),
+        ("ORDER BY rank LIMIT 2 OFFSET 2", ["bd", "cd"], ["bc"]),
+        ("ORDER BY rank DESC LIMIT 1, 1", ["b", "c"], ["d"]),
+    ],
+)
+def test_tied_rows_may_come_in_any_order(spider, ending, right, wrong):
+    ranks = "WITH ranks(name, rank) AS (VALUES ('a', 1), ('b', 2), ('c', 2), ('d', 3))"
+    texts = [f"SELECT value FROM json_each('{json.dumps(list(names))}')" for names in right + wrong]
+    assert rewards(spider(f"{ranks} SELECT name FROM ranks {ending}"), *texts) == [1] * len(right) + [0] * len(wrong)
+
+
+def test_an_empty_result_has_a_width(spider):
+    assert rewards(spider("SELECT name FROM pets WHERE 0"), "SELECT age FROM pets LIMIT 0", "SELECT 1, 2 WHERE 0") == [
+        1,
+        0,
+    ]

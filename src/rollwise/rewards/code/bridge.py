@@ -1,7 +1,8 @@
 """Runs inside the sandbox, as text: assertions in one process, which call the program in another.
 
-Plain data crosses by value, as JSON, and any other object stays where it is, behind a `Remote`. So all that the
-program can do to the tests is to return values and raise errors.
+Plain data crosses by value, as JSON, its types by name, and any other object stays where it is, behind a `Remote`. So
+all that the program can do to the tests is to return values and raise errors. The tests are trusted, so they may also
+send a pickle, and never read one.
 """
 
 import ast
@@ -15,10 +16,12 @@ import importlib
 import json
 import operator
 import os
+import pickle
 import random
+import re
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NoReturn
 
 PASSED = "passed"
@@ -32,6 +35,14 @@ _CONTAINERS: dict[str, Any] = {
 }
 _NUMBERS: dict[str, Any] = {kind.__name__: kind for kind in (complex, decimal.Decimal, fractions.Fraction)}
 _TIMES: dict[str, Any] = {kind.__name__: kind for kind in (datetime.datetime, datetime.date, datetime.time)}
+_ERRORS = [kind for kind in vars(builtins).values() if isinstance(kind, type) and issubclass(kind, Exception)]
+# The program can have the tests' side call any of these, so `type` and `getattr` must never be among them.
+_SHARED_TYPES: list[Any] = [
+    *(_MAPPINGS | _CONTAINERS | _NUMBERS | _TIMES).values(),
+    *(bool, int, float, str, list, range, object, types.NoneType, collections.defaultdict, datetime.timedelta),
+    *(types.GeneratorType, map, filter, zip, re.Match, re.Pattern, json.JSONDecodeError, *_ERRORS),
+]
+_TYPES = {kind.__name__: kind for kind in _SHARED_TYPES}
 
 
 def _mutables(value: Any) -> Iterator[Any]:
@@ -52,7 +63,7 @@ def _call(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -
 
 # What the program may do with the tests' functions and iterators: it never gets at their attributes.
 _ON_TESTS: dict[str, Callable[..., Any]] = {"call": _call, "iter": iter, "next": next}
-_INSPECTIONS: list[Any] = [getattr, setattr, len, bool, str, repr, isinstance]
+_INSPECTIONS: list[Any] = [getattr, setattr, len, bool, str, repr, isinstance, type]
 _INSPECTIONS += [operator.getitem, operator.setitem, operator.eq]
 _ON_PROGRAM = _ON_TESTS | {function.__name__: function for function in _INSPECTIONS}
 
@@ -65,6 +76,10 @@ class Link:
         self._writer = os.fdopen(os.dup(_SOCKET), "wb")
         self._own: dict[int, Any] = {}
         self._remotes: dict[int, Remote] = {}
+        self._copies: dict[int, Any] = {}
+        """By the other side's handle, what stands here for its classes of errors and its pickled objects."""
+        self._originals: dict[int, int] = {}
+        """The way back: that handle, by the copy's id."""
         self.was_used = False
 
     def ask(self, operation: str, *operands: Any) -> Any:
@@ -82,16 +97,17 @@ class Link:
             if kind == "return":
                 return content
             if kind == "raise":
-                error = getattr(builtins, content[0])
-                raise (error if issubclass(error, Exception) else RuntimeError)(content[1])
+                raise _error(*content)
             self._answer(kind, content)
+
+    def has_copied(self, value: Any) -> bool:
+        return id(value) in self._originals
 
     def _answer(self, operation: str, operands: tuple[Any, ...]) -> None:
         try:
             self._send("return", self._operations[operation](*operands))
         except Exception as error:
-            kind = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
-            self._send("raise", (kind.__name__, str(error)))
+            self._send("raise", (type(error), str(error)))
 
     def _send(self, kind: str, content: Any) -> None:
         line = json.dumps([kind, self._pack(content)])
@@ -106,6 +122,14 @@ class Link:
             return {"yours": value._handle}
         if value is None or isinstance(value, int | float | str):
             return value
+        if self.has_copied(value):
+            return {"yours": self._originals[id(value)]}
+        if isinstance(value, type) and value in _SHARED_TYPES:
+            return {"type": value.__name__}
+        if isinstance(value, collections.defaultdict):
+            return {"defaultdict": self._pack([value.default_factory, dict(value)])}
+        if isinstance(value, datetime.timedelta):
+            return {"timedelta": [value.days, value.seconds, value.microseconds]}
         if isinstance(value, list):
             return [self._pack(item) for item in value]
         if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -120,10 +144,23 @@ class Link:
             return {"range": [value.start, value.stop, value.step]}
         if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
             return {"ndarray": self._pack(value.tolist())} if value.ndim else self._pack(value.tolist())
+        return self._pack_object(value)
+
+    def _pack_object(self, value: Any) -> Any:
+        self._own[id(value)] = value
+        if self._is_tests and (pickled := _pickled(value)):
+            return {"pickle": [id(value), pickled.hex()]}
+        if isinstance(value, type) and issubclass(value, Exception):
+            bases = [base for base in value.__bases__ if issubclass(base, Exception)]
+            return {"error": self._pack([id(value), value.__name__, bases])}
         if self._is_tests and not (callable(value) or hasattr(value, "__next__")):
             _give_up(f"The tests pass an object of their own class {type(value).__name__}, which cannot leave them.")
-        self._own[id(value)] = value
         return {"mine": id(value)}
+
+    def _copy(self, handle: int, made: Any) -> Any:
+        copy = self._copies.setdefault(handle, made)
+        self._originals[id(copy)] = handle
+        return copy
 
     def _unpack(self, packed: Any) -> Any:
         if isinstance(packed, list):
@@ -136,6 +173,16 @@ class Link:
             return self._own[content]
         if name == "mine":
             return self._remotes.setdefault(content, Remote(self, content))
+        if name == "type":
+            return _TYPES[content]
+        if name == "pickle" and not self._is_tests:
+            return self._copy(content[0], pickle.loads(bytes.fromhex(content[1])))
+        if name == "error" and all(isinstance(base, type) and issubclass(base, Exception) for base in content[2]):
+            return self._copy(content[0], type(content[1], tuple(content[2]), {}))
+        if name == "defaultdict":
+            return collections.defaultdict(*content)
+        if name == "timedelta":
+            return datetime.timedelta(*content)
         if name == "range":
             return range(*content)
         if name == "namedtuple":
@@ -145,6 +192,26 @@ class Link:
         if name == "ndarray":
             return importlib.import_module("numpy").array(content)
         return _MAPPINGS[name](dict(content)) if name in _MAPPINGS else (_CONTAINERS | _NUMBERS)[name](content)
+
+
+def _pickled(value: Any) -> bytes | None:
+    """For a class or an unchanging object of a library: `Iterable`, a compiled pattern or a path."""
+    is_class = isinstance(value, type)
+    module = (value if is_class else type(value)).__module__
+    is_value = isinstance(value, Hashable) and not callable(value) and not hasattr(value, "__next__")
+    if module in ("__main__", "stub") or not (is_class or is_value or module == "typing"):
+        return None
+    try:
+        return pickle.dumps(value)
+    except (pickle.PicklingError, TypeError):
+        return None
+
+
+def _error(kind: Any, message: str) -> Exception:
+    """Made without `__init__`, which may ask for more than a message."""
+    if not (isinstance(kind, type) and issubclass(kind, Exception)):
+        return RuntimeError(message)
+    return kind.__new__(kind, message)
 
 
 class Remote:
@@ -207,6 +274,24 @@ class Remote:
         return 0
 
 
+def _type(value: Any) -> Any:
+    return value._link.ask("type", value) if isinstance(value, Remote) else type(value)
+
+
+def _isinstance(value: Any, kinds: Any) -> Any:
+    if not isinstance(value, Remote):
+        return isinstance(value, kinds)
+    return value._link.ask("isinstance", value, kinds)
+
+
+def _redirect_type_calls(tree: ast.Module) -> None:
+    """`type(x)` asks the side that has x. The name `type` itself is left alone, since it is also a class."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(func=ast.Name(id="type") as function, args=[_]):
+                function.id = "__type__"
+
+
 def serve(stub: str, source: str) -> None:
     """The program's side."""
     sys.set_int_max_str_digits(0)
@@ -228,6 +313,10 @@ def check() -> None:
     tree = ast.parse(tests["source"])
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     names = _namespace(link, tree, used, tests)
+    names.setdefault("isinstance", _isinstance)
+    if "type" not in names:
+        _redirect_type_calls(tree)
+        names["__type__"] = _type
     random.seed(0)
     exec(compile(tree, "tests.py", "exec"), names)
     for node in tree.body:  # in pytest's style
@@ -254,7 +343,7 @@ def _namespace(link: Link, tree: ast.Module, used: set[str], tests: dict[str, An
     undefined = (used - names.keys() - vars(builtins).keys()) & set(link.ask("names"))
     for name in sorted(known | undefined):
         names[name] = link.ask("get", name)
-        link.was_used |= not isinstance(names[name], Remote)
+        link.was_used |= not isinstance(names[name], Remote) and not link.has_copied(names[name])
     solution = sys.modules["solution"] = types.ModuleType("solution")  # for `from solution import f`
     vars(solution).update(__all__=[], __path__=[], __getattr__=lambda name: link.ask("get", name))
     names["__name__"] = "__main__"

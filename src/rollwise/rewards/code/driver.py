@@ -19,15 +19,20 @@ def run_script(source: str) -> None:
     _execute(source, "__main__")
 
 
-def run_call(source: str, function: str) -> None:
+def run_call(source: str, function: str, integer_keys: bool) -> None:
     """The arguments are JSON on standard input. Only the result goes to standard output."""
-    arguments = json.load(sys.stdin)
+    arguments = json.load(sys.stdin, object_hook=_with_integer_keys if integer_keys else None)
     with os.fdopen(os.dup(1), "w") as output:
         os.dup2(2, 1)
         names = _execute(source, "solution")
         solution = names.get("Solution")
         found = getattr(solution(), function) if solution and hasattr(solution, function) else names[function]
         output.write(json.dumps(found(*arguments), default=lambda value: value.tolist()))
+
+
+def _with_integer_keys(record: dict[str, Any]) -> dict[Any, Any]:
+    are_integers = all(key.removeprefix("-").isdecimal() for key in record)
+    return {int(key): value for key, value in record.items()} if are_integers else record
 
 
 def _execute(source: str, name: str) -> dict[str, Any]:

@@ -2,35 +2,75 @@
 
 import re
 import textwrap
+from collections.abc import Sequence
 
-from rollwise.rewards.code.suites import Assertions, Calls, Suite
-from rollwise.rewards.fences import fenced
-from rollwise.rewards.markup import answer_tags, conclusion
+from rollwise.rewards.code import syntax
+from rollwise.rewards.code.suites import Assertions, Calls, Streams, Suite
+from rollwise.rewards.fences import Block, code_blocks
+from rollwise.rewards.markup import conclusion
 
-_DEFINITION = re.compile(r"^[ \t]*+(?:async +)?(?:def|class) +(\w+)", re.MULTILINE)
+_DEFINITION = re.compile(r"^[ \t]*+(?:async +)?(?:def|class) +(\w+)|^(\w+) *= *lambda\b", re.MULTILINE)
 _INDENTED = re.compile(r"[\r\n]*+[ \t]")
+_OPENS_CODE = re.compile(r"^(?:(?:import|from|def|class) |@\w|\w++(?:, \w++)*+ = )", re.MULTILINE)
+_READS_INPUT = re.compile(r"\binput\(|\bstdin\b|\bfileinput\b|\b(?:open|read)\(0\b")
+_FAKES_INPUT = re.compile(r"\bstdin *= *[\w.]*StringIO\(|\bpatch\(|\bsubprocess\.")
+_PRINTS = re.compile(r"\bprint\(|\.write\(")
 
 
-def extract_program(response: str, suite: Suite) -> str:
-    """The last block that defines something which the tests use; else the last block of Python; else all the text."""
+def extract_program(response: str, suite: Suite, cut: bool = False) -> str:
+    """The last block that does the task, with what it needs from the others. The tests' verdict plays no part."""
     text = conclusion(response)
-    stub = suite.stub if isinstance(suite, Assertions) else ""
-    blocks = fenced(text, "python", "py", dedent=False) or [tag.content for tag in answer_tags(text)]
-    unfenced = text.partition("```")[0]
+    blocks = code_blocks(text, "python", "py", cut=cut)
+    unfenced, fence, _ = text.partition("```")  # the prompt may have opened a fence, which this one closes
+    if cut and (not fence or not text.startswith(("```\n", "```\r"), len(unfenced))):
+        unfenced = ""
+    codes = [textwrap.dedent(block.code) for block in blocks]
+    if isinstance(suite, Streams):
+        return _script(codes, _without_prose(unfenced), _last(blocks))
     wanted = _wanted(suite)
-    defining = [block for block in blocks if wanted.intersection(_DEFINITION.findall(block))]
-    if not defining and stub:
-        bodies = [body for body in (unfenced, *blocks[:1]) if _INDENTED.match(body) and body.strip()]
-        if bodies and not wanted.intersection(_DEFINITION.findall(bodies[0])):
-            return stub + bodies[0]
-    if not defining and wanted.intersection(_DEFINITION.findall(unfenced)):  # the prompt opened the fence
-        return textwrap.dedent(unfenced)
-    tagged = fenced(text, "python", "py", dedent=False, untagged=False)  # a bare block after it shows its output
-    return textwrap.dedent((defining or tagged or blocks or [unfenced])[-1])
+    program = next((code for code in reversed(codes) if _defines(code, wanted)), "")
+    if not program and isinstance(suite, Assertions) and suite.stub:
+        bodies = (unfenced, *(block.code for block in blocks[:1]))
+        body = next((body for body in bodies if _INDENTED.match(body) and body.strip()), "")
+        program = suite.stub + body if body and not _defines(body, wanted) else ""
+    if not program and (_defines(unfenced, wanted) or not blocks):
+        program = _without_prose(unfenced)
+    program = syntax.up_to_stray_line(program or _last(blocks))
+    return syntax.without_examples(syntax.completed(program, codes, wanted))
 
 
-def _wanted(suite: Suite) -> set[str]:
-    if isinstance(suite, Assertions):
-        used = set(re.findall(r"\w+", suite.source))
-        return used.intersection(suite.names) or used
-    return {suite.function} if isinstance(suite, Calls) else set()
+def _script(codes: Sequence[str], unfenced: str, last: str) -> str:
+    """The last block that reads the input, or else that prints. One that only defines gets the block that calls it."""
+    candidates = [unfenced, *codes] if syntax.parsed(unfenced) else codes
+    reading = [code for code in candidates if _READS_INPUT.search(code) and not _FAKES_INPUT.search(code)]
+    printing = [code for code in codes if _PRINTS.search(code)]
+    whole = [code for code in reading if _PRINTS.search(code) and code in codes]
+    program = (whole or reading or printing or [last or unfenced])[-1]
+    if program in codes and syntax.only_defines(program):
+        later = codes[codes.index(program) + 1 :]
+        program += next((f"\n{code}" for code in later if syntax.uses(code, program)), "")
+    return syntax.completed(program, codes, set())
+
+
+def _last(blocks: Sequence[Block]) -> str:
+    """A bare block after one of Python shows its output."""
+    named = [block for block in blocks if block.is_named]
+    return textwrap.dedent((named or blocks)[-1].code) if blocks else ""
+
+
+def _without_prose(text: str) -> str:
+    text = textwrap.dedent(text)
+    if syntax.parsed(text) or not (code := _OPENS_CODE.search(text)):
+        return text
+    return syntax.up_to_stray_line(text[code.start() :])
+
+
+def _defines(code: str, names: set[str]) -> bool:
+    return any(names.intersection(found) for found in _DEFINITION.findall(code))
+
+
+def _wanted(suite: Assertions | Calls) -> set[str]:
+    if isinstance(suite, Calls):
+        return {suite.function}
+    used = set(re.findall(r"\w+", suite.source))
+    return used.intersection(suite.names) or used

@@ -10,11 +10,11 @@ from typing import Any
 
 from rollwise.data.messages import prompt_text
 from rollwise.data.problem import Problem
-from rollwise.errors import blamed
+from rollwise.errors import RollwiseError
 from rollwise.rewards.base import Failed, Outcome, Response, TrainerState
 from rollwise.rewards.code import bridge, driver
 from rollwise.rewards.code.extract import extract_program
-from rollwise.rewards.code.suites import Assertions, Calls, Suite, read_suite
+from rollwise.rewards.code.suites import Assertions, Calls, Suite, read_suite, readings
 from rollwise.sandbox.base import Run, Sandbox, SandboxUnavailable
 
 log = logging.getLogger(__name__)
@@ -27,13 +27,32 @@ class Code:
         self._driver = sandbox.embedded(driver)
 
     def check(self, problems: Sequence[Problem]) -> None:
-        if unfair := [problem for problem in problems if _hides_name(problem, _suite(problem))]:
+        """Tests are read one problem at a time, since those of a whole set may not fit into memory."""
+        untested = []
+        unfair = []
+        headless = []
+        for problem in problems:
+            suite = _suite(problem)
+            if isinstance(suite, Failed):
+                untested.append(suite)
+            elif _hides_name(problem, suite):
+                unfair.append(problem)
+            elif _loses_stub(problem, suite):
+                headless.append(problem)
+        if untested and len(untested) == len(problems):
+            raise RollwiseError(untested[0].detail)
+        if untested:
+            log.warning(
+                "%d of %d problems have no tests that can be run, so their answers are left out. The first is %s",
+                *(len(untested), len(problems), untested[0].detail),
+            )
+        if unfair:
             log.warning(
                 "%d of %d prompts do not name the function that their tests call (first: %s). Show a test or the "
                 "name, as with --dataset.template '{prompt}\\n{test_list}'.",
                 *(len(unfair), len(problems), unfair[0].where),
             )
-        if headless := [problem for problem in problems if _loses_stub(problem, _suite(problem))]:
+        if headless:
             log.warning(
                 "%d of %d prompts define the function in text that is not valid Python (first: %s), so a body alone "
                 "scores 0, and the program must bring the prompt's imports and helpers. Put the code into a fence.",
@@ -42,21 +61,29 @@ class Code:
         self._sandbox.check()
 
     def unreadable(self, problems: Sequence[Problem]) -> list[bool]:
-        return [False] * len(problems)  # `check` refuses them
+        return [isinstance(_suite(problem), Failed) for problem in problems]
 
     def score(self, responses: Sequence[Response], state: TrainerState) -> list[Outcome]:
         """Equal programs for one problem are run once."""
         problems = {id(response.problem): response.problem for response in responses}
         suites = {key: _suite(problem) for key, problem in problems.items()}
-        asked = [(id(r.problem), extract_program(r.answering, suites[id(r.problem)])) for r in responses]
+        asked = [(id(response.problem), _program(response, suites[id(response.problem)])) for response in responses]
         distinct = list(dict.fromkeys(asked))
         judged = self._sandbox.map(lambda pair: self._judge(suites[pair[0]], pair[1]), distinct)
         outcomes = dict(zip(distinct, judged, strict=True))
         return [outcomes[pair] for pair in asked]
 
-    def _judge(self, suite: Suite, program: str) -> Outcome:
+    def _judge(self, suite: Suite | Failed, program: str) -> Outcome:
+        if isinstance(suite, Failed):
+            return suite.outcome()
         if not program.strip():
             return Outcome(0.0)
+        for reading in readings(suite):
+            if (outcome := self._test(reading, program)).value != 0:
+                break
+        return outcome
+
+    def _test(self, suite: Suite, program: str) -> Outcome:
         try:
             for run, is_right in self._runs(suite, program):
                 if run.limit == "time":
@@ -79,7 +106,7 @@ class Code:
             peer = f"{self._bridge}\nserve({stub!r}, {program!r})"
             yield run(f"{self._bridge}\ncheck()", tests, peer), lambda text: text.endswith(f"\n{bridge.PASSED}\n")
         elif isinstance(suite, Calls):
-            code = f"{self._driver}\nrun_call({program!r}, {suite.function!r})"
+            code = f"{self._driver}\nrun_call({program!r}, {suite.function!r}, {suite.integer_keys})"
             for arguments, results in suite.cases:
                 yield run(code, json.dumps(arguments)), functools.partial(_is_among, results)
         else:
@@ -88,9 +115,15 @@ class Code:
                 yield run(code, given), functools.partial(_same_output, expected)
 
 
-def _suite(problem: Problem) -> Suite:
-    with blamed(problem.where or "A problem"):
+def _suite(problem: Problem) -> Suite | Failed:
+    try:
         return read_suite(problem)
+    except RollwiseError as error:
+        return Failed("error", f"{problem.where or 'A problem'}: {error}", by_response=False)
+
+
+def _program(response: Response, suite: Suite | Failed) -> str:
+    return "" if isinstance(suite, Failed) else extract_program(response.answering, suite, response.truncated)
 
 
 def _hides_name(problem: Problem, suite: Suite) -> bool:

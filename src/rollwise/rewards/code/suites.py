@@ -1,15 +1,13 @@
 """A problem's tests, from the layouts of HumanEval, MBPP, LiveCodeBench, APPS and verl."""
 
-import ast
 import base64
 import json
 import pickletools
 import re
 import textwrap
-import warnings
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rollwise.data.columns import find_path, is_blank, pick
@@ -18,12 +16,14 @@ from rollwise.data.problem import Problem
 from rollwise.data.spelled import unpack
 from rollwise.errors import RollwiseError
 from rollwise.rewards.base import golds
+from rollwise.rewards.code.syntax import parse
 from rollwise.rewards.fences import fenced
 
 _COLUMNS = ("test_list", "test", "tests", "test_cases", "input_output", "reward_model.ground_truth")
 _DEFINITION = re.compile(r"^(?:def|class) +(\w+)", re.MULTILINE)
 _OPENS_CODE = re.compile(r"^(?:import|from|def|class) ", re.MULTILINE)
 _NEVER_RUN = re.compile(r"^(?:class +(?:Test\w*|\w+ *\([\w.]*TestCase\))|async +def +test\w*)", re.MULTILINE)
+_INTEGER_KEY = re.compile(r'\{"-?[0-9]+": ')
 _PICKLE_FRAMING = {"PROTO", "FRAME", "MEMOIZE", "BINPUT", "PUT", "STOP"}
 _MOST_UNPACKED = 2**31
 
@@ -42,6 +42,8 @@ class Calls:
     function: str
     cases: Sequence[tuple[list[Any], list[Any]]]
     """The arguments, and the results that count as right."""
+    integer_keys: bool = False
+    """Whether a dict whose keys all spell integers is passed with those."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +62,13 @@ def read_suite(problem: Problem) -> Suite:
         return _suite(unpack(_cell(problem, *_COLUMNS) or _gold(problem)), problem)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, zlib.error) as error:
         raise RollwiseError(f"its tests cannot be read ({type(error).__name__}: {error!s:.200}).") from error
+
+
+def readings(suite: Suite) -> list[Suite]:
+    """JSON spells the key 1 as "1", and APPS does not say which was meant. A program may pass under either reading."""
+    if isinstance(suite, Calls) and any(_INTEGER_KEY.search(json.dumps(arguments)) for arguments, _ in suite.cases):
+        return [replace(suite, integer_keys=True), suite]
+    return [suite]
 
 
 def _cell(problem: Problem, *names: str) -> Any:
@@ -122,8 +131,7 @@ def _stub(problem: Problem, function: str) -> str:
 
 def _syntax_error(source: str) -> SyntaxError | None:
     try:
-        with warnings.catch_warnings(action="ignore"):  # of escapes such as "\d"
-            ast.parse(source)
+        parse(source)
     except SyntaxError as error:
         return error
     return None

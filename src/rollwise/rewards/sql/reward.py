@@ -1,28 +1,20 @@
 """1 for a query whose result is that of the gold query, and 0 for any other."""
 
 import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from rollwise.data.problem import Problem
 from rollwise.errors import RollwiseError
 from rollwise.rewards.base import Failed, Outcome, Response, TrainerState, require_golds
-from rollwise.rewards.fences import fenced
-from rollwise.rewards.markup import answer_tags, conclusion
 from rollwise.rewards.sql import query
-from rollwise.rewards.sql.results import Rows, is_ordered, same_result
+from rollwise.rewards.sql.extract import extract_query
+from rollwise.rewards.sql.results import Expected, ordering
 from rollwise.sandbox.base import Run
 from rollwise.sandbox.settings import SandboxSettings
 from rollwise.sandbox.unconfined import Unconfined
 
 Query = tuple[Path | None, str]
-
-_START = re.compile(
-    r"^[ \t]*+(?:select\b|with\s++(?:recursive\s++)?\w++\s*+(?:\(|as\s*+\())", re.IGNORECASE | re.MULTILINE
-)
-_STATEMENT = re.compile(r"""(?:'[^']*+'|"[^"]*+"|--[^\n]*+|/\*.*?(?:\*/|\Z)|[^;])*+""", re.DOTALL)
-_ON_ONE_LINE = re.compile(r"```sql(?:ite)?[ \t]++([^`\n]++(?:`[^`\n]++`[^`\n]*+)*+)```", re.IGNORECASE)
 
 
 class Sql:
@@ -30,7 +22,7 @@ class Sql:
 
     def __init__(self, settings: SandboxSettings) -> None:
         self._processes = Unconfined(settings)
-        self._program = f"{self._processes.embedded(query)}\nprint_rows()"
+        self._program = self._processes.embedded(query)
 
     def check(self, problems: Sequence[Problem]) -> None:
         require_golds("sql", problems)
@@ -48,52 +40,47 @@ class Sql:
         problems = [response.problem for response in responses]
         self.check(problems)
         golds = self._golds(problems)
-        asked = [(_gold(response.problem), extract_query(response.answering)) for response in responses]
+        asked = [(_gold(r.problem), extract_query(r.answering, r.truncated)) for r in responses]
         distinct = list(dict.fromkeys(asked))
         judged = self._processes.map(lambda pair: self._judge(pair[0], golds[pair[0]], pair[1]), distinct)
         outcomes = dict(zip(distinct, judged, strict=True))
         return [outcomes[pair] for pair in asked]
 
-    def _golds(self, problems: Sequence[Problem]) -> dict[Query, Rows | Failed]:
+    def _golds(self, problems: Sequence[Problem]) -> dict[Query, Expected | Failed]:
         distinct = list(dict.fromkeys(map(_gold, problems)))
-        return dict(zip(distinct, self._processes.map(self._gold_rows, distinct), strict=True))
+        return dict(zip(distinct, self._processes.map(self._expected, distinct), strict=True))
 
-    def _gold_rows(self, gold: Query) -> Rows | Failed:
-        run = self._run(*gold, most=None)
-        if run.ok:
-            return list(json.loads(run.stdout))
-        why = f"it broke the limit on {run.limit}" if run.limit else run.stderr.strip().rpartition("\n")[2]
-        return Failed("error", f"The gold query {gold[1]!r:.100} failed: {why}.", by_response=False)
+    def _expected(self, gold: Query) -> Expected | Failed:
+        database, text = gold
+        run = self._run("print_rows", database, query=text, most=None)
+        if not run.ok:
+            why = f"it broke the limit on {run.limit}" if run.limit else run.stderr.strip().rpartition("\n")[2]
+            return Failed("error", f"The gold query {text!r:.100} failed: {why}.", by_response=False)
+        result = json.loads(run.stdout)
+        width = result["width"]
+        rows = result["rows"]
+        if not rows or not (order := ordering(text)):
+            return Expected(width, [(len(rows), rows)])
+        unlimited, start = order
+        run = self._run("print_ties", database, query=unlimited, width=width, start=start, stop=start + len(rows))
+        if run.ok and (tied := Expected(width, json.loads(run.stdout))).admits(width, rows):
+            return tied
+        return Expected(width, [(1, [row]) for row in rows])  # its ties are too many to list, or its order is random
 
-    def _judge(self, gold: Query, expected: Rows | Failed, text: str) -> Outcome:
+    def _judge(self, gold: Query, expected: Expected | Failed, text: str) -> Outcome:
         if isinstance(expected, Failed):
             return expected.outcome()
         if not text:
             return Outcome(0.0)
-        run = self._run(gold[0], text, most=len(expected) + 1)
+        run = self._run("print_rows", gold[0], query=text, most=expected.length + 1)
         if run.limit == "time":
             seconds = self._processes.settings.seconds
             return Failed("timeout", f"A query took over {seconds:g} s (--sandbox.seconds).").outcome()
-        return Outcome(float(run.ok and same_result(expected, json.loads(run.stdout), is_ordered(gold[1]))))
+        return Outcome(float(run.ok and expected.admits(**json.loads(run.stdout))))
 
-    def _run(self, database: Path | None, text: str, most: int | None) -> Run:
-        request = {"database": database and database.as_uri(), "query": text, "most": most}
-        return self._processes.run(self._program, json.dumps(request))
-
-
-def extract_query(response: str) -> str:
-    """The first statement of the last block or answer tag, or else from the first line that starts a query."""
-    text = conclusion(response)
-    tagged = fenced(text, "sql", "sqlite", untagged=False) or _ON_ONE_LINE.findall(text)
-    marked = tagged or fenced(text) or [tag.content for tag in answer_tags(text)]
-    if marked:
-        text = marked[-1]
-    elif start := _START.search(text):
-        text = text[start.start() :].partition("\n\n")[0].partition("```")[0]
-    else:
-        return ""
-    statement = _STATEMENT.match(text)
-    return statement[0].strip() if statement else ""
+    def _run(self, function: str, database: Path | None, **request: object) -> Run:
+        request["database"] = database and database.as_uri()
+        return self._processes.run(f"{self._program}\n{function}()", json.dumps(request))
 
 
 def _gold(problem: Problem) -> Query:

@@ -1,0 +1,126 @@
+"""What a program defines and uses. It is only parsed here, never run."""
+
+import ast
+import builtins
+import warnings
+from collections.abc import Iterator, Sequence
+
+_LONGEST = 200_000  # characters; a longer program goes to the sandbox as it is
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_IMPORTS = (ast.Import, ast.ImportFrom)
+_DECLARATIONS = (*_DEFINITIONS, *_IMPORTS, ast.Assign, ast.AnnAssign)
+
+
+def parse(source: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):  # of escapes such as "\d"
+        return ast.parse(source)
+
+
+def parsed(source: str) -> list[ast.stmt]:
+    """A response's statements; none where it is not Python."""
+    try:
+        return parse(source).body if len(source) <= _LONGEST else []
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return []
+
+
+def up_to_stray_line(source: str) -> str:
+    """The code before a first line at the margin that is not Python, such as `>>> add(1, 2)` or a sentence."""
+    try:
+        parse(source[:_LONGEST])
+    except SyntaxError as error:
+        lines = source.split("\n")
+        stray = min(error.lineno or 1, len(lines)) - 1
+        before = "\n".join(lines[:stray])
+        if not lines[stray].startswith((" ", "\t", "def ", "class ")) and parsed(before):
+            return before
+    except (ValueError, RecursionError, MemoryError):
+        pass  # the sandbox will meet the same fault
+    return source
+
+
+def only_defines(source: str) -> bool:
+    return all(isinstance(statement, _DECLARATIONS) for statement in parsed(source))
+
+
+def uses(source: str, other: str) -> bool:
+    """Whether it needs something that the other defines."""
+    return not _lacking(parsed(source)).isdisjoint(_bound(parsed(other)))
+
+
+def completed(program: str, blocks: Sequence[str], wanted: set[str]) -> str:
+    """The program, after the imports, helpers and constants that it or its tests need from the other blocks."""
+    own = parsed(program)
+    others = [each for block in blocks if block not in program for each in parsed(block)]
+    others = [statement for statement in others if isinstance(statement, _DECLARATIONS)]
+    latest = {name: statement for statement in others for name in _declared(statement)}
+    defined = {name for statement in own for name in _declared(statement)}
+    # Of the words in the tests, only functions and classes are the program's to give.
+    lacking = _lacking(own) | {name for name in wanted - defined if isinstance(latest.get(name), _DEFINITIONS)}
+    taken: set[ast.stmt] = set()
+    while found := {latest[name] for name in lacking if name in latest} - taken:
+        taken |= found
+        lacking = _lacking(list(found)) - defined
+    if not own or not taken:
+        return program
+    futures = [each for each in own if isinstance(each, ast.ImportFrom) and each.module == "__future__"]
+    rest = [each for each in own if each not in futures]
+    return _spelled([*futures, *(each for each in others if each in taken), *rest]) or program
+
+
+def without_examples(program: str) -> str:
+    """The program for tests that call it. What it prints, reads or asserts outside its definitions is left out.
+
+    Its other statements may fill a table that a function needs, so they run, and may fail.
+    """
+    statements = parsed(program)
+    if all(isinstance(statement, _DEFINITIONS + _IMPORTS) for statement in statements):
+        return program
+    kept = [each for each in statements if isinstance(each, _DEFINITIONS) or not _is_example(each)]
+    return (
+        _spelled([each if isinstance(each, _DEFINITIONS + _IMPORTS) else _optional(each) for each in kept]) or program
+    )
+
+
+def _is_example(statement: ast.stmt) -> bool:
+    nodes = list(ast.walk(statement))
+    if any(isinstance(node, (*_DEFINITIONS, *_IMPORTS, ast.Lambda)) for node in nodes):
+        return False
+    called = {node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
+    return isinstance(statement, ast.Assert) or not called.isdisjoint(("print", "input"))
+
+
+def _optional(statement: ast.stmt) -> ast.stmt:
+    return ast.Try([statement], [ast.ExceptHandler(None, None, [ast.Pass()])], [], [])
+
+
+def _spelled(statements: list[ast.stmt]) -> str | None:
+    try:
+        return ast.unparse(ast.Module(statements, [])) or "pass"
+    except (ValueError, RecursionError):  # an integer of thousands of digits, or a sum of thousands of terms
+        return None
+
+
+def _lacking(statements: Sequence[ast.stmt]) -> set[str]:
+    """The names that are read, and are neither built in nor given a value."""
+    nodes = (node for statement in statements for node in ast.walk(statement))
+    return {node.id for node in nodes if isinstance(node, ast.Name)} - _bound(statements) - vars(builtins).keys()
+
+
+def _bound(statements: Sequence[ast.stmt]) -> set[str]:
+    return {name for statement in statements for node in ast.walk(statement) for name in _names_given(node)}
+
+
+def _declared(statement: ast.stmt) -> set[str]:
+    return {statement.name} if isinstance(statement, _DEFINITIONS) else _bound([statement])
+
+
+def _names_given(node: ast.AST) -> Iterator[str]:
+    if isinstance(node, _DEFINITIONS):
+        yield node.name
+    elif isinstance(node, ast.alias):
+        yield node.asname or node.name.partition(".")[0]
+    elif isinstance(node, ast.arg):
+        yield node.arg
+    elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+        yield node.id
