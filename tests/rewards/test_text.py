@@ -110,7 +110,7 @@ def test_choice(gold, text, expected):
 
 @pytest.mark.parametrize(
     ("text", "expected"),
-    [("B", 1), ("B) Mars, since it", 1), ("B) The other one looks", 0), ("It is red.\nB", 0), ("B\nIt is", 1)],
+    [("B", 0), ("B) Mars, since it", 0), ("It is red.\nB", 0), ("Answer: B", 0), ("Answer: B\nIt is", 1)],
 )
 def test_a_choice_that_was_cut_off(text, expected):
     response = Response(Problem("Which is red?\nA) Venus\nB) Mars", "B"), text, truncated=True)

@@ -22,12 +22,12 @@ from rollwise.sandbox.base import Sandbox
 
 @dataclass(frozen=True, slots=True)
 class Rule:
-    """A reward that is a quick function of a problem and a response's text."""
+    """A reward that is a quick function of a problem, a response's text and whether that was cut off."""
 
-    grade: Callable[[Problem, str], float]
+    grade: Callable[[Problem, str, bool], float]
     read_gold: Callable[[str], str | None] | None = None
     """Gives nothing for a gold that is of no use. A rule without it needs no gold."""
-    extract: Callable[[str], str | None] = lambda text: None
+    extract: Callable[[Problem, str, bool], str | None] = lambda problem, text, cut: None
 
     def check(self, problems: Sequence[Problem]) -> None:
         if self.read_gold:
@@ -39,13 +39,18 @@ class Rule:
     def score(self, responses: Sequence[Response], state: TrainerState) -> list[Outcome]:
         self.check([response.problem for response in responses])
         # Short answers to one problem are often the same, and each different one is graded once.
-        keys = [(id(response.problem), response.answering) for response in responses]
+        keys = [(id(response.problem), response.answering, response.truncated) for response in responses]
         problems = {key: response.problem for key, response in zip(keys, responses, strict=True)}
-        outcomes = {key: self._outcome(problem, key[1]) for key, problem in problems.items()}
+        outcomes = {key: self._outcome(problem, *key[1:]) for key, problem in problems.items()}
         return [outcomes[key] for key in keys]
 
-    def _outcome(self, problem: Problem, text: str) -> Outcome:
-        return Outcome(float(self.grade(problem, text)), self.extract(text))
+    def _outcome(self, problem: Problem, text: str, cut: bool) -> Outcome:
+        return Outcome(float(self.grade(problem, text, cut)), self.extract(problem, text, cut))
+
+
+def _solution(solved: Callable[[Problem, str], float]) -> Rule:
+    """The whole reply is a generated task's solution, so one that was cut off is none."""
+    return Rule(lambda problem, text, cut: 0.0 if cut else solved(problem, conclusion(text)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,9 +78,9 @@ RULES: dict[str, Reward] = {
     "squad-f1": Rule(text.squad_f1, normalise_as_squad, text.squad_answer),
     "format": Rule(text.well_formed),
     "environment": EnvironmentReward(),
-    "countdown": Rule(lambda problem, text: countdown.solved(problem, conclusion(text))),
-    "routes": Rule(lambda problem, text: routes.solved(problem, conclusion(text))),
-    "maze": Rule(lambda problem, text: maze.solved(problem, conclusion(text))),
+    "countdown": _solution(countdown.solved),
+    "routes": _solution(routes.solved),
+    "maze": _solution(maze.solved),
 }
 NAMES = ("math", "code", "sql", "length", "reasoning-gym", *RULES)
 

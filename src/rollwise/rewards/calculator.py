@@ -11,8 +11,8 @@ from fractions import Fraction
 
 from rollwise.data.problem import Problem
 from rollwise.rewards.base import golds
-from rollwise.rewards.extract import side_by_side
-from rollwise.rewards.markup import answer_tags, boxes, conclusion
+from rollwise.rewards.extract import closed_boxes, side_by_side
+from rollwise.rewards.markup import answer_tags, conclusion
 from rollwise.rewards.numeric import read_number
 
 MAX_CHARACTERS = 400
@@ -43,8 +43,8 @@ _ARITHMETIC = re.compile(r"[\d.,+\-*/%() ]+", re.ASCII)
 _LABEL = re.compile(r"[^\W\d][\w ]*[=:]")
 
 
-def calculator(problem: Problem, text: str) -> float:
-    value = calculated(text)
+def calculator(problem: Problem, text: str, cut: bool = False) -> float:
+    value = calculated(text, cut)
     return float(value is not None and any(_agrees(value, gold) for gold in golds(problem)))
 
 
@@ -53,18 +53,18 @@ def gold_value(gold: str) -> str | None:
     return None if number is None else str(number)
 
 
-def answer_value(text: str) -> str | None:
-    value = calculated(text)
+def answer_value(problem: Problem, text: str, cut: bool) -> str | None:
+    value = calculated(text, cut)
     return None if value is None else str(value)
 
 
-def calculated(text: str) -> Fraction | None:
+def calculated(text: str, cut: bool) -> Fraction | None:
     """The value of the answer tag or box, else of the first line, else of a fenced block. None if not arithmetic."""
     text = conclusion(text)
-    if marked := answer_tags(text) or boxes(text):
+    if marked := answer_tags(text) or closed_boxes(text, cut):
         values = {evaluate(_expression(answer)) for answer in side_by_side(text, marked)}
         return values.pop() if len(values) == 1 else None
-    value = evaluate(_expression(text))
+    value = None if cut else evaluate(_expression(text))
     if value is None and len(blocks := _FENCED.findall(text)) == 1:
         return evaluate(_expression(blocks[0]))
     return value

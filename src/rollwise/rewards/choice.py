@@ -10,8 +10,8 @@ from rollwise.data.boxes import Span
 from rollwise.data.messages import prompt_text
 from rollwise.data.problem import Problem
 from rollwise.rewards.base import Outcome, Response, TrainerState, golds, require_golds
-from rollwise.rewards.extract import ANY_MARKER, REVISION, side_by_side, statements
-from rollwise.rewards.markup import TEXT_MACRO, answer_tags, boxes, conclusion
+from rollwise.rewards.extract import ANY_MARKER, REVISION, closed_boxes, side_by_side, statements
+from rollwise.rewards.markup import TEXT_MACRO, answer_tags, conclusion
 
 # Chinese, Japanese and Korean put no space after a label.
 _WORD_GOES_ON = r"(?![^\W\u3040-\ud7af]|')"
@@ -71,9 +71,9 @@ def chosen_option(response: Response) -> str | None:
         if name := _INITIAL.match(wording):  # where an option is "E. coli", those words do not pick E
             text = text.replace(name[0], name[0].replace(". ", ""))
     if tags := answer_tags(text):
-        answers = [answer for tag in side_by_side(text, tags) for answer in _marked(tag, options) or [tag]]
-    elif not (answers := _marked(text, options)):
-        return _unmarked(text, response, options)
+        answers = [answer for tag in side_by_side(text, tags) for answer in _marked(tag, options, cut=False) or [tag]]
+    elif not (answers := _marked(text, options, response.truncated)):
+        return None if response.truncated else _unmarked(text, response.problem, options)
     labels = set(map(option, answers))
     label = labels.pop() if len(labels) == 1 else None
     return label if label and _is_among(label, options) else None
@@ -121,12 +121,13 @@ def _split(text: str) -> tuple[str, str]:
     return ("", text) if _FORMULA.match(rest) else (label, rest)
 
 
-def _marked(text: str, options: Mapping[str, str]) -> list[str]:
+def _marked(text: str, options: Mapping[str, str], cut: bool) -> list[str]:
     """The last box or the last statement, of those that offer a label. A boxed formula offers none."""
+    last = statements(text, ANY_MARKER, cut=cut)[:1]
     # A number may be an option's label, but is more often its value.
     for is_label in (str.isalpha, str.isdigit):
-        boxed = [box for box in boxes(text) if is_label(_offered(box.content, options))]
-        stated = [each for each in statements(text, ANY_MARKER)[:1] if is_label(_offered(each.content, options))]
+        boxed = [box for box in closed_boxes(text, cut) if is_label(_offered(box.content, options))]
+        stated = [each for each in last if is_label(_offered(each.content, options))]
         if stated and (not boxed or _overrules(text, stated[0], boxed[-1], options)):
             return [stated[0].content]
         if boxed:
@@ -159,25 +160,20 @@ def _overrules(text: str, statement: Span, box: Span, options: Mapping[str, str]
     return bool(_ANOTHER.search(rest) or REVISION.search(text, box.end, statement.start))
 
 
-def _unmarked(text: str, response: Response, options: Mapping[str, str]) -> str | None:
+def _unmarked(text: str, problem: Problem, options: Mapping[str, str]) -> str | None:
     """A first or last line that picks an option, in a response that names no other."""
     lines = text.strip().splitlines()
     listed = {label for line in lines if (label := option(line)) and _is_among(label, options)}
     if len(set(filter(str.isalpha, listed)) or listed) != 1:
         return None
-    alone = len(lines) == 1
-    if option(lines[0]) in listed and _picks(
-        lines[0], response.problem, cut=alone and response.truncated, heads=not alone
-    ):
+    if option(lines[0]) in listed and _picks(lines[0], problem, heads=len(lines) > 1):
         return option(lines[0])
-    if response.truncated or option(lines[-1]) not in listed:
-        return None
-    if _picks(lines[-1], response.problem, cut=False, heads=False):
+    if option(lines[-1]) in listed and _picks(lines[-1], problem, heads=False):
         return option(lines[-1])
     return None
 
 
-def _picks(line: str, problem: Problem, *, cut: bool, heads: bool) -> bool:
+def _picks(line: str, problem: Problem, *, heads: bool) -> bool:
     """Whether a line gives an option, and is not a part of a solution: `(a) First find the mass`."""
     label, rest = _split(line)
     if not label:
@@ -194,7 +190,7 @@ def _picks(line: str, problem: Problem, *, cut: bool, heads: bool) -> bool:
         return False
     if _SPECIES.match(rest) and len(said.split()) > (2 if sentence else _SHORT_OPTION):
         return False
-    if not sentence and (cut or _DANGLING.search(said)):
+    if not sentence and _DANGLING.search(said):
         return False
     return label.isupper() or (len(said.split()) <= _SHORT_OPTION and not heads)
 

@@ -1,7 +1,8 @@
 """Finding the answer that a response commits to.
 
 The gold plays no part in it, so a response cannot gain by mentioning many values. Answers offered side
-by side are all returned, and must then be right together.
+by side are all returned, and must then be right together. A response that was `cut` off at the length limit commits
+only to an answer that it marked and finished: its last number may be any step of its working.
 """
 
 import re
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 from itertools import pairwise, takewhile
 
 from rollwise.data.boxes import Span
+from rollwise.rewards.abbreviations import without_abbreviations_before_numbers
 from rollwise.rewards.markup import answer_tags, boxes, conclusion, to_latex
 
 _WINDOW = 1000  # characters that one statement may take; bounds the work of the patterns below
@@ -58,17 +60,23 @@ _SQUARED_UNIT = re.compile(r"(?<=\d )(?:[ck]?m|mm|in|ft|units?|m/s)\^\{?[23]\}?(
 _PROSE = re.compile(r"(?<![\\A-Za-z{])(?!(?:sqrt|sin|cos|tan|log|exp|and)\b)[A-Za-z]{3,}|\b(?:is|of|in|to|so)\b")
 _NEGATION = re.compile(r"(?:\bnot|n't|\bnever)(?: be| equal(?: to)?)? *$", re.IGNORECASE)
 _SENTENCE_END = re.compile(r"[\n。]|\.(?=\s|$)(?! +[Oo]r\b)")
+_OPEN_DECIMAL = re.compile(r"\d\.")
 _WORKING = re.compile(r"^[A-Za-z]+,? [A-Za-z]+ |=")
 _AFTERTHOUGHT = re.compile(r"(?<=\d)(?: \([\d +*/=.-]*\)?)?[^\w)\]}%|]*$")  # `19!`, `19 (12 + 7)`
 _LATEX = re.compile(r"\\(?![$%,])|\^")
 
 
-def final_answers(text: str) -> tuple[str, ...]:
+def final_answers(text: str, cut: bool = False) -> tuple[str, ...]:
     """The last box, or else the last stated answer, or else the last number."""
     text = to_latex(conclusion(text))
     if tags := answer_tags(text):
         return _distinct([answer for tag in side_by_side(text, tags) for answer in _find(tag, bare=True)])
-    return _distinct(_find(text, bare=False))
+    return _distinct(_find(text, bare=False, cut=cut))
+
+
+def closed_boxes(text: str, cut: bool) -> list[Span]:
+    """A box without braces that runs into the cut is not closed: `\\boxed 19` may have been on its way to 190."""
+    return [box for box in boxes(text) if not cut or box.end < len(text) or text.endswith("}")]
 
 
 def side_by_side(text: str, spans: Sequence[Span]) -> list[str]:
@@ -79,7 +87,7 @@ def side_by_side(text: str, spans: Sequence[Span]) -> list[str]:
     return [span.content for span in spans[first:]]
 
 
-def statements(text: str, markers: re.Pattern[str] = _MARKER) -> list[Span]:
+def statements(text: str, markers: re.Pattern[str] = _MARKER, *, cut: bool = False) -> list[Span]:
     """The rest of the sentence after `The answer is`, `Answer:` or `####`: the last three, latest first."""
     found = []
     for marker in reversed(list(markers.finditer(text))[-3:]):
@@ -88,17 +96,21 @@ def statements(text: str, markers: re.Pattern[str] = _MARKER) -> list[Span]:
         formula = _MATH.match(rest, start)
         stop = _SENTENCE_END.search(rest, formula.end() if formula else start)
         end = stop.start() if stop else len(rest)
-        if sentence := rest[start:end].replace("**", "").strip(' *_`"'):
+        if cut and (not stop or _OPEN_DECIMAL.fullmatch(rest, max(0, end - 1))):
+            continue
+        written = rest[start:end].strip()
+        if sentence := written.replace("**", "").strip(' *_`"') or written.removeprefix("**").removesuffix("**"):
             found.append(Span(sentence, marker.start(), marker.end() + end))
     return found
 
 
-def _find(text: str, bare: bool) -> list[str]:
-    if found := boxes(text):
+def _find(text: str, bare: bool, cut: bool = False) -> list[str]:
+    if found := closed_boxes(text, cut):
         revision = REVISION.search(text, found[-1].end)
-        return (revision and _stated(text[revision.end() :])) or side_by_side(text, found)
+        return (revision and _stated(text[revision.end() :], cut)) or side_by_side(text, found)
     text = _SQUARED_UNIT.sub("", text)  # the 2 of `19 cm^2` is not the last number
-    if stated := _stated(text):
+    stated = _stated(text, cut)
+    if stated or cut:
         return stated
     text = text.strip()
     if bare and len(text) <= _WINDOW and not _PROSE.search(text):
@@ -108,21 +120,22 @@ def _find(text: str, bare: bool) -> list[str]:
     return _last_value(text) or ([text] if re.fullmatch(r"[A-Za-z]+\.?", text) else [])
 
 
-def _stated(text: str) -> list[str]:
-    for statement in statements(text):
-        if not _opens_working(text, statement) and (answers := _read_statement(statement.content)):
+def _stated(text: str, cut: bool) -> list[str]:
+    text = without_abbreviations_before_numbers(text)
+    for statement in statements(text, cut=cut):
+        if not _opens_working(text, statement, cut) and (answers := _read_statement(statement.content)):
             return answers
     return []
 
 
-def _opens_working(text: str, statement: Span) -> bool:
+def _opens_working(text: str, statement: Span, cut: bool) -> bool:
     """Whether `Answer:` heads a whole solution, as in `Answer: We add 12 and 7. That makes 19.`"""
     before = text[max(0, statement.start - 6) : statement.start]
     return (
         text.startswith(("Answer:", "A:"), statement.start)
         and before.lower() != "final "
         and bool(_WORKING.search(statement.content))
-        and any(map(str.isdigit, text[statement.end :]))
+        and (cut or any(map(str.isdigit, text[statement.end :])))
     )
 
 

@@ -17,6 +17,7 @@ _LAYOUT = re.compile(r"\\(?:left|right|displaystyle)(?![A-Za-z])|(?<!\\)\\[,;:! 
 _EQUALS = re.compile(r"(?<![<>!])=")
 _SEVERAL = re.compile(r"[,;<>](?!\d{3}\b)|\b(?:or|and)\b|\\(?:[lgn]eq?|lor|vee|pm)\b")
 _SYMBOLIC = re.compile(r"\\(?!times|cdot|div|[$%])|[\^!]|\b(?:sqrt|log|ln|exp|sin|cos|tan)")
+_ALGEBRA_OR_LIST = re.compile(r"[A-Za-z)] ?[-+*/<>]|[-+*/<>] ?[A-Za-z(]|\d[a-z]\b|\d ?, ?-?\d")
 _NUMBER_WITH_REMARK = re.compile(r"-?[\d.,/]+ \((?=[^()]*[A-Za-z]{4})(?!sqrt)[^()\\]*\)")
 _SYMBOL_UNIT = re.compile(r"(?<=\d) [mgshLJNWVK](?:\^\{?[23]\}?)?$")
 
@@ -47,11 +48,28 @@ class Math:
         verdicts = {pair: judge(*pair) for row in pairs for pair in row}
         asked = [pair for pair, verdict in verdicts.items() if verdict is None]
         verdicts.update(zip(asked, self.pool.map([("matches", *pair) for pair in asked]), strict=True))
-        return [_outcome([verdicts[pair] for pair in row], answer) for row, answer in zip(pairs, answers, strict=True)]
+        stuck = {part for (_, answer), verdict in verdicts.items() if isinstance(verdict, Failed) for part in answer}
+        forms = self._forms({part for answer in answers for part in answer}, stuck)
+        return [
+            _outcome([verdicts[pair] for pair in row], {form for part in answer for form in forms[part]})
+            for row, answer in zip(pairs, answers, strict=True)
+        ]
+
+    def _forms(self, answers: set[str], stuck: set[str]) -> dict[str, list[str]]:
+        """Each answer's values, spelled alike where they are equal, so that `x+1` and `1+x` share their votes."""
+        plain = {answer: _value(answer) or _words(answer) for answer in answers}
+        forms = {answer: [str(plain[answer] or _squeeze(answer))] for answer in answers}
+        asked = [answer for answer in sorted(answers - stuck) if not plain[answer] and _is_formula(answer)]
+        replies = zip(asked, self.pool.map([("normal_forms", answer) for answer in asked]), strict=True)
+        return forms | {answer: reply for answer, reply in replies if reply and not isinstance(reply, Failed)}
+
+
+def _is_formula(answer: str) -> bool:
+    return len(answer) <= _LONGEST and bool(_SYMBOLIC.search(answer) or _ALGEBRA_OR_LIST.search(answer))
 
 
 def _answers(response: Response) -> tuple[str, ...]:
-    return tuple(map(without_bracketed_units, final_answers(response.answering)))
+    return tuple(map(without_bracketed_units, final_answers(response.answering, response.truncated)))
 
 
 def judge(gold: str, answers: Sequence[str]) -> bool | None:
@@ -115,8 +133,7 @@ def _readable(gold: str) -> bool | None:
     return None if gold else False
 
 
-def _outcome(verdicts: Sequence[bool | Failed | None], answers: Sequence[str]) -> Outcome:
-    forms = {str(_value(answer) or _words(answer) or _squeeze(answer)) for answer in answers}
+def _outcome(verdicts: Sequence[bool | Failed | None], forms: set[str]) -> Outcome:
     extracted = ", ".join(sorted(forms)) or None
     if True in verdicts:
         return Outcome(1.0, extracted)

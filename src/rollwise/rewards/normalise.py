@@ -62,12 +62,17 @@ _TUPLE_COMMA = "\N{SINGLE LOW-9 QUOTATION MARK}"  # stands in for a comma that s
 _DESIGNATION = re.compile(r"\b([A-Z][A-Za-z]?(?=-?\d)|\d+(?=-?[A-Z]\b))-?")
 _NUMBER_LIST = re.compile(r"\(?(-?[\d.]+(?:, ?(?!\d{3})-?[\d.]+)+)\)?")
 _POWER = re.compile("(?:(?<=[0-9)])|(?<=[a-ln-z])(?<![A-Za-z]{2}))[⁻⁰¹²³⁴⁵⁶⁷⁸⁹]")  # x², but m² is m2
+_NESTED_LIST = re.compile(r"`*+\[(?=[^[]*+\[)[][\d\s,.-]*\][`.]*+")
+_AROUND_SIGNS = re.compile(r"""\A(\*\*|[`"'$])(?!\1)(.+)\1\Z""")
+_STOP_AFTER_SIGNS = re.compile(r"""(?<=[])}>`"'$*])\.\Z""")
 _VULGAR = re.compile("[¼-¾⅐-⅞]")
 
 
 @functools.lru_cache(maxsize=256)  # an answer is read twice, and a gold for every answer
 def normalise(text: str) -> str:
     """Lower case, single spaces, no articles, and no punctuation but that which changes a number, formula or name."""
+    if not any(map(str.isalnum, text)) or _NESTED_LIST.fullmatch(text.strip()):
+        return _as_signs(text)
     # NFKC alone would turn 2³ into 23, and 1½ into 11/2.
     text = _VULGAR.sub(r" \g<0>", _POWER.sub(r"^\g<0>", text))
     text = " ".join(unicodedata.normalize("NFKC", text).lower().split())
@@ -81,6 +86,14 @@ def normalise(text: str) -> str:
     if content and words[-1] == "a":  # vitamin A
         content.append("a")
     return " ".join(content or words)
+
+
+def _as_signs(text: str) -> str:
+    """For an answer such as `] ) >`, `.-` or `[[1], [2, 3]]`, whose punctuation is all that it says."""
+    text = " ".join(unicodedata.normalize("NFKC", text).split())
+    text = _AROUND_SIGNS.sub(r"\2", _STOP_AFTER_SIGNS.sub("", text))
+    text = re.sub(r"\\(?=[{}%#&$_])", "", text)
+    return re.sub(r" ?([][(){}<>,]) ?", r"\1", text)
 
 
 def other_spellings(gold: str) -> list[str]:

@@ -39,6 +39,33 @@ def matches(gold: str, answers: Sequence[str]) -> bool:
     return len(answers) > 1 and _equal(gold, ", ".join(answers))
 
 
+def normal_forms(answer: str) -> list[str]:
+    """A spelling that equal answers share, for each member of a list such as `1, -2`. Empty for what is no formula."""
+    readings = [reading for reading in _parse(answer) if not isinstance(reading, str)]
+    if not readings:
+        return []
+    members = readings[0].args if isinstance(readings[0], sympy.FiniteSet) else readings[:1]
+    return [_normal_form(member) for member in members]
+
+
+def _normal_form(value: Any) -> str:
+    if isinstance(value, sympy.MatrixBase):
+        return str([[_normal_form(entry) for entry in row] for row in value.tolist()])
+    if isinstance(value, sympy.Expr):
+        exact = sympy.nsimplify(value.doit(), rational=True)
+        return str(sympy.cancel(sympy.radsimp(exact)))
+    if isinstance(value, sympy.Eq) and value.lhs.is_Symbol:
+        return _normal_form(value.rhs)
+    if isinstance(value, sympy.Rel):
+        return str(value.func(sympy.expand(value.lhs.doit() - value.rhs.doit()), 0, evaluate=False).canonical)
+    members = [_normal_form(member) for member in value.args]
+    if isinstance(value, sympy.Interval):
+        return f"{'(' if value.left_open else '['}{members[0]}, {members[1]}{')' if value.right_open else ']'}"
+    if isinstance(value, sympy.Tuple):
+        return f"({', '.join(members)})"
+    return f"{type(value).__name__}({', '.join(sorted(members))})" if members else str(value)
+
+
 def _equal(gold: str, answer: str) -> bool:
     for expected in _parse(gold):
         for given in _parse(answer):

@@ -2,50 +2,61 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from rollwise.data.golds import Parts
 from rollwise.data.problem import Problem
+from rollwise.rewards.abbreviations import without_inner_stops
 from rollwise.rewards.base import golds
-from rollwise.rewards.extract import ANY_MARKER, side_by_side, statements
+from rollwise.rewards.extract import ANY_MARKER, closed_boxes, side_by_side, statements
 from rollwise.rewards.markup import TEXT_MACRO, answer_tags, boxes, conclusion, reasoning_tags
 from rollwise.rewards.normalise import normalise, normalise_as_squad, other_spellings
 from rollwise.rewards.numeric import without_bracketed_units
 
+Normaliser = Callable[[str], str]
+
 _CLOSED_ANSWERS = ("yes", "no", "noanswer")
+_BETWEEN_PARTS = re.compile(r"[;\n]|,(?!\d{3}\b)")
 
 
-def exact(problem: Problem, text: str) -> float:
-    return float(short_answer(text) in _forms(problem, text))
+def exact(problem: Problem, text: str, cut: bool = False) -> float:
+    return float(short_answer(problem, text, cut) in _forms(problem, text))
 
 
-def f1(problem: Problem, text: str) -> float:
-    answer = short_answer(text)
+def f1(problem: Problem, text: str, cut: bool = False) -> float:
+    answer = short_answer(problem, text, cut)
     return max(_overlap(answer, gold) for gold in _forms(problem, text)) if answer else 0.0
 
 
-def squad_exact(problem: Problem, text: str) -> float:
-    return float(squad_answer(text) in [normalise_as_squad(gold) for gold in golds(problem)])
+def squad_exact(problem: Problem, text: str, cut: bool = False) -> float:
+    return float(squad_answer(problem, text, cut) in [normalise_as_squad(gold) for gold in golds(problem)])
 
 
-def squad_f1(problem: Problem, text: str) -> float:
-    answer = squad_answer(text)
+def squad_f1(problem: Problem, text: str, cut: bool = False) -> float:
+    answer = squad_answer(problem, text, cut)
     return max(_overlap(answer, normalise_as_squad(gold)) for gold in golds(problem)) if answer else 0.0
 
 
-def short_answer(text: str, rule: Callable[[str], str] = normalise) -> str | None:
-    """The marked answer, or else all that follows the reasoning, normalised."""
+def short_answer(problem: Problem, text: str, cut: bool, rule: Normaliser = normalise) -> str | None:
+    """The marked answer, or else all of a finished reply, normalised. The parts of a gold come in its order."""
     text = conclusion(text)
     if "<search>" in text and not answer_tags(text):  # a query is no answer
         return None
-    answers = [rule(TEXT_MACRO.sub(r"\1", answer)) for answer in _marked(text) or [text]]
-    return " ".join(dict.fromkeys(answers)) or None
+    marked = _marked(text, golds(problem), cut)
+    if cut and not marked:
+        return None
+    answers = [TEXT_MACRO.sub(r"\1", answer) for answer in marked or [text]]
+    for gold in golds(problem):
+        if isinstance(gold, Parts) and _lists_all(gold.parts, "; ".join(answers), rule):
+            return rule(gold)
+    return " ".join(dict.fromkeys(map(rule, answers))) or None
 
 
-def squad_answer(text: str) -> str | None:
-    return short_answer(text, normalise_as_squad)
+def squad_answer(problem: Problem, text: str, cut: bool) -> str | None:
+    return short_answer(problem, text, cut, normalise_as_squad)
 
 
-def well_formed(problem: Problem, text: str) -> float:
+def well_formed(problem: Problem, text: str, cut: bool = False) -> float:
     """1 for at most one block of reasoning, closed, and then exactly one answer tag or box."""
     opened, closed = reasoning_tags(text)
     rest = conclusion(text)
@@ -65,14 +76,28 @@ def _forms(problem: Problem, text: str) -> list[str]:
     return [normalise(gold) for gold in dict.fromkeys(forms)]
 
 
-def _marked(text: str) -> list[str]:
+def _marked(text: str, golds: Sequence[str], cut: bool) -> list[str]:
     if tags := answer_tags(text):
-        return [answer for tag in side_by_side(text, tags) for answer in _marked(tag) or [tag]]
-    if found := boxes(text):
+        return [answer for tag in side_by_side(text, tags) for answer in _marked(tag, golds, cut=False) or [tag]]
+    if found := closed_boxes(text, cut):
         return side_by_side(text, found)
-    # A name such as "John F. Kennedy" does not end at its first full stop.
-    stated = statements(re.sub(r"\b([A-Z][a-z]?)\. ", r"\1 ", text), ANY_MARKER)
+    stated = statements(without_inner_stops(text, golds), ANY_MARKER, cut=cut)
     return [statement.content for statement in stated[:1]]
+
+
+def _lists_all(parts: Sequence[str], answer: str, rule: Normaliser) -> bool:
+    """Whether an answer is these parts, in any order, and nothing else."""
+
+    def words(text: str) -> str:
+        pieces = " ".join(map(rule, _BETWEEN_PARTS.split(text))).split()
+        return f" {' '.join(word for word in pieces if word != 'and')} "
+
+    rest = words(answer)
+    for part in sorted(map(words, parts), key=len, reverse=True):  # "New York" before "York"
+        if part not in rest:
+            return False
+        rest = rest.replace(part, " \0 ", 1)
+    return not rest.strip(" \0")
 
 
 def _overlap(answer: str, gold: str) -> float:
