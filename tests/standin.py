@@ -95,6 +95,9 @@ if __name__ == "__main__":
     parser.add_argument("--host", choices=["127.0.0.1"], required=True)
     parser.add_argument("--port", type=int)
     parser.add_argument("--logprobs-mode", choices=["processed_logprobs"], required=True)
+    parser.add_argument("--api-key")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    StandIn(args.model, args.port).serve_forever()
+    server = StandIn(args.model, args.port)
+    server.key = args.api_key
+    server.serve_forever()

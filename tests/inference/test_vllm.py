@@ -219,7 +219,7 @@ def test_the_key_reaches_the_server_and_nothing_else(serve, train, monkeypatch, 
 
 
 def test_its_own_server_is_started_and_stopped(train, tmp_path):
-    assert_on_policy(train(**{"vllm.command": f"env HF_TOKEN=made-up-K3y {sys.executable} {standin.__file__}"}))
+    assert_on_policy(train(**{"vllm.command": f"{sys.executable} {standin.__file__} --api-key made-up-K3y"}))
     assert not [child for child in psutil.Process().children() if standin.__file__ in child.cmdline()]
     failing = f"{sys.executable} -c 'import sys; print(sys.argv); exit(\"out of GPUs\")' --api-key made-up-K3y"
     with pytest.raises(RollwiseError, match=r"(?s)vLLM ended with status 1.*out of GPUs") as failure:

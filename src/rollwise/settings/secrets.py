@@ -123,6 +123,11 @@ def _arguments(command: str) -> Iterator[tuple[str, str, str]]:
             yield "", flag, word
 
 
+def argument_of(command: str, *names: str) -> str | None:
+    """The first value that a command gives to a flag or a variable with one of these names."""
+    return next((value for _, name, value in _arguments(command) if name in names and value), None)
+
+
 def with_addresses_hidden(text: str) -> str:
     """For a message that may quote an address which is no setting's."""
     return re.sub(r"\w+://[^\s'\"]+", lambda found: Secret.of_address(found[0]).shown, text)

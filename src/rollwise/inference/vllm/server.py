@@ -16,7 +16,7 @@ from rollwise.calls.retries import retrying
 from rollwise.errors import RollwiseError
 from rollwise.inference.vllm.connections import SPARE, is_out_of_files
 from rollwise.inference.vllm.settings import VllmSettings
-from rollwise.settings.secrets import Secret, with_route
+from rollwise.settings.secrets import Secret, argument_of, with_route
 
 _PAUSE = 1.0  # seconds between polls of a server that is starting, and before a first retry
 _HINTS = {
@@ -42,15 +42,17 @@ class Weights:
     """Whether a server still answers as it did when it was last verified."""
 
 
-def _api_key() -> str:
-    return os.environ.get("VLLM_API_KEY", "").strip()
+def _api_key(settings: VllmSettings) -> str:
+    """As in vLLM, the command's key goes over the environment's."""
+    own = argument_of(settings.command or "", "--api-key", "--api_key", "VLLM_API_KEY")
+    return own or os.environ.get("VLLM_API_KEY", "").strip()
 
 
 def server_secret(settings: VllmSettings, url: str) -> Secret:
     """All that the server at this address is told in confidence, and may repeat."""
     address = Secret.of_address(url)
     command = Secret.of_command(settings.command or "")
-    return Secret(address.shown, address.pieces | command.pieces | {_api_key()})
+    return Secret(address.shown, address.pieces | command.pieces | {_api_key(settings)})
 
 
 class Server:
@@ -61,8 +63,9 @@ class Server:
         self.url = self._secret.shown
         self._settings = settings
         self._revive = revive
+        key = _api_key(settings)
         self._client = httpx.Client(
-            headers={"Authorization": f"Bearer {_api_key()}"} if _api_key() else {},
+            headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=settings.timeout,
             limits=httpx.Limits(max_connections=settings.concurrency + SPARE, max_keepalive_connections=0),
         )
