@@ -108,7 +108,13 @@ def _data(value: Any) -> Any:
     if not isinstance(value, Iterable | os.PathLike):
         raise ValueError("give a file, a Hub data set, a datasets.Dataset or a list of dicts.")
     if type(value) is dict:  # several, under names
-        return {name: list(each) if isinstance(each, Iterator) else _place(each) for name, each in value.items()}
+        return {name: _source(each) for name, each in value.items()}
+    return _source(value)
+
+
+def _source(value: Any) -> Any:
+    if isinstance(value, list | tuple) and value and is_address(value[0]):
+        raise ValueError(NO_ADDRESS)
     return list(value) if isinstance(value, Iterator) else _place(value)
 
 
