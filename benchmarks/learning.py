@@ -7,7 +7,6 @@ is reused.
 """
 
 import argparse
-import functools
 import json
 import re
 import time
@@ -15,10 +14,11 @@ from pathlib import Path
 from statistics import fmean
 
 from rollwise.cli.demo import SETTINGS
-from rollwise.evaluation.measure import measure, units
+from rollwise.evaluation.evaluator import Weights, load_evaluator
+from rollwise.evaluation.measure import units
 from rollwise.evaluation.statistics import paired, shares
-from rollwise.inference.startup import load_policy, sampler_for
 from rollwise.rewards.calculator import calculator
+from rollwise.rollout.settings import TaskSettings
 from rollwise.training.config import Config, read_recipe
 from rollwise.training.job import prepare
 from rollwise.training.run.curves import training_rows
@@ -78,8 +78,9 @@ def train_with_trl(config, folder, micro_batch, bf16):
 
 
 def outcomes(model, job):
-    samplers = functools.partial(sampler_for, load_policy(str(model), job.config.engine))
-    return measure(samplers, job.held_out, job.protocol)
+    settings = TaskSettings.part_of(job.config)
+    with load_evaluator(Weights(str(model)), settings, (), job.pictures, job.failure_share, None) as evaluator:
+        return evaluator.evaluate(job.held_out, job.decoding)
 
 
 def main():

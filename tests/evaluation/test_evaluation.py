@@ -135,7 +135,7 @@ def test_a_runs_model_is_prompted_as_it_was_trained(model_folder, tmp_path):
 
 
 def test_training_evaluates_on_benchmarks_and_on_files_with_other_columns(model_folder, tmp_path, monkeypatch, caplog):
-    own = {"data": [{"text": "1+1", "gold": "2"}], "dataset": {"prompt": "text", "answer": "gold"}, "steps": 1}
+    own = {"data": [{"text": "9+1", "gold": "10"}], "dataset": {"prompt": "text", "answer": "gold"}, "steps": 1}
     assert train(model_folder(), tmp_path / "a", eval={"data": ROWS}, **own).metrics[0]["eval/problems"] == len(ROWS)
     (tmp_path / "amc23").mkdir()
     write_rows(tmp_path / "amc23/test.jsonl")

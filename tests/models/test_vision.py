@@ -103,14 +103,15 @@ def test_a_picture_is_encoded_once_and_a_frozen_tower_stays(folder, tmp_path, mo
     ],
 )
 def test_methods_replay_resume_export_and_evaluate(folder, tmp_path, family, settings):
-    settings = settings | {"data": ROWS, "eval.data": ROWS, "eval.samples": 4, "eval.temperature": 1}
+    held = [row | {"prompt": row["prompt"] + "?"} for row in ROWS]
+    settings = settings | {"data": ROWS, "eval.data": held, "eval.samples": 4, "eval.temperature": 1}
     whole = looping.train(folder(family), tmp_path / "whole", steps=4, **settings)
     looping.train(folder(family), tmp_path / "halves", steps=2, **settings)
     resumed = looping.train(folder(family), tmp_path / "halves", steps=4, resume=True, **settings)
     assert torch.equal(looping.weights(whole.model), looping.weights(resumed.model))
     assert looping.steps(whole)[-1]["tokens/replayed"] > 0
 
-    scored = evaluate(whole.folder, ROWS, looping.starts_in_hex, samples=4, max_tokens=settings.get("max_tokens", 8))
+    scored = evaluate(whole.folder, held)
     assert scored["accuracy"] == whole.metrics[-1]["eval/accuracy"]
     if "lora.rank" in settings:
         assert main(["export", str(whole.folder), "--adapter", "--out", str(tmp_path / "adapter")]) == 0

@@ -211,9 +211,8 @@ def test_an_outage_teaches_nothing_and_costs_no_accuracy(model_folder, tmp_path)
         ("error", None, None),
         (None, 1, 1),
     }
-    scores = evaluate(model_folder(), ROWS, flaky(refused(429), 1), samples=2, max_tokens=4, against=model_folder())
-    assert (scores["accuracy"], scores["pass@1"], scores["against"]["difference"]) == (1, 1, 0)
-    assert scores["left_out"] > 0
+    with pytest.raises(RollwiseError, match="leaves too few for an accuracy"):
+        evaluate(model_folder(), ROWS, flaky(refused(429), 1), samples=2, max_tokens=4)
 
 
 def test_a_step_in_which_the_judge_is_down_explores_nothing(model_folder, tmp_path):

@@ -97,6 +97,7 @@ def test_a_study_searches_runs_sums_up_and_resumes(compare, tmp_path, capsys):
         ([], {"budget": {"tokens": 1, "minutes": 1}}, "exactly one of"),
         ([], {"arms": {"a": {"steps": 3}}}, "which the study sets"),
         ([], {"arms": {"a": {"eval": {"limit": 3}}}}, "all arms must share"),
+        ([], {"arms": {"a": {"chat": {"template": "none"}}}}, "all arms must share"),
         ([], {"shares": {"unusd": 0.5}}, "Did you mean 'unused'"),
         ([], {"shares": {"grpo": 0.5}}, "the baseline has the whole budget"),
         ([], {"arms": {"../a": {}}}, "also its folder's"),
@@ -139,6 +140,18 @@ def test_a_greedy_study_has_pass_at_8_too_and_an_arm_may_end_early(compare, tmp_
     assert [each["curves"]["tokens"]["cost"][-1] for each in summary["arms"].values()] == [200, 50]
     assert summary["k"] == 8 and arm["greedy"] == arm["accuracy"]
     assert arm["pass_at_k"][0] == start["pass_at_k"] > start["greedy"] == start["accuracy"]
+
+
+def test_an_arms_own_settings_do_not_reach_its_evaluation(compare, tmp_path):
+    own = {"max_tokens": 1, "system": "abc", "sampling.stop": list("0123456789"), "rewards.truncated": "zero"}
+    changes = {"arms": {"grpo": {"lr": 1e-9}, "other": {"lr": 1e-9, **own}}, "seeds": [0], "points": 1}
+    assert compare(**changes, budget={"tokens": 30}) == 0
+    runs = [tmp_path / f"out/runs/{arm}/seed-0" for arm in changes["arms"]]
+    assert len({(run / "evaluations/step-000000.jsonl").read_text() for run in runs}) == 1
+    assert len({json.loads((run / "decodings.json").read_text())["final"]["greedy"] for run in runs}) == 1
+    assert max(len(row["response"]) for row in Journal(runs[1] / "samples.jsonl")) == 1
+    later = [evaluate(run, compare.base["data"], limit=2)["protocol"] for run in runs]
+    assert later[0] == later[1]
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("studies/*/study.yaml")), ids=lambda path: path.parent.name)

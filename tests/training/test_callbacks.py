@@ -1,6 +1,7 @@
 """transformers' callbacks, unchanged."""
 
 import json
+import shutil
 
 import pytest
 import tiny
@@ -115,6 +116,20 @@ def test_early_stopping_keeps_its_count_through_a_failure(model_folder, tmp_path
         run(Broken)
     assert (tmp_path / "checkpoints/step-000003").exists()
     assert steps(run())[-1]["step"] == 4  # the best is step 1, and 2, 3 and 4 do not beat it
+
+
+def test_an_early_stop_holds_until_the_run_gets_another_length(model_folder, tmp_path):
+    def run(steps):
+        settings = {"steps": steps, "eval.holdout": 3, "eval.every": 1, "callbacks": [EarlyStoppingCallback()]}
+        return train(model_folder(), tmp_path, right_until_step_two, resume=True, **settings)
+
+    stopped = run(9)
+    (stopped.model / "mine.txt").touch()
+    assert steps(stopped)[-1]["step"] == 2 and run(9).metrics == stopped.metrics
+    assert (stopped.model / "mine.txt").exists()
+    shutil.rmtree(stopped.model)  # as if killed before it was written
+    assert run(9).metrics == stopped.metrics and stopped.model.exists()
+    assert steps(run(10))[-1]["step"] == 3
 
 
 def test_a_callback_can_ask_for_a_checkpoint_an_evaluation_or_no_step_at_all(model_folder, tmp_path):

@@ -3,11 +3,13 @@
 import html
 import json
 import shutil
+import threading
 from pathlib import Path
 
 import looping
 import pytest
 import seeing
+import standin
 import tiny
 import torch
 from looping import train, write_rows
@@ -15,6 +17,9 @@ from looping import train, write_rows
 from rollwise import RollwiseError
 from rollwise.cli import main
 from rollwise.storage.files import Journal
+from rollwise.study.decodings import measure_decodings, stored_decodings
+from rollwise.study.runner import Run
+from rollwise.training.config import Config, read_recipe
 from rollwise.training.controls.verdict import decide
 
 ROWS = [{"prompt": f"{a}+{b}=", "answer": str(a + b)} for a in range(10) for b in range(8)]
@@ -138,6 +143,28 @@ def test_an_agent_has_no_examples_and_is_told_so(model_folder, tmp_path):
     assert "examples" not in found["greedy"] and "agent" in found["notes"][0]
 
 
+@pytest.mark.parametrize("rank", [0, 2])
+def test_controls_and_decodings_sample_on_the_runs_server(rank, model_folder, tmp_path, monkeypatch):
+    settings = {"steps": 1, "lr": 3e-2, "max_tokens": 2, "lora.rank": rank, "eval.holdout": 4}
+    settings["controls"] = {"enabled": True, "samples": 0, "examples": 0, "max_tokens": 2}
+    monkeypatch.setattr("rollwise.inference.vllm.server._PAUSE", 0.01)
+    monkeypatch.delattr("rollwise.inference.scheduler.TreeSampler.step")
+    with standin.StandIn(model_folder()) as server:
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
+        try:
+            result = train(
+                model_folder(), tmp_path, data=write_rows(tmp_path / "d.jsonl"), vllm={"urls": [server.url]}, **settings
+            )
+            run = Run(Config.build({}, read_recipe(tmp_path / "config.yaml")), tmp_path)
+            measure_decodings([run], with_start=True)
+        finally:
+            server.shutdown()
+    own = [Journal(tmp_path / f"evaluations/step-00000{step}.jsonl").read() for step in (0, 1)]
+    assert own[0] != own[1] and [responses(result, name) for name in ("before", "after")] == own
+    assert stored_decodings(run).keys() == {"start", "final"}
+    assert not rank or "/collective_rpc" not in dict(server.seen)  # its own weights stay as they are
+
+
 def test_they_run_afterwards_and_leave_the_report_when_the_run_goes_on(model_folder, tmp_path, capfd):
     model = shutil.copytree(model_folder(), tmp_path / "model")
     data, run = write_rows(tmp_path / "rows.jsonl", ROWS), tmp_path / "run"
@@ -189,7 +216,7 @@ def test_problems_on_which_the_reward_failed_leave_every_row(model_folder, tmp_p
     rows = [row | {"answer": row["prompt"]} for row in ROWS]
     settings = CONTROLLED | {"steps": 1, "max_tokens": 1, "rewards": {"retries": 0, "failure_share": 1}}
     if failing > 2:
-        with pytest.raises(RollwiseError, match="too many for a verdict"):
+        with pytest.raises(RollwiseError, match=r"on 9 of 24 answers.*rollwise controls"):
             train(model_folder(), tmp_path, down_for_some, rows, **settings)
         assert (tmp_path / "model").exists()
         return

@@ -83,6 +83,10 @@ def hub(loopback_only, no_report, monkeypatch):
         server.shutdown()
 
 
+def public_files(model):
+    return {path.name: path.read_bytes() for path in model.iterdir() if path.name != "trained-by.json"}
+
+
 def test_the_model_arrives_with_a_card_whose_recipe_repeats_the_run(hub, model_folder, tmp_path, monkeypatch):
     hub.files = {"notes.txt": b"mine"}
     settings = {"system": "add.\n```\n---\n", "steps": 2, "eval.holdout": 3, "hub.repo": "sums"}
@@ -93,7 +97,7 @@ def test_the_model_arrives_with_a_card_whose_recipe_repeats_the_run(hub, model_f
 
     (created,) = hub.created
     assert created["visibility"] == "private"
-    assert hub.files == {path.name: path.read_bytes() for path in result.model.iterdir()} | {"notes.txt": b"mine"}
+    assert hub.files == public_files(result.model) | {"notes.txt": b"mine"}
     card = huggingface_hub.ModelCard(hub.files["README.md"].decode())
     assert card.data.tags == ["rollwise", "grpo"] and card.data.base_model is None
     assert HEADLINES[result.controls["verdict"]] in card.text and str(tmp_path.parent) not in card.content
@@ -126,7 +130,7 @@ def test_a_run_replaces_its_own_weights_and_no_others(hub, model_folder, tmp_pat
 
     hub.files["model-00001-of-00002.safetensors"] = b"another's"
     assert main(["push", again, "--hub.repo", "sums", "--replace"]) == 0
-    assert hub.files == {path.name: path.read_bytes() for path in Path(again, "model").iterdir()}
+    assert hub.files == public_files(Path(again, "model"))
 
 
 def test_a_card_is_written_anew_unless_the_user_has_edited_it(hub, model_folder, tmp_path):

@@ -42,9 +42,11 @@ def evaluated(rows):
 )
 def test_a_curve_holds_one_evaluation(model_folder, tmp_path, caplog, name, rows, change, same):
     run = tmp_path / "run"
-    first = train(model_folder(), run, steps=1, eval={"data": write_rows(tmp_path / "held.jsonl", ROWS[:3])})
+    first = train(
+        model_folder(), run, data=ROWS[6:], steps=1, eval={"data": write_rows(tmp_path / "held.jsonl", ROWS[:3])}
+    )
     held = {"data": write_rows(tmp_path / name, rows)} | change
-    later = train(model_folder(), run, steps=2, eval=held, resume=True)
+    later = train(model_folder(), run, data=ROWS[6:], steps=2, eval=held, resume=True)
     assert evaluated(later.metrics) == ([0, 1, 2] if same else [2])
     assert [row["step"] for row in later.metrics if "step_time" in row] == [1, 2]
     assert ("a new curve starts" in caplog.text) != same
@@ -54,9 +56,9 @@ def test_a_curve_holds_one_evaluation(model_folder, tmp_path, caplog, name, rows
 
 
 def test_a_finished_run_is_evaluated_on_the_new_problems(model_folder, tmp_path):
-    train(model_folder(), tmp_path, steps=1, eval={"data": ROWS[:3]})
+    train(model_folder(), tmp_path, data=ROWS[5:], steps=1, eval={"data": ROWS[:3]})
     for _ in range(2):
-        rows = train(model_folder(), tmp_path, steps=1, eval={"data": ROWS[3:5]}, resume=True).metrics
+        rows = train(model_folder(), tmp_path, data=ROWS[5:], steps=1, eval={"data": ROWS[3:5]}, resume=True).metrics
         assert [row["eval/problems"] for row in rows if "eval/problems" in row] == [2]
 
 

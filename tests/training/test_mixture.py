@@ -5,6 +5,7 @@ import shutil
 from collections import Counter
 
 import datasets
+import looping
 import pytest
 from looping import ROWS, SMALL, always, never, starts_in_hex, steps, timeless, train, weights, write_rows
 
@@ -92,7 +93,7 @@ def test_a_recipe_resumes_exactly_after_its_files_have_moved(model_folder, tmp_p
     assert main([*command, "--steps", "2", "--out", "broken"]) == 0
     monkeypatch.chdir(shutil.move(tmp_path / "here", tmp_path / "there"))
     resume = [*command, "--steps", "5", "--out", "broken", "--resume"]
-    assert main([*resume, "--mixture", "more_words={weight: 2}"]) == 2
+    assert main([*resume, "--mixture", "more-words={weight: 2}"]) == 2
     assert "Cannot resume broken: mixture was" in capsys.readouterr().err
     assert main(resume) == 0
     assert main(["train", "broken/config.yaml", "--out", "again"]) == 0
@@ -127,12 +128,20 @@ def test_held_out_sets_may_have_names_without_a_mixture(model_folder, tmp_path):
     assert (last["eval/ones/accuracy"], last["eval/twos/accuracy"], last["eval/accuracy"]) == (1, 0, 0.5)
 
 
-def test_the_controls_run_on_a_mixture_and_a_leak_between_parts_is_named(model_folder, tmp_path, caplog):
+def test_the_controls_run_on_a_mixture(model_folder, tmp_path):
     parts = {"a": ROWS, "b": {"data": ROWS, "reward": starts_in_hex}}
     controls = {"enabled": True, "samples": 0, "max_tokens": 8}
     result = mix(model_folder(), tmp_path, parts, steps=1, eval={"data": {"b": ROWS[:3]}}, controls=controls)
     assert result.controls["problems"] == 3
-    assert "3 held-out problems of 'b' are in the training data of another part" in caplog.text
+
+
+def test_a_gym_part_has_its_tasks_reward_only_where_none_is_named(model_folder, tmp_path):
+    pytest.importorskip("reasoning_gym")
+    parts = {"gym_v1.5": "reasoning-gym:chain_sum,count=4", "sums": ROWS}
+    unnamed = Config.build({"model": "-", "mixture": parts})
+    assert [unnamed.of_part(name).reward for name in parts] == [["reasoning-gym"], ["math"]]
+    named = train(model_folder(), tmp_path, looping.always, None, mixture=parts, steps=1)
+    assert named.metrics[0]["rewards/gym_v1.5/always/mean"] == 1
 
 
 @pytest.mark.parametrize(

@@ -258,10 +258,10 @@ def test_an_extended_run_does_not_offer_its_old_model_or_its_old_best(model_fold
             raise KeyboardInterrupt
         return [float(trainer_state.global_step < 2)] * len(completions)
 
-    train(model_folder(), tmp_path, fades, steps=1, eval={"data": ROWS, "every": 1})
+    train(model_folder(), tmp_path, fades, steps=1, eval={"data": ROWS[:4], "every": 1})
     with pytest.raises(KeyboardInterrupt):
-        train(model_folder(), tmp_path, fades, steps=5, eval={"data": ROWS, "every": 1, "limit": 3}, resume=True)
+        train(model_folder(), tmp_path, fades, steps=5, eval={"data": ROWS[:4], "every": 1, "limit": 3}, resume=True)
     assert checkpoints.Checkpoints(tmp_path / "checkpoints").latest().state["progress"]["best_step"] == 2
     assert (tmp_path / "earlier-model/model.safetensors").exists()
     with pytest.raises(RollwiseError, match="holds no finished model"):
-        evaluate(tmp_path, ROWS)
+        evaluate(tmp_path, ROWS, fades)

@@ -83,10 +83,10 @@ def test_the_prompt_is_the_same_in_training_and_evaluation_with_one_bos(model_fo
         "system": "be brief",
         "chat": {"args": {"enable_thinking": True}, "template": tiny.TEMPLATE + "?"},
     }
-    result = train(model_folder(), tmp_path, data=ROWS[:1], steps=1, eval={"data": ROWS[:1]}, **chat)
+    result = train(model_folder(), tmp_path, data=ROWS[:1], steps=1, eval={"data": ROWS[1:2]}, **chat)
     evaluate(model_folder(), ROWS[:1], max_tokens=2, **chat)
     evaluate(result.folder, ROWS[:1], max_tokens=2, system="be brief", chat={"args": {"enable_thinking": True}})
-    assert seen == {"<s><system>be brief<user>0+0<bot>think:?"}
+    assert seen == {f"<s><system>be brief<user>{row['prompt']}<bot>think:?" for row in ROWS[:2]}
 
 
 def test_the_result_is_independent_of_the_micro_batch_budget(model_folder, tmp_path, monkeypatch):

@@ -7,8 +7,11 @@ from pathlib import Path
 from rollwise.cli.flags import add_flags, given
 from rollwise.cli.output import prints_to_stderr
 from rollwise.data.settings import DataSettings
+from rollwise.environments.settings import AgentSettings, SearchSettings
 from rollwise.errors import RollwiseError
+from rollwise.inference.vllm.settings import VllmSettings
 from rollwise.models.settings import EngineSettings
+from rollwise.sandbox.settings import SandboxSettings
 from rollwise.training.config import Config, read_recipe
 from rollwise.training.controls.settings import ControlEffort
 
@@ -16,6 +19,10 @@ from rollwise.training.controls.settings import ControlEffort
 class _Flags(ControlEffort):
     engine: EngineSettings = EngineSettings()
     dataset: DataSettings = DataSettings()
+    vllm: VllmSettings = VllmSettings()
+    agent: AgentSettings = AgentSettings()
+    search: SearchSettings = SearchSettings()
+    sandbox: SandboxSettings = SandboxSettings()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     flags = given(args)
-    _Flags.read(flags)
+    ControlEffort.read({key: value for key, value in flags.items() if "." not in key})
     if not (args.folder / "run.json").exists():
         raise RollwiseError(f"{args.folder} holds no run: it has no run.json.")
     settings = {key if "." in key else f"controls.{key}": value for key, value in flags.items()}

@@ -8,6 +8,8 @@ from typing import Any
 
 from rollwise.cli.flags import add_flags, given
 from rollwise.cli.output import prints_to_stderr
+from rollwise.evaluation.inherit import plan_evaluation
+from rollwise.evaluation.protocol import in_words
 from rollwise.evaluation.settings import EvalConfig
 from rollwise.tables import table_lines
 
@@ -18,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = EvalConfig.read(given(args))
+    plan = plan_evaluation(given(args))
     from rollwise.evaluation.command import run_evaluation
 
     shown = time.monotonic()
@@ -30,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
             shown = time.monotonic()
 
     with prints_to_stderr():
-        result = run_evaluation(config, show)
+        result = run_evaluation(plan, show)
     print(json.dumps(result) if args.json else "\n".join(_lines(result)))
 
 
@@ -58,7 +60,10 @@ def _lines(result: Mapping[str, Any]) -> Iterator[str]:
     if len(reports) > 1:
         rows.append(["mean", f"{result['accuracy']:.1%}"])
     yield from table_lines(rows, align="right")
+    if "protocol_of" in result:
+        yield f"What was not given is as in the run {result['protocol_of']}"
     for name, report in reports.items():
+        yield f"{name}: {in_words(report['protocol'])}, temperature {report['temperature']:g}."
         if "correctness" in report:
             yield f"{name}: {report['correctness']}"
         if left_out := report["left_out"]:

@@ -4,11 +4,11 @@ import hashlib
 import json
 import os
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from rollwise.data.messages import prompt_text
-from rollwise.data.problem import Problem
+from rollwise.data.problem import Message, Problem
 from rollwise.errors import RollwiseError
 
 _MIN_CORE_LENGTH = 40  # characters; a shorter text may well be two different problems' data
@@ -20,9 +20,26 @@ def duplicates(problems: Sequence[Problem]) -> list[list[int]]:
 
 
 def overlap(a: Sequence[Problem], b: Sequence[Problem]) -> int:
-    """How many problems of `b` are also in `a`, even where each set wraps them in its own instruction."""
-    known = {form for forms in _comparable_forms(a) for form in forms}
-    return sum(not known.isdisjoint(forms) for forms in _comparable_forms(b))
+    """How many problems of `b` are also in `a`."""
+    return len(copies(b, a))
+
+
+def copies(problems: Sequence[Problem], others: Sequence[Problem], by_row: bool = False) -> list[int]:
+    """The places of the problems that are among the others, even where each set wraps them in its own instruction.
+
+    With `by_row`, a prompt that several rows share says nothing, and those rows are told apart by their other columns.
+    """
+    if not others:
+        return []
+    shared = {_key(each[group[0]]) for each in (problems, others) for group in duplicates(each)} if by_row else set()
+    known = set().union(*_comparable_forms(others, shared))
+    return [place for place, forms in enumerate(_comparable_forms(problems, shared)) if not known.isdisjoint(forms)]
+
+
+def question(prompt: str | list[Message]) -> str:
+    """What is asked last, without the turns before it."""
+    asked = prompt if isinstance(prompt, str) else [message for message in prompt if message["role"] == "user"][-1:]
+    return " ".join(prompt_text(asked).split())
 
 
 def split_problems(
@@ -78,15 +95,36 @@ def _groups(problems: Sequence[Problem], key: Callable[[Problem], str] = _key) -
     return list(groups.values())
 
 
-def _comparable_forms(problems: Sequence[Problem]) -> Iterator[set[tuple[str, str]]]:
-    """Each prompt with its pictures: whole, and without the words that all the prompts begin and end with."""
+def _comparable_forms(problems: Sequence[Problem], shared: Collection[str]) -> Iterator[set[tuple[str | None, ...]]]:
+    """Each prompt with its pictures: whole, and without its instruction. What is short needs the same gold too."""
+    for problem, cores in zip(problems, _cores(problems), strict=True):
+        key = _key(problem)
+        pictures = problem.picture_digests
+        if key in shared:
+            row = json.dumps(dict(problem.columns), sort_keys=True, default=_stable)
+            yield {(key, pictures, row)} if problem.columns else set()
+            continue
+        forms: set[tuple[str | None, ...]] = {(key, pictures)}
+        forms |= {(core, pictures) for core in cores if len(core) >= _MIN_CORE_LENGTH}
+        if problem.answer is not None:
+            from_columns = " ".join(" ".join(problem.pieces[1::2]).split())
+            forms |= {(text, pictures, problem.answer) for text in (key, from_columns, *cores) if text}
+        yield forms
+
+
+def _cores(problems: Sequence[Problem]) -> list[set[str]]:
+    """Each prompt without the words that all begin and end with: all of the problems, and all from its source."""
     keys = [_key(problem) for problem in problems]
-    start = _common_prefix_length(keys)
-    end = _common_prefix_length([key[::-1] for key in keys])
-    for key, problem in zip(keys, problems, strict=True):
-        core = key[start : len(key) - end]
-        texts = (key, core) if len(core) >= _MIN_CORE_LENGTH else (key,)
-        yield {(text, problem.picture_digests) for text in texts}
+    sources: dict[tuple[str, str], list[int]] = {}
+    for place, problem in enumerate(problems):
+        sources.setdefault((problem.part, str(problem.columns.get("data_source"))), []).append(place)
+    cores: list[set[str]] = [set() for _ in problems]
+    for places in (range(len(problems)), *sources.values()):
+        start = _common_prefix_length([keys[place] for place in places])
+        end = _common_prefix_length([keys[place][::-1] for place in places])
+        for place in places:
+            cores[place].add(keys[place][start : len(keys[place]) - end])
+    return cores
 
 
 def _common_prefix_length(texts: list[str]) -> int:

@@ -1,42 +1,43 @@
 """`rollwise eval` and `rollwise.evaluate`: one model or two, on data or on named benchmarks."""
 
+import copy
 import functools
+import hashlib
 import json
 import logging
 import os
 import re
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import pydantic
 import torch
 
 from rollwise.data.benchmarks import Benchmark, load_benchmark, named_benchmarks
 from rollwise.data.gym import default_reward
-from rollwise.data.load import Source, load_problems
+from rollwise.data.load import Source
 from rollwise.data.problem import Problem
-from rollwise.data.settings import VisionSettings
-from rollwise.environments.settings import ENVIRONMENTS
 from rollwise.errors import RollwiseError
-from rollwise.evaluation.measure import FORMAT, Protocol, measure, report, subset, units
+from rollwise.evaluation.evaluator import Weights, load_evaluator
+from rollwise.evaluation.inherit import Plan, plan_evaluation
+from rollwise.evaluation.layout import UnfitTemplateError, load_alike
+from rollwise.evaluation.measure import FORMAT, Decoding, report, subset, units
+from rollwise.evaluation.origin import Origin
+from rollwise.evaluation.protocol import stated
 from rollwise.evaluation.settings import EvalConfig
 from rollwise.evaluation.statistics import Outcomes, paired
-from rollwise.inference.sampler import Samplers
-from rollwise.inference.startup import load_policy, sampler_for
-from rollwise.inference.vllm.check import text_logits
-from rollwise.inference.vllm.server_pool import ServerPool, connected
-from rollwise.inference.vllm.settings import VllmSettings
-from rollwise.migrations import read_run
+from rollwise.learner.checkpoints import Checkpoint
+from rollwise.models.loading import Pictures
 from rollwise.models.policy import Policy
-from rollwise.models.saving import save_for_servers, weights_fingerprint
-from rollwise.models.settings import StopStrings
+from rollwise.models.saving import weights_fingerprint
+from rollwise.models.settings import LoraSettings
 from rollwise.models.sources import load_config
+from rollwise.models.tokenizers import load_tokenizer
 from rollwise.plugins import plain_value
+from rollwise.rewards.decoding import Decoder
 from rollwise.rewards.scorer import Scorer
 from rollwise.rollout.assembly import task_maker
 from rollwise.rollout.settings import TaskSettings
@@ -44,7 +45,6 @@ from rollwise.rollout.task import Task, check_golds
 from rollwise.settings import Function
 from rollwise.settings.backslashes import warn_of_backslashes
 from rollwise.storage.files import Journal, locked
-from rollwise.storage.records import damage_in
 from rollwise.tree import stream
 
 log = logging.getLogger(__name__)
@@ -55,85 +55,75 @@ class _Set:
     name: str
     problems: Sequence[Problem]
     scorer: Scorer
-    protocol: Protocol
+    decoding: Decoding
+    protocol: dict[str, Any]
 
 
-class _RunSettings(pydantic.BaseModel):
-    system: str | None
-    chat_args: dict[str, Any] = pydantic.Field(alias="chat.args")
-    template: str | None = pydantic.Field(alias="dataset.template")
+@dataclass(frozen=True)
+class _Side:
+    """One of the models, ready to load."""
 
-
-class _RunRecord(pydantic.BaseModel):
-    """What evaluation expects of a whole `run.json`."""
-
-    config: _RunSettings
-    content: dict[str, str] = pydantic.Field(min_length=1)
+    weights: Weights
+    settings: TaskSettings
+    pictures: Pictures
+    tasks: list[Task]
 
 
 def evaluate(
     model: str | os.PathLike[str], data: Source, reward: Function | Sequence[Function] | None = None, **settings: Any
 ) -> dict[str, Any]:
     """What `rollwise eval --json` prints. Settings are named as its flags; a group of them is a dict."""
-    return run_evaluation(EvalConfig.read(settings, {"model": model, "data": data, "reward": reward}))
+    named = {"model": model, "data": data} | ({} if reward is None else {"reward": reward})
+    return run_evaluation(plan_evaluation(settings | named))
 
 
 def run_evaluation(
-    config: EvalConfig, on_progress: Callable[[str, int, int], None] = lambda name, total, done: None
+    plan: Plan, on_progress: Callable[[str, int, int], None] = lambda name, total, done: None
 ) -> dict[str, Any]:
-    config = _prompted_as_trained(config)
+    config = plan.config
     warn_of_backslashes(config.values())
     with ExitStack() as stack:
-        sets = list(_sets(config, stack))
-        models = [config.model, *filter(None, [config.against])]
-        tasks = [_tasks(config, model, sets, stack) for model in models]  # every check comes before any model loads
-        if any([task.problems for task in other] != [task.problems for task in tasks[0]] for other in tasks):
+        with _naming_the_run(plan):  # every check comes before any model loads
+            sets = list(_sets(plan, stack))
+            sides = [_side(plan, model, sets, stack) for model in filter(None, [config.model, config.against])]
+        if any([task.problems for task in side.tasks] != [task.problems for task in sides[0].tasks] for side in sides):
             raise RollwiseError("The two models drop different overlong prompts, so their results do not pair.")
         if config.out:
             stack.enter_context(locked(Path(config.out)))
-        results = [_run(config, model, sets, own, on_progress) for model, own in zip(models, tasks, strict=True)]
+        results = [_run(config, side, sets, on_progress) for side in sides]
 
     reports = {each.name: summary for each, (_, summary) in zip(sets, results[0], strict=True)}
     if config.against:
-        for each, task, (first, _), (second, other) in zip(sets, tasks[0], *results, strict=True):
+        for each, task, (first, _), (second, other) in zip(sets, sides[0].tasks, *results, strict=True):
             comparison = paired(first, second, units(task.problems))
             reports[each.name]["against"] = {"model": config.against, "accuracy": other["accuracy"], **comparison}
+    source = {"protocol_of": str(plan.source.folder)} if plan.source else {}
     if len(sets) == 1:
-        return {**reports[sets[0].name], "name": sets[0].name}
+        return {**reports[sets[0].name], "name": sets[0].name, **source}
     return {
         "accuracy": fmean(summary["accuracy"] for summary in reports.values()),
         "problems": sum(summary["problems"] for summary in reports.values()),
         "benchmarks": reports,
+        **source,
     }
 
 
-def _prompted_as_trained(config: EvalConfig) -> EvalConfig:
-    """A run's model gets the run's system prompt, template arguments, stop strings and picture sizes, by default."""
-    folders = [Path(model) for model in (config.model, config.against) if model]
-    records = [(folder.parent if folder.name == "model" else folder) / "run.json" for folder in folders]
-    if (record := next(filter(os.path.isfile, records), None)) is None:
-        return config
-    stored = read_run(record)
-    with damage_in(record):
-        _RunRecord.model_validate(stored)
-    trained = stored["config"]
-    chat = config.chat.model_copy(update={"args": trained["chat.args"] | config.chat.args})
-    system = config.system if "system" in config.model_fields_set else trained["system"]
-    vision = {key: trained[f"vision.{key}"] for key in VisionSettings.model_fields if f"vision.{key}" in trained}
-    vision |= config.vision.model_dump(exclude_unset=True)
-    used = [key for key in ENVIRONMENTS if trained.get(key)]
-    if used and not config.environments:
-        log.warning("%s was trained as an agent, and is evaluated without its --%s.", record.parent, used[0])
-    if trained["dataset.template"] and not (config.dataset.template or config.dataset.prompt):
-        asked = trained["dataset.template"]
-        log.warning("%s was trained with --dataset.template %r, and is evaluated without it.", record.parent, asked)
-    sampling = config.sampling if config.sampling.model_fields_set else StopStrings(stop=trained.get("sampling.stop"))
-    return config.model_copy(
-        update={"system": system, "chat": chat, "vision": VisionSettings(**vision), "sampling": sampling}
-    )
+@contextmanager
+def _naming_the_run(plan: Plan) -> Iterator[None]:
+    """An error may be about a setting that the user never typed."""
+    try:
+        yield
+    except RollwiseError as error:
+        if plan.source is None:
+            raise
+        advice = "A flag replaces one, and null unsets it."
+        if isinstance(error, UnfitTemplateError):
+            advice = "Give these columns their own --dataset.template, or null for none."
+        raise RollwiseError(f"{error}\nThe settings are those of {plan.source.folder}. {advice}") from error
 
 
-def _sets(config: EvalConfig, stack: ExitStack) -> Iterator[_Set]:
+def _sets(plan: Plan, stack: ExitStack) -> Iterator[_Set]:
+    config = plan.config
     benchmarks: Sequence[Benchmark | None] = named_benchmarks(config.data)
     for benchmark in benchmarks or [None]:
         if benchmark:
@@ -142,16 +132,17 @@ def _sets(config: EvalConfig, stack: ExitStack) -> Iterator[_Set]:
             problems = load_benchmark(benchmark, Path(config.benchmark_dir) if config.benchmark_dir else None)
         else:
             name = Path(config.data).name if isinstance(config.data, str) else "data"
-            problems = load_problems(config.data, config.dataset, default_split="test")
+            optional = [key.removeprefix("dataset.") for key in plan.inherited]
+            problems = load_alike(config.data, config.dataset, optional)
         problems = subset(problems, config.limit, config.seed)
         usual = "environment" if config.is_stateful else default_reward(config.data)
         rewards = config.reward or [benchmark.reward if benchmark else usual]
         scorer = stack.enter_context(Scorer(rewards, config.rewards, config.max_tokens, config.sandbox))
         check_golds(scorer, problems)
-        yield _Set(name, problems, scorer, _protocol(config, benchmark))
+        yield _Set(name, problems, scorer, _decoding(config, benchmark), stated(config.values() | {"reward": rewards}))
 
 
-def _protocol(config: EvalConfig, benchmark: Benchmark | None) -> Protocol:
+def _decoding(config: EvalConfig, benchmark: Benchmark | None) -> Decoding:
     temperature = config.temperature
     samples = config.samples or (benchmark.samples if benchmark and temperature != 0 else 1)
     if temperature is None:
@@ -159,48 +150,82 @@ def _protocol(config: EvalConfig, benchmark: Benchmark | None) -> Protocol:
     if samples > 1 and not temperature:
         log.warning("At temperature 0 all %d samples of a problem are the same.", samples)
     top_p = config.top_p or (benchmark.top_p if benchmark and temperature else 1)
-    return Protocol(samples, temperature, top_p, config.max_tokens, config.seed)
+    return Decoding(samples, temperature, top_p, config.max_tokens, config.seed)
 
 
-def _tasks(config: EvalConfig, model: str, sets: Sequence[_Set], stack: ExitStack) -> list[Task]:
+def _side(plan: Plan, model: str, sets: Sequence[_Set], stack: ExitStack) -> _Side:
+    config = plan.config
+    weights = _weights(plan, model)
     problems = [problem for each in sets for problem in each.problems]
-    model_config = load_config(model, config.engine.trust_remote_code)
-    task_of = stack.enter_context(task_maker(model, model_config, TaskSettings.part_of(config), problems))
-    return [task_of(each.problems, each.scorer, config.max_tokens) for each in sets]
+    model_config = load_config(weights.model, config.engine.trust_remote_code)
+    settings = TaskSettings.part_of(config)
+    if template := _runs_template(plan, model):
+        settings = settings.model_copy(update={"chat": config.chat.model_copy(update={"template": template})})
+    task_of = stack.enter_context(task_maker(weights.model, model_config, settings, problems))
+    tasks = [task_of(each.problems, each.scorer, config.max_tokens) for each in sets]
+    if (origin := plan.origins.get(model)) and origin.record["template"] is None:
+        decode = _initial_decoder(origin, tasks[0], config.engine.trust_remote_code)
+        tasks = [replace(task, decode=decode) for task in tasks]
+    pictures: Pictures = "frozen" if tasks[0].prompter.image_processor else "none"
+    if weights.checkpoint:  # it has the weights that were trained, and no others
+        pictures = plan.origins[model].record.get("pictures", "none")
+    return _Side(weights, settings, pictures, tasks)
+
+
+def _weights(plan: Plan, model: str) -> Weights:
+    origin = plan.origins.get(model)
+    if origin is None or not origin.is_checkpoint:
+        return Weights(model)
+    lora = LoraSettings.read({key: origin.config[f"lora.{key}"] for key in LoraSettings.model_fields})
+    fingerprint = origin.record["content"]["model"]
+    return Weights.of_checkpoint(Checkpoint.open(origin.folder), origin.config["model"], lora, fingerprint)
+
+
+def _initial_decoder(origin: Origin, task: Task, trust_remote_code: bool) -> Decoder:
+    """A run on raw text reads answers by its initial model's template, and saves its own models without one."""
+    tokenizer = copy.copy(task.tokenizer)
+    if "initial_template" in origin.record:
+        tokenizer.chat_template = origin.record["initial_template"]
+    else:
+        with suppress(RollwiseError):  # that model may be gone
+            tokenizer.chat_template = load_tokenizer(origin.config["model"], trust_remote_code).chat_template
+    return Decoder(tokenizer, task.chat)
+
+
+def _runs_template(plan: Plan, model: str) -> str | None:
+    """A run may have had its template from a tokenizer that it was given. Its base model is then asked alike.
+
+    A model with other tokens keeps its own.
+    """
+    if plan.config.chat.template or plan.source is None or model in plan.origins:
+        return None
+    trained = next(name for name, origin in plan.origins.items() if origin is plan.source)
+    trust = plan.config.engine.trust_remote_code
+    ours, theirs = (load_tokenizer(name, trust).get_vocab() for name in (_weights(plan, trained).model, model))
+    template: str | None = plan.source.record["template"]
+    return template if ours == theirs else None
 
 
 def _run(
-    config: EvalConfig, model: str, sets: Sequence[_Set], tasks: Sequence[Task], on_progress: Callable[..., None]
+    config: EvalConfig, side: _Side, sets: Sequence[_Set], on_progress: Callable[..., None]
 ) -> list[tuple[Outcomes, dict[str, Any]]]:
     results = []
-    with _loaded(config, model, pictures=bool(tasks[0].prompter.image_processor)) as (policy, samplers):
-        for each, task in zip(sets, tasks, strict=True):
-            journal = Journal(Path(config.out, _file_name(config, policy, each, task))) if config.out else None
+    out = Path(config.out) if config.out else None
+    share = config.rewards.failure_share
+    with load_evaluator(side.weights, side.settings, config.stop_tokens, side.pictures, share, out) as evaluator:
+        for each, task in zip(sets, side.tasks, strict=True):
+            journal = Journal(out / _file_name(config, evaluator.policy, each, task)) if out else None
             progress = functools.partial(on_progress, each.name, len(task.problems))
-            outcomes = measure(samplers, task, each.protocol, journal, on_progress=progress)
+            outcomes = evaluator.evaluate(task, each.decoding, journal, on_progress=progress)
             for doubt in task.scorer.doubts():
                 log.warning("%s: %s", each.name, doubt)
-            extras = asdict(each.protocol) | ({"responses": str(journal.path)} if journal else {})
+            extras = asdict(each.decoding) | {"protocol": each.protocol}
+            if journal:
+                extras["responses"] = str(journal.path)
             if statement := task.scorer.statement():
                 extras["correctness"] = statement
             results.append((outcomes, report(task, outcomes) | extras))
     return results
-
-
-@contextmanager
-def _loaded(config: EvalConfig, model: str, pictures: bool) -> Iterator[tuple[Policy, Samplers]]:
-    """With vLLM the model loads here too, since the servers are given its weights and are checked against it."""
-    with ExitStack() as stack:
-        if config.vllm.used:
-            out = Path(config.out or stack.enter_context(tempfile.TemporaryDirectory()))
-            settings = VllmSettings(**config.vllm.model_dump())
-            connection = stack.enter_context(connected(settings, model, config.engine, 0, out))
-        policy = load_policy(model, config.engine, None, config.stop_tokens, pictures="frozen" if pictures else "none")
-        if config.vllm.used:
-            save = functools.partial(save_for_servers, policy, template=policy.tokenizer.chat_template)
-            yield policy, ServerPool(connection, policy, save, functools.partial(text_logits, policy)).sampler
-        else:
-            yield policy, functools.partial(sampler_for, policy)
 
 
 def _file_name(config: EvalConfig, policy: Policy, each: _Set, task: Task) -> str:
@@ -215,6 +240,16 @@ def _file_name(config: EvalConfig, policy: Policy, each: _Set, task: Task) -> st
         )
     shape = policy.model.config.to_diff_dict() | {"transformers_version": None}
     weights = weights_fingerprint(policy, torch.float32) + json.dumps(shape, sort_keys=True) + "vllm" * config.vllm.used
+    if policy.adapter:  # a checkpoint's, which is not merged
+        weights += _adapter_fingerprint(policy)
     stops = str([*sorted(policy.stop_ids), *sorted(task.stop)])
-    key = stream(FORMAT, weights, str(policy.dtype), stops, prompts, str(each.protocol))
+    decoding = ", ".join(f"{name}={value!r}" for name, value in asdict(each.decoding).items())
+    key = stream(FORMAT, weights, str(policy.dtype), stops, prompts, f"Protocol({decoding})")
     return re.sub(r"[^\w-]", "_", each.name) + f"-{key:016x}.jsonl"
+
+
+def _adapter_fingerprint(policy: Policy) -> str:
+    digest = hashlib.sha256()
+    for weight in policy.trainable().values():
+        digest.update(weight.detach().float().cpu().numpy().tobytes())
+    return digest.hexdigest()

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from rollwise.data.problem import Problem
-from rollwise.evaluation.statistics import Outcomes, Sample, summarise
+from rollwise.evaluation.statistics import Outcomes, Sample, is_judged, summarise
 from rollwise.inference.request import Request
 from rollwise.inference.sampler import Samplers
 from rollwise.ledger import Ledger
 from rollwise.models.truncation import Truncation
-from rollwise.rewards.scorer import Response, TrainerState
+from rollwise.rewards.scorer import Response, Score, TrainerState
 from rollwise.rollout.growth import grow
 from rollwise.rollout.task import Task
 from rollwise.rollout.writers import writer_for
@@ -26,7 +26,9 @@ Key = tuple[int, int]  # a problem's index, and which of its samples
 
 
 @dataclass(frozen=True)
-class Protocol:
+class Decoding:
+    """How the answers of an evaluation are sampled."""
+
     samples: int
     temperature: float
     top_p: float
@@ -43,7 +45,7 @@ def subset(problems: Sequence[Item], limit: int | None, seed: int) -> list[Item]
 def measure(
     samplers: Samplers,
     task: Task,
-    protocol: Protocol,
+    decoding: Decoding,
     journal: Journal | None = None,
     state: TrainerState | None = None,
     on_progress: Callable[[int], None] = lambda done: None,
@@ -52,15 +54,15 @@ def measure(
 
     An episode with state is always played again, since its rewards need its instance.
     """
-    k = protocol.samples
+    k = decoding.samples
     count = len(task.problems)
     writer = writer_for(task, Ledger())
-    request = Request(protocol.temperature, protocol.max_tokens, task.stop)
+    request = Request(decoding.temperature, decoding.max_tokens, task.stop)
     responses = _saved(journal, task) if journal else {}
     unscored: list[Segment] = []
 
     async def answer(index: int) -> None:
-        tree = task.new_tree(index, stream(protocol.seed, "eval", index))
+        tree = task.new_tree(index, stream(decoding.seed, "eval", index))
         leaves = await writer.answers(tree, [tree.root] * k, request)
         unscored.extend(leaves)
         written = task.responses([(tree, leaf) for leaf in leaves])
@@ -71,7 +73,7 @@ def measure(
         on_progress(len(responses) // k)
 
     samples: dict[Key, Sample] = {}
-    sampler = samplers(Truncation(top_p=protocol.top_p), Ledger())
+    sampler = samplers(Truncation(top_p=decoding.top_p), Ledger())
     at_once = task.stateful.settings.concurrency if task.stateful else 4 * sampler.width
     chunk = max(1, at_once // k)  # a broken reward shows after one of these
     for start in range(0, count, chunk):
@@ -79,10 +81,8 @@ def measure(
         if lacking := dict.fromkeys(index for index, sample in keys if (index, sample) not in responses):
             grow(sampler, [answer(i) for i in lacking])
         batch = [responses[key] for key in keys]
-        for key, r, s in zip(keys, batch, task.scorer.score(batch, state or TrainerState()), strict=True):
-            samples[key] = Sample(
-                s.reward, s.correct, s.extracted, len(r.token_ids), r.truncated, bool(s.failure), r.calls
-            )
+        for key, response, score in zip(keys, batch, task.scorer.score(batch, state or TrainerState()), strict=True):
+            samples[key] = _sample(response, score)
         task.release(unscored)
         unscored.clear()
         task.scorer.take_extras()
@@ -96,7 +96,10 @@ def units(problems: Sequence[Problem]) -> list[str]:
 
 
 def report(task: Task, outcomes: Outcomes) -> dict[str, Any]:
-    """The summary, the rewards' own metrics, and a summary for each named data set and each `data_source`."""
+    """The summary, the rewards' own metrics, and a summary for each named data set and each `data_source`.
+
+    A set on which the reward failed too often has none.
+    """
     sources: dict[str, list[int]] = {}
     for index, problem in enumerate(task.problems):
         names = (problem.part or None, problem.columns.get("data_source"))
@@ -105,9 +108,33 @@ def report(task: Task, outcomes: Outcomes) -> dict[str, Any]:
     by_source = {
         source: summarise([outcomes[i] for i in indices], units([task.problems[i] for i in indices]))
         for source, indices in sources.items()
+        if is_judged([outcomes[i] for i in indices])
     }
     summary = task.scorer.take_metrics() | summarise(outcomes, units(task.problems))
     return dict(sorted(summary.items(), key=lambda item: "/" in item[0])) | ({"sources": by_source} if sources else {})
+
+
+def saved_outcomes(journal: Journal) -> dict[int, list[Sample]]:
+    """By problem, what a finished evaluation wrote down."""
+    outcomes: dict[int, list[Sample]] = {}
+    for row in Journal(journal.path, lambda row: is_response(row) and row.keys() >= {"reward", "correct"}):
+        length = len(row["token_ids"])
+        sample = Sample(row["reward"], row["correct"], None, length, row["truncated"], row.get("failed", False))
+        outcomes.setdefault(row["index"], []).append(sample)
+    return outcomes
+
+
+def _sample(response: Response, score: Score) -> Sample:
+    return Sample(
+        score.reward,
+        score.correct,
+        score.extracted,
+        len(response.token_ids),
+        response.truncated,
+        failed=bool(score.failure),
+        calls=response.calls,
+        abstained=all(value is None for value in score.parts.values()),
+    )
 
 
 def _row(key: Key, response: Response, **score: Any) -> dict[str, Any]:

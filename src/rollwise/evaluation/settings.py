@@ -2,15 +2,32 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from rollwise.data.settings import ChatSettings, DataSettings, VisionSettings
 from rollwise.environments.settings import EnvironmentSettings
+from rollwise.errors import RollwiseError
 from rollwise.inference.vllm.settings import ServerSettings
-from rollwise.models.settings import EngineSettings, StopStrings
+from rollwise.models.settings import EngineSettings, LoraSettings, SamplingSettings, StopStrings
+from rollwise.plugins import plain_value
 from rollwise.rewards.settings import RewardSettings
+from rollwise.sandbox.settings import SandboxSettings
 from rollwise.settings import Data, Functions, Place, Settings
+from rollwise.settings.keys import dotted
 from rollwise.settings.limits import check_limits
+
+
+class OwnProtocol(Settings):
+    """The groups in which a run's evaluation may differ from its training."""
+
+    system: str | None = None
+    chat: ChatSettings = ChatSettings()
+    sampling: StopStrings = StopStrings()
+    rewards: RewardSettings = RewardSettings()
+
+
+_SHARED_WITH_TRAINING = {"chat.template", "chat.date", "rewards.overlong"}
+OWN_PROTOCOL = [key for key, _ in OwnProtocol.leaves() if key not in _SHARED_WITH_TRAINING]
 
 
 class HeldOutSettings(Settings):
@@ -42,6 +59,20 @@ class HeldOutSettings(Settings):
     """Their temperature; 0 is greedy."""
     max_tokens: PositiveInt | None = None
     """Their length limit; by default that of training."""
+    protocol: dict[str, Any] = Field({})
+    """What evaluation has in place of training's system, chat.args, sampling.stop or rewards.*, under those keys."""
+
+    @field_validator("protocol")
+    @classmethod
+    def _under_dotted_keys(cls, given: dict[str, Any]) -> dict[str, Any]:
+        try:
+            values = OwnProtocol.read(given).values()
+        except RollwiseError as error:
+            raise ValueError(str(error)) from None
+        protocol = dotted(OwnProtocol, given)
+        if shared := [key for key in protocol if key not in OWN_PROTOCOL]:
+            raise ValueError(f"{shared[0]} is the same for training and evaluation.")
+        return {key: plain_value(values[key]) for key in protocol}
 
     @property
     def sets(self) -> dict[str, Any]:
@@ -67,13 +98,24 @@ class HeldOutSettings(Settings):
         return self
 
 
+class RunSettings(Settings):
+    """Those of a run that evaluation reads, besides the ones that it has itself. Early runs lack some."""
+
+    mixture: dict[str, Any] = Field({})
+    dataset: DataSettings = DataSettings()
+    eval: HeldOutSettings = HeldOutSettings()
+    lora: LoraSettings = LoraSettings()
+    sampling: SamplingSettings = SamplingSettings()
+    sandbox: SandboxSettings = SandboxSettings()
+
+
 class EvalConfig(EnvironmentSettings):
     model: Place
-    """A Hub name, a model or adapter folder, or a run folder."""
+    """A Hub name, a model or adapter folder, a run folder or a checkpoint. A run's settings replace the defaults."""
     data: Data
     """A file, a Hub data set, generated:TASK, or benchmarks and suites by name, separated by commas."""
     reward: Functions | None = None
-    """A built-in's name or FILE.py:FUNCTION; repeat it for several. By default math, or a benchmark's own."""
+    """A built-in's name or FILE.py:FUNCTION; repeat it for several. By default a benchmark's, the run's, or math."""
     samples: PositiveInt | None = None
     """Answers for each problem; by default 1, or a benchmark's own number."""
     temperature: float | None = Field(None, ge=0)

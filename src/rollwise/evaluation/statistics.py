@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import scipy.stats
 
+LEAST_JUDGED = 0.9  # of the answers. Failures favour some, such as long ones, so the rest is no random sample.
+
 
 @dataclass(frozen=True, slots=True)
 class Sample:
@@ -20,6 +22,8 @@ class Sample:
     truncated: bool
     failed: bool
     calls: int | None = None
+    abstained: bool = False
+    """Whether every reward gave None."""
 
     @property
     def left_out(self) -> bool:
@@ -30,6 +34,11 @@ class Sample:
 Outcomes = Sequence[Sequence[Sample]]  # for each problem, its samples
 
 
+def is_judged(outcomes: Outcomes) -> bool:
+    """Whether few enough answers were left out for the others to give an accuracy."""
+    return fmean(not sample.left_out for problem in outcomes for sample in problem) >= LEAST_JUDGED
+
+
 def summarise(outcomes: Outcomes, units: Sequence[Any]) -> dict[str, Any]:
     """Problems with the same unit are copies of one, and count once in the interval."""
     samples = [sample for problem in outcomes for sample in problem]
@@ -38,7 +47,7 @@ def summarise(outcomes: Outcomes, units: Sequence[Any]) -> dict[str, Any]:
     judged = _judged(outcomes)
     accuracy = fmean(shares(outcomes))
     low, high = interval(accuracy, _by_unit(shares(outcomes), [units[index] for index in judged]))
-    summary = {"accuracy": accuracy, "low": low, "high": high, "problems": len(outcomes), "samples": k}
+    summary = {"accuracy": accuracy, "low": low, "high": high, "problems": len(judged), "samples": k}
     if k > 1:
         counts = [(len(problem), sum(sample.correct for sample in problem)) for problem in judged.values()]
         for j in sorted({2**power for power in range(k.bit_length())} | {k}):
@@ -63,9 +72,9 @@ def shares(outcomes: Outcomes) -> list[float]:
 
 
 def _judged(outcomes: Outcomes) -> dict[int, Sequence[Sample]]:
-    """By problem, the samples that were not left out. Where none remain at all, they all count as wrong."""
+    """By problem, the samples that were not left out."""
     kept = ([sample for sample in problem if not sample.left_out] for problem in outcomes)
-    return {index: problem for index, problem in enumerate(kept) if problem} or dict(enumerate(outcomes))
+    return {index: problem for index, problem in enumerate(kept) if problem}
 
 
 def pass_at(k: int, samples: int, correct: int) -> float:
@@ -99,8 +108,7 @@ def interval(mean: float, values: Sequence[float]) -> tuple[float, float]:
 def paired(first: Outcomes, second: Outcomes, units: Sequence[Any]) -> dict[str, Any]:
     """The first model's accuracy less the second's, with a 95% t interval over paired problems."""
     ours, theirs = (dict(zip(_judged(each), shares(each), strict=True)) for each in (first, second))
-    if not (both := [index for index in ours if index in theirs]):
-        return {"difference": 0, "low": -1, "high": 1, "within_noise": True}
+    both = [index for index in ours if index in theirs]
     differences = [ours[index] - theirs[index] for index in both]
     values = _by_unit(differences, [units[index] for index in both])
     mean = fmean(differences)

@@ -51,13 +51,14 @@ class Checkpoint:
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._written: int | None = None
 
     def path(self, step: int) -> Path:
         return self._folder / f"step-{step:06d}"
 
     def save(self, step: int, state: Mapping[str, Any], files: Files) -> None:
         path = self.path(step)
-        if path.exists():  # only an evaluation can have happened since, so the tensors are the same
+        if step == self._written:  # only an evaluation can have happened since, so the tensors are the same
             with atomically(path / "state.json") as partial:
                 partial.write_text(_document(path, state), "utf-8")
             return
@@ -66,14 +67,19 @@ class Checkpoints:
             for name, tensors in files(partial).items():
                 save_file({k: v.detach().contiguous() for k, v in tensors.items()}, partial / f"{name}.safetensors")
             (partial / "state.json").write_text(_document(partial, state), "utf-8")
+        self._written = step
 
-    def prune(self, keep: int | None, best: Collection[int | None]) -> None:
+    def prune(self, keep: int | None, best: Collection[int]) -> None:
         """Delete all but the latest `keep` and those of the `best` steps. With None, all stay."""
         for path in self._paths()[keep:] if keep else ():
             if _step(path) not in best:
-                remove(path.rename(path.with_name(f".{path.name}.old")))  # never half a checkpoint by its name
+                _delete(path)
         for leftover in self._folder.glob(".step-*"):
             remove(leftover)
+
+    def delete(self, step: int) -> None:
+        if self.path(step).exists():
+            _delete(self.path(step))
 
     def latest(self) -> Checkpoint | None:
         """The newest checkpoint that is whole; None only if there are none at all."""
@@ -99,6 +105,10 @@ class Checkpoints:
         """Newest first."""
         paths = [path for path in self._folder.glob("step-*") if path.name.removeprefix("step-").isdecimal()]
         return sorted(paths, key=_step, reverse=True)
+
+
+def _delete(path: Path) -> None:
+    remove(path.rename(path.with_name(f".{path.name}.old")))  # never half a checkpoint by its name
 
 
 def _step(path: Path) -> int:

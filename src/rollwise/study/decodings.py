@@ -1,21 +1,19 @@
 """Greedy accuracy and pass@k of a study's models. A run's curve has one of them, and the other is measured here."""
 
-import functools
-import gc
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import pydantic
-import torch
 
-from rollwise.evaluation.measure import Protocol, measure, report
-from rollwise.inference.startup import load_policy, sampler_for
+from rollwise.errors import blamed
+from rollwise.evaluation.measure import Decoding, report
 from rollwise.rewards.scorer import TrainerState
 from rollwise.storage.files import atomically
 from rollwise.storage.records import read_record
 from rollwise.study.runner import Run
 from rollwise.training.config import Config
+from rollwise.training.evaluators import final_evaluator, initial_evaluator
 from rollwise.training.job import Job, prepare
 from rollwise.training.run.curves import last_step
 from rollwise.training.run.folder import RunFolder
@@ -45,13 +43,13 @@ class Decodings:
             return cls(k, {"pass_at_k": f"pass@{k}"})
         return cls(_USUAL_K, {} if config.eval.temperature else {"greedy": "accuracy"})
 
-    def lacking(self, job: Job) -> dict[str, Protocol]:
+    def lacking(self, job: Job) -> dict[str, Decoding]:
         """Samples are drawn at a temperature of 1, unless the study has its own."""
-        protocols = {
-            "greedy": replace(job.protocol, samples=1, temperature=0),
-            "pass_at_k": replace(job.protocol, samples=self.k, temperature=job.protocol.temperature or 1),
+        decodings = {
+            "greedy": replace(job.decoding, samples=1, temperature=0),
+            "pass_at_k": replace(job.decoding, samples=self.k, temperature=job.decoding.temperature or 1),
         }
-        return {name: protocol for name, protocol in protocols.items() if name not in self.in_curve}
+        return {name: decoding for name, decoding in decodings.items() if name not in self.in_curve}
 
 
 def stored_decodings(run: Run) -> dict[str, dict[str, float]]:
@@ -66,27 +64,22 @@ def measure_decodings(runs: Sequence[Run], *, with_start: bool) -> None:
     wanted = [(runs[0], "start")] * with_start + [(run, "final") for run in runs]
     if not (missing := [(run, moment) for run, moment in wanted if moment not in stored_decodings(run)]):
         return
-    with prepare(runs[0].config) as job:
+    with prepare(runs[0].config.model_copy(update={"out": str(runs[0].path)})) as job:
         for run, moment in missing:
             record = {"format": FORMAT, **stored_decodings(run), moment: _measure(job, RunFolder(run.path), moment)}
             with atomically(run.path / _FILE) as partial:
                 partial.write_text(json.dumps(record, indent=1) + "\n", "utf-8")
-            gc.collect()
-            torch.cuda.empty_cache()
 
 
 def _measure(job: Job, folder: RunFolder, moment: str) -> dict[str, float]:
-    config = job.config
     task = job.held_out
     assert task is not None
     is_start = moment == "start"
-    model = config.model if is_start else str(folder.model)
-    adapter = config.lora if is_start and config.lora.start else None
-    policy = load_policy(model, config.engine, adapter, config.sampling.stop_tokens, pictures=job.pictures)
     steps = last_step(folder.metrics)
     state = TrainerState(0 if is_start else steps, steps)
     figures = {}
-    for name, protocol in Decodings.of(config).lacking(job).items():
-        summary = report(task, measure(functools.partial(sampler_for, policy), task, protocol, state=state))
-        figures[name] = summary["accuracy" if name == "greedy" else f"pass@{protocol.samples}"]
+    with blamed(str(folder.path)), (initial_evaluator if is_start else final_evaluator)(job, folder) as evaluator:
+        for name, decoding in Decodings.of(job.config).lacking(job).items():
+            summary = report(task, evaluator.evaluate(task, decoding, state=state))
+            figures[name] = summary["accuracy" if name == "greedy" else f"pass@{decoding.samples}"]
     return figures

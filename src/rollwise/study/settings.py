@@ -7,12 +7,22 @@ from typing import Annotated, Any, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rollwise.errors import RollwiseError, blamed, suggest
-from rollwise.settings import Settings, flatten, merge
+from rollwise.evaluation.settings import OWN_PROTOCOL
+from rollwise.settings import Settings
+from rollwise.settings.keys import dotted, nested
 from rollwise.training.config import Config, read_recipe
 
 # An arm with its own problems, evaluation or stopping rule would not compare with the others.
 _SHARED = {"data", "dataset.", "eval.", "reward", "rewards.threshold", "rewards.correct_by", "search.", "agent."}
-_SHARED |= {"mixture."}
+_SHARED |= {
+    "mixture.",
+    "sandbox.",
+    "chat.template",
+    "chat.date",
+    "sampling.stop_tokens",
+    "vision.shrink_to",
+    "vision.args",
+}
 _SET_BY_STUDY = {"out", "seed", "resume", "steps", "stop.", "eval.half", "eval.every", "eval.points"}
 _FOR_ONE_RUN = {"callbacks", "hub."}  # a callback could end a run before its budget
 
@@ -97,7 +107,22 @@ class Study(Settings):
         evaluation = {"half": "validation"} if searching else {"half": "test", "points": self.points}
         run = {"seed": seed, "stop": self.budget_of(arm).model_dump(), "eval": evaluation} | ({"lr": lr} if lr else {})
         with blamed(f"Arm '{arm}'"):
-            return Config.build(merge(self.arms[arm], run), self.base)
+            config = Config.build(nested(Config, self.arms[arm], run), self.base)
+            if not (shared := self._shared_evaluation(config)):
+                return config
+            return Config.build(nested(Config, self.arms[arm], run, shared), self.base)
+
+    def _shared_evaluation(self, arm: Config) -> dict[str, Any]:
+        """The settings that have this arm evaluated as the base is, where it trains in another way."""
+        base = dotted(Config, self.base)
+        relevant = {key: base[key] for key in ("method", "max_tokens", *OWN_PROTOCOL) if key in base}
+        common = Config.build({"model": arm.model, "data": "none"} | relevant).plain()
+        own = arm.plain()
+        differing = {key: common[key] for key in OWN_PROTOCOL if own[key] != common[key]}
+        shared: dict[str, Any] = {"eval.protocol": differing | arm.eval.protocol} if differing else {}
+        if arm.max_tokens != common["max_tokens"]:
+            shared["eval.max_tokens"] = arm.eval.max_tokens or common["max_tokens"]
+        return shared
 
     @model_validator(mode="after")
     def _check_comparable(self) -> Self:
@@ -106,7 +131,7 @@ class Study(Settings):
                 raise ValueError(f"An arm's name is also its folder's, which '{name}' cannot be.")
             if settings.get("method") == "sft":
                 raise ValueError(f"{name} uses sft, which samples nothing. Run it first, and give its model here.")
-            for key in flatten(merge(settings)):
+            for key in dotted(Config, settings):
                 names = {key, key.partition(".")[0] + "."}
                 if names & _SET_BY_STUDY:
                     raise ValueError(f"{name} sets '{key}', which the study sets for each run. Remove it.")

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pydantic
 
+from rollwise.errors import RollwiseError
 from rollwise.ledger import spending
 from rollwise.study.decodings import Decodings, stored_decodings
 from rollwise.study.runner import Run
@@ -82,6 +83,16 @@ class Outcome:
         rows = RunFolder(run.path).metrics.read()
         points = held_out_curve(rows)
         steps = training_rows(rows)
+        evaluated = {point["step"] for point in points}
+        if 0 not in evaluated:
+            raise RollwiseError(
+                f"The reward failed on the first evaluation of {run.path}. Move it away to run it again."
+            )
+        if steps[-1]["step"] not in evaluated:
+            raise RollwiseError(
+                f"The reward failed on the last evaluation of {run.path}. "
+                f"Once it works, repeat that with: rollwise train {run.path / 'config.yaml'} --resume"
+            )
         unit, amount = run.limit
         spent = np.array([point[unit] for point in points])
         kept = np.append(spent[spent < amount], amount)

@@ -79,4 +79,5 @@ class Display:
             f"{row['eval/truncated']:.0%} cut{left_out}"
         )
         for name in sets:
-            self.say(f"          {name} {row[f'eval/{name}/accuracy']:.1%}")
+            accuracy = row.get(f"eval/{name}/accuracy")
+            self.say(f"          {name} " + ("has too many failed rewards" if accuracy is None else f"{accuracy:.1%}"))

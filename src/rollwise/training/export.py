@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from rollwise.errors import RollwiseError
+from rollwise.evaluation.origin import write_origin
 from rollwise.inference.startup import load_policy
 from rollwise.learner.checkpoints import Checkpoint, Checkpoints
 from rollwise.learner.engine import trained_tokens
@@ -54,6 +55,7 @@ def export(
     out.resolve().parent.mkdir(parents=True, exist_ok=True)
     with atomically(out.resolve()) as partial:
         save_model(policy, partial, record["template"], merge=not adapter)
+        write_origin(partial, record)
         del policy
         gap = float((_logprobs(load_policy(str(partial), engine, pictures=pictures)) - expected).abs().max())
         if not gap <= _TOLERANCE:

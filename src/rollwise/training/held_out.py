@@ -1,65 +1,178 @@
-"""Reading `eval.data`, so that its problems are asked in the way that the training problems are."""
+"""Which problems a run trains on and which it is evaluated on. No problem is on both sides."""
 
 import logging
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rollwise.data.benchmarks import load_benchmark, named_benchmarks
+from rollwise.data.benchmarks import Benchmark, load_benchmark, named_benchmarks
 from rollwise.data.load import load_problems
 from rollwise.data.problem import Problem
-from rollwise.data.settings import DataSettings
+from rollwise.data.sets import copies, question, split_problems
 from rollwise.errors import RollwiseError, blamed
+from rollwise.evaluation.layout import UnfitTemplateError, load_alike
+from rollwise.evaluation.measure import subset
+from rollwise.rewards.builtin import NAMES
+from rollwise.storage.files import Journal
+from rollwise.storage.rows import is_response
 from rollwise.training.config import Config
+from rollwise.training.mixture.parts import mixed_problems
+from rollwise.training.run.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 
-def load_held_out(config: Config) -> list[Problem]:
+@dataclass(frozen=True)
+class Split:
+    training: list[Problem]
+    held_out: list[Problem]
+    taken_out: list[int]
+    """The places, among the training problems as they were read, of those that are also held out."""
+    seen: int
+    """How many held-out problems are left out, since the run had them for training."""
+
+
+def split_data(config: Config) -> Split:
+    """A run decides at its start which problems it trains on, and keeps to that."""
+    problems, candidates = mixed_problems(config, _read) if config.mixture else _read(config)
+    held = _chosen(config, candidates)
+    folder = RunFolder(Path(config.out)) if config.out and Path(config.out, "run.json").exists() else None
+    if folder and config.eval.holdout:
+        problems, held = _as_first_split(folder, problems, candidates, held)
+    taken_out = folder.record()["taken_out"] if folder else _to_take_out(config, problems, candidates, held)
+    training = _without(problems, taken_out)
+    if taken_out:
+        log.warning(
+            "%d of the %d training problems are held out too, and are not trained on.", len(taken_out), len(problems)
+        )
+    seen = copies(held, training, _reads_rows(config)) if folder else []
+    if seen:
+        log.warning(
+            "%d of the %d held-out problems have been training problems of this run, and are not evaluated.",
+            *(len(seen), len(held)),
+        )
+    return Split(training, _without(held, seen), taken_out, len(seen))
+
+
+def _read(config: Config) -> tuple[list[Problem], list[Problem]]:
+    assert config.data is not None
+    if benchmarks := named_benchmarks(config.data):
+        raise RollwiseError(
+            f"{config.data} names a benchmark, which is for eval.data. To train on its source, give a file or a Hub "
+            f"data set, such as {benchmarks[0].hub_id}."
+        )
+    problems = load_problems(config.data, config.dataset)
     settings = config.eval
+    if settings.data is None:
+        return split_problems(problems, settings.holdout or 0, settings.seed, settings.by_wording)
+    return problems, _load_held_out(config)
+
+
+def _chosen(config: Config, candidates: Sequence[Problem]) -> list[Problem]:
+    """`eval.half` and `eval.limit` count for each part of a mixture."""
+    settings = config.eval
+    parts = [[problem for problem in candidates if problem.part == name] for name in config.mixture] or [
+        list(candidates)
+    ]
+    chosen = []
+    for problems in filter(None, parts):
+        if settings.half:
+            problems = split_problems(problems, 0.5, settings.seed + 1, settings.by_wording)[settings.half == "test"]
+        chosen += subset(problems, settings.limit, settings.seed)
+    return chosen
+
+
+def _to_take_out(
+    config: Config, problems: Sequence[Problem], candidates: Sequence[Problem], held: Sequence[Problem]
+) -> list[int]:
+    """Also those beyond `eval.limit` and in the other half, for later evaluations, unless that leaves nothing."""
+    if config.eval.holdout and not config.mixture:
+        return []
+    for unseen in (candidates, held):
+        taken_out = copies(problems, unseen, _reads_rows(config))
+        emptied = {problem.part for problem in problems} - {problem.part for problem in _without(problems, taken_out)}
+        if not emptied:
+            return taken_out
+    name = f"mixture.{min(emptied)}" if config.mixture else "the training data"
+    raise RollwiseError(
+        f"Every problem of {name} is held out too, which leaves none to train on. Set some aside with eval.holdout, "
+        "or give other held-out problems. A generated task has others under another seed, as in generated:words,seed=1."
+    )
+
+
+def _as_first_split(
+    folder: RunFolder, problems: list[Problem], candidates: list[Problem], held: list[Problem]
+) -> tuple[list[Problem], list[Problem]]:
+    """Data that is read with a row more or less is split anew, which would hold out what the run has trained on."""
+    asked = {question(prompt) for prompt in _first_prompts(folder)}
+    moved = asked & {question(each.prompt) for each in problems} - {question(each.prompt) for each in candidates}
+    if not moved:
+        return problems, held
+    parts = list(dict.fromkeys(problem.part for problem in problems))
+    everything = sorted([*problems, *candidates], key=lambda problem: parts.index(problem.part))
+    kept = [problem for problem in everything if question(problem.prompt) in asked]
+    return [problem for problem in everything if question(problem.prompt) not in asked], kept
+
+
+def _first_prompts(folder: RunFolder) -> Iterator[str | list[dict[str, object]]]:
+    for curve in ("earlier-evaluations-1", "evaluations"):
+        if first := min((folder.path / curve).glob("step-*.jsonl"), default=None):
+            return (row["prompt"] for row in Journal(first, is_response))
+    return iter(())
+
+
+def _reads_rows(config: Config) -> bool:
+    """Whether an environment may make different problems of rows that have one prompt."""
+    return config.is_stateful or config.agent.environment is not None
+
+
+def _without(problems: Sequence[Problem], places: Sequence[int]) -> list[Problem]:
+    gone = set(places)
+    return [problem for place, problem in enumerate(problems) if place not in gone]
+
+
+def _load_held_out(config: Config) -> list[Problem]:
+    """They are asked in the way that the training problems are."""
+    settings = config.eval
+    assert settings.data is not None
     if settings.sets:
         return [
             replace(problem, part=name)
             for name in settings.sets
-            for problem in load_held_out(config.model_copy(update={"eval": settings.of_set(name)}))
+            for problem in _load_held_out(config.model_copy(update={"eval": settings.of_set(name)}))
         ]
     if benchmarks := named_benchmarks(settings.data):
-        for other in (benchmark for benchmark in benchmarks if benchmark.reward not in config.reward):
-            log.warning("%s is scored by this run's reward, and by '%s' in rollwise eval.", other.name, other.reward)
-        if settings.template or config.dataset.template:
-            key = "eval.template" if settings.template else "dataset.template"
-            log.warning("%s does not apply to %s, which is asked in its own words.", key, benchmarks[0].name)
-        folder = Path(settings.benchmark_dir) if settings.benchmark_dir else None
-        return [
-            replace(problem, columns={**problem.columns, "data_source": benchmark.name})
-            for benchmark in benchmarks
-            for problem in load_benchmark(benchmark, folder)
-        ]
+        return _load_benchmarks(config, benchmarks)
     own = {"template": settings.template, "prompt": None} if settings.template else {}
+    layout = config.dataset.model_copy(update={"split": settings.split, **own})
+    is_same_source = isinstance(config.data, str) and config.data == settings.data
+    optional = ["prompt", "answer", "pictures"] + ([] if is_same_source else ["config"])
     with blamed("eval.data"):
-        return _load(config, config.dataset.model_copy(update={"split": settings.split, **own}))
-
-
-def _load(config: Config, layout: DataSettings) -> list[Problem]:
-    """Give up only the setting that does not fit. A template is part of the question, and is never given up."""
-    assert config.eval.data is not None
-    try:
-        return load_problems(config.eval.data, layout, default_split="test")
-    except RollwiseError as error:
-        named = [key for key in ("template", "prompt", "answer") if f"--dataset.{key}" in str(error)]
-        unfit = next((key for key in named if getattr(layout, key)), None)
-        if unfit == "template" and config.eval.template:
-            raise RollwiseError(str(error).replace("--dataset.template", "--eval.template")) from error
-        if unfit == "template":
+        try:
+            return load_alike(settings.data, layout, optional)
+        except UnfitTemplateError as error:
+            if settings.template:
+                raise RollwiseError(str(error).replace("--dataset.template", "--eval.template")) from error
             raise RollwiseError(
                 f"{error} Without the template, the held-out problems would be another question. "
                 "Rename their columns, or give them their own with --eval.template."
             ) from error
-        is_other_source = not isinstance(config.data, str) or config.data != config.eval.data
-        unfit = unfit or ("config" if layout.config and is_other_source else None)
-        if unfit is None:
-            raise
-        problems = _load(config, layout.model_copy(update={unfit: None}))
-        log.warning(
-            "eval.data is not laid out as the training data is, and is read without dataset.%s. %s", unfit, error
+
+
+def _load_benchmarks(config: Config, benchmarks: Sequence[Benchmark]) -> list[Problem]:
+    settings = config.eval
+    runs_no_code = all(reward in NAMES and reward != "code" for reward in config.reward)
+    if runs_no_code and (programs := [benchmark.name for benchmark in benchmarks if benchmark.reward == "code"]):
+        raise RollwiseError(
+            f"eval.data is scored by this run's reward, which cannot judge the programs of {programs[0]}. "
+            f"Measure that afterwards: rollwise eval --model RUN --data {programs[0]}"
         )
-        return problems
+    if settings.template or config.dataset.template:
+        key = "eval.template" if settings.template else "dataset.template"
+        log.warning("%s does not apply to %s, which is asked in its own words.", key, benchmarks[0].name)
+    folder = Path(settings.benchmark_dir) if settings.benchmark_dir else None
+    return [
+        replace(problem, columns={**problem.columns, "data_source": benchmark.name})
+        for benchmark in benchmarks
+        for problem in load_benchmark(benchmark, folder)
+    ]

@@ -1,8 +1,8 @@
 """Everything about a run that can be read and checked before the model loads."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,12 @@ from rollwise.algorithms.graphpo.algorithm import GraphPO
 from rollwise.algorithms.own import StateWatch, overridden, warn_of_likely_mistakes
 from rollwise.algorithms.registry import METHODS, compose, without_stages
 from rollwise.algorithms.settings import AlgorithmSettings
-from rollwise.data.benchmarks import named_benchmarks
 from rollwise.data.chat import find_template
-from rollwise.data.load import load_problems, overlap, split_problems
 from rollwise.data.problem import Problem
 from rollwise.errors import RollwiseError, import_extra
-from rollwise.evaluation.measure import Protocol, subset
+from rollwise.evaluation.measure import Decoding
+from rollwise.evaluation.protocol import protocol_of
+from rollwise.evaluation.settings import OWN_PROTOCOL
 from rollwise.ledger import Ledger
 from rollwise.models.loading import Pictures
 from rollwise.models.lora_start import check_start
@@ -32,12 +32,13 @@ from rollwise.rollout.demonstrations import with_demonstrations
 from rollwise.rollout.settings import TaskSettings
 from rollwise.rollout.task import Task, check_golds
 from rollwise.settings.backslashes import warn_of_backslashes
-from rollwise.training.advice import replay_outlook, warn_of_endless_turns
+from rollwise.settings.keys import nested
 from rollwise.training.config import Config
-from rollwise.training.held_out import load_held_out
+from rollwise.training.held_out import Split, split_data
 from rollwise.training.idle_settings import warn_of_idle_settings
 from rollwise.training.loggers import check_loggers
-from rollwise.training.mixture.parts import describe_parts, mixed_order, mixed_problems, mixed_scorer
+from rollwise.training.mixture.parts import describe_parts, mixed_order, mixed_scorer
+from rollwise.training.outlook import replay_outlook
 from rollwise.training.progress import Budget
 
 log = logging.getLogger(__name__)
@@ -54,13 +55,27 @@ class Job:
     algorithm: Algorithm
     watch: StateWatch
     ledger: Ledger
-    taken_out: Sequence[int] = ()
-    """The places, among the problems as they were read, of those that left training because they are held out."""
+    split: Split
 
     @property
-    def protocol(self) -> Protocol:
+    def taken_out(self) -> list[int]:
+        return self.split.taken_out
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        """How its models are evaluated: by the run itself, and by whatever comes later."""
+        return protocol_of(self.config.values())
+
+    @property
+    def decoding(self) -> Decoding:
         held = self.config.eval
-        return Protocol(held.samples, held.temperature, 1, held.max_tokens or self.config.max_tokens, held.seed)
+        return Decoding(held.samples, held.temperature, 1, self.protocol["max_tokens"], held.seed)
+
+    @property
+    def failure_share(self) -> float:
+        """Of held-out answers, as the most lenient part of a mixture has it."""
+        config = _as_evaluated(self.config)
+        return max(own.rewards.failure_share for own in list(map(config.of_part, config.mixture)) or [config])
 
     @property
     def held_out_sets(self) -> list[str]:
@@ -122,53 +137,50 @@ def prepare(config: Config) -> Iterator[Job]:
     if config.optim.state == "8bit" or (config.lora.rank and config.lora.four_bit):
         import_extra("bitsandbytes", "bitsandbytes")
     check_start(config.lora, config.loss.kl)
-    problems, held = mixed_problems(config, _problems) if config.mixture else _problems(config)
-    held_tokens = config.eval.max_tokens or config.max_tokens
-    with _scorer(config, config.max_tokens) as scorer, _scorer(config, held_tokens, overlong=0) as held_scorer:
+    split = split_data(config)
+    evaluated = _as_evaluated(config)
+    with ExitStack() as stack:
+        scorer = stack.enter_context(_scorer(config))
+        held_scorer = stack.enter_context(_scorer(evaluated, overlong=0))
         if not config.supervised:
-            check_golds(scorer, problems)
-        if held:
-            held_scorer.check(held)
+            check_golds(scorer, split.training)
+        if split.held_out:
+            held_scorer.check(split.held_out)
         model_config = load_config(config.model, config.engine.trust_remote_code)
-        with task_maker(config.model, model_config, TaskSettings.part_of(config), [*problems, *held]) as task_of:
-            task = task_of(problems, scorer, config.max_tokens)
-            if config.supervised:
-                parts = {name: config.of_part(name).dataset for name in config.mixture}
-                task = with_demonstrations(task, context_length(model_config), config.dataset, parts)
-            held_out = task_of(held, held_scorer, held_tokens) if held else None
-            curriculum = Curriculum(_order(config, task.problems))
-            ledger = Ledger()
-            algorithm = kind(Context(AlgorithmSettings.part_of(config), task, curriculum, ledger))
-            watch = StateWatch(algorithm, without_stages(config.method))
-            budget = Budget.of(config, curriculum.order)
-            job = Job(config, model_config, task, held_out, curriculum, budget, algorithm, watch, ledger)
-            warn_of_endless_turns(config, task.tokenizer, job.template)
-            yield job
+
+        def tasks_under(own: Config) -> Callable[[Sequence[Problem], AnyScorer, int], Task]:
+            problems = [*split.training, *split.held_out]
+            return stack.enter_context(task_maker(own.model, model_config, TaskSettings.part_of(own), problems))
+
+        task_of = tasks_under(config)
+        task = task_of(split.training, scorer, config.max_tokens)
+        if config.supervised:
+            parts = {name: config.of_part(name).dataset for name in config.mixture}
+            task = with_demonstrations(task, context_length(model_config), config.dataset, parts)
+        held_task_of = tasks_under(evaluated) if config.eval.protocol else task_of
+        held_out = held_task_of(split.held_out, held_scorer, evaluated.max_tokens) if split.held_out else None
+        curriculum = Curriculum(_order(config, task.problems))
+        ledger = Ledger()
+        algorithm = kind(Context(AlgorithmSettings.part_of(config), task, curriculum, ledger))
+        watch = StateWatch(algorithm, without_stages(config.method))
+        budget = Budget.of(config, curriculum.order)
+        yield Job(config, model_config, task, held_out, curriculum, budget, algorithm, watch, ledger, split)
 
 
-def _problems(config: Config) -> tuple[list[Problem], list[Problem]]:
-    assert config.data is not None
-    if benchmarks := named_benchmarks(config.data):
-        raise RollwiseError(
-            f"{config.data} names a benchmark, which is for eval.data. To train on its source, give a file or a Hub "
-            f"data set, such as {benchmarks[0].hub_id}."
-        )
-    problems = load_problems(config.data, config.dataset)
-    settings = config.eval
-    if settings.data is None:
-        problems, held = split_problems(problems, settings.holdout or 0, settings.seed, settings.by_wording)
-    else:
-        held = load_held_out(config)
-        if shared := overlap(problems, held):
-            log.warning("%d of the %d held-out problems are in the training data too.", shared, len(held))
-    if settings.half:
-        held = split_problems(held, 0.5, settings.seed + 1, settings.by_wording)[settings.half == "test"]
-    return problems, subset(held, settings.limit, settings.seed)
+def _as_evaluated(config: Config) -> Config:
+    """The run with its protocol's values in place of training's."""
+    protocol = protocol_of(config.values())
+    groups = nested(Config, {key: protocol[key] for key in OWN_PROTOCOL})
+    update = {"system": groups.pop("system"), "max_tokens": protocol["max_tokens"]}
+    for name, values in groups.items():
+        group = getattr(config, name)
+        update[name] = group.checked(group.model_dump() | values)
+    return config.model_copy(update=update)
 
 
-def _scorer(config: Config, max_tokens: int, **changes: float) -> AnyScorer:
+def _scorer(config: Config, **changes: float) -> AnyScorer:
     def make(own: Config) -> Scorer:
-        return Scorer(own.reward, own.rewards.model_copy(update=changes), max_tokens, own.sandbox)
+        return Scorer(own.reward, own.rewards.model_copy(update=changes), config.max_tokens, own.sandbox)
 
     return mixed_scorer(config, make) if config.mixture else make(config)
 

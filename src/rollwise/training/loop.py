@@ -18,9 +18,9 @@ def run_steps(job: Job, state: State, recorder: Recorder, callbacks: Callbacks, 
     """Between `hold` and `release` the state is changing, so a signal waits and a failure saves nothing."""
     while True:
         if recorder.evaluation_is_due():
-            evaluation = recorder.evaluate()
+            outcomes = recorder.evaluate()
             interrupts.hold()
-            recorder.log_evaluation(evaluation)
+            recorder.log_evaluation(outcomes)
         interrupts.hold()
         if recorder.is_over:
             return recorder.finish()

@@ -40,6 +40,7 @@ METRICS: dict[str, dict[str, str]] = {
         "loss": "The mean over the step's updates. On fresh samples it is near 0 by construction. "
         "Under `sft` it is the cross-entropy.",
         "grad_norm": "Before clipping.",
+        "aux_loss": "The router's load-balancing loss, where `loss.router_aux` adds it.",
         "kl": "From the initial model, for a trained token, under `loss.kl`.",
         "clip_ratio/region_mean": "The share of trained tokens that GRPO's loss clips, even under another loss.",
         "sampling/sampling_logp_difference/mean": "Between the sampler's log-probs and the learner's.",

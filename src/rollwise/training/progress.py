@@ -1,7 +1,7 @@
 """How far a run has got, and how far it is to go."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rollwise.ledger import Ledger, compute, generated
 from rollwise.rollout.curriculum import Order
@@ -20,6 +20,17 @@ class Progress:
     """The share of the run that was done then."""
     best_step: int | None = None
     best_accuracy: float = -1
+    best_by_metric: int | None = None
+    """The best step by `metric_for_best_model`."""
+    former_bests: list[int] = field(default_factory=list)
+    """Steps that were the best by a measure that the run has left since. Their checkpoints stay."""
+    stopped: bool = False
+    """Whether a callback has ended the run."""
+
+    @property
+    def bests(self) -> set[int]:
+        """The steps whose checkpoints are never deleted."""
+        return {step for step in (self.best_step, self.best_by_metric, *self.former_bests) if step is not None}
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,13 @@ from typing import Any
 from rollwise.data.messages import prompt_text
 from rollwise.distributed.process_group import ProcessGroup
 from rollwise.errors import RollwiseError
-from rollwise.evaluation.measure import measure, report
+from rollwise.evaluation.evaluator import Evaluator, UnjudgedError
+from rollwise.evaluation.measure import report, units
+from rollwise.evaluation.origin import write_origin
+from rollwise.evaluation.statistics import Outcomes
 from rollwise.storage.files import Journal, atomically
 from rollwise.training.advice import Advisor
+from rollwise.training.best import better_models, note_best
 from rollwise.training.callbacks.base import Callbacks
 from rollwise.training.display import Display
 from rollwise.training.job import Job
@@ -65,10 +69,15 @@ class Recorder:
         self._advisor = Advisor(job.config, job.task.scorer)
         self._saved = state.numbers() if resumed else None
         self._saved_at = time.monotonic()
+        self._interim: int | None = None
+        """The step of the latest checkpoint, if only the clock called for it."""
+        self._evaluator = Evaluator(state.policy, state.samplers, job.failure_share)
+        self._unjudged: int | None = None
+        """The latest step whose evaluation gave no figure. It is not stored, so a resumed run tries again."""
 
     @property
     def is_over(self) -> bool:
-        return self._state.spent >= 1 or self._callbacks.asks("should_training_stop")
+        return self._state.has_ended or self._callbacks.asks("should_training_stop")
 
     def log_step(self, metrics: Mapping[str, Any]) -> None:
         job = self._job
@@ -93,47 +102,61 @@ class Recorder:
         by_share = int(spent * points) > int(progress.evaluated_share * points)
         scheduled = not progress.step or self.is_over or by_share or bool(every and progress.step % every == 0)
         wanted = scheduled or self._callbacks.asks("should_evaluate")
-        return self._job.held_out is not None and wanted and progress.evaluated != progress.step
+        return self._job.held_out is not None and wanted and progress.step not in (progress.evaluated, self._unjudged)
 
-    def evaluate(self) -> dict[str, Any]:
+    def evaluate(self) -> Outcomes | None:
+        """None where the reward failed too often for a figure."""
         task = self._job.held_out
         state = self._state
+        step = state.progress.step
         assert task is not None
         self._display.doing("evaluating")
         state.engine.settle()
         state.seed_globals("evaluation")
-        path = self._folder.responses(state.progress.step)
+        path = self._folder.responses(step)
         path.parent.mkdir(exist_ok=True)
         path.unlink(missing_ok=True)
-        summary = report(task, measure(state.samplers, task, self._job.protocol, Journal(path), state.for_rewards))
-        sources = summary.pop("sources", {})
-        summary |= {f"{source}/accuracy": each["accuracy"] for source, each in sources.items()}
-        summary |= {f"{name}/{key}": sources[name][key] for name in self._job.held_out_sets for key in _OF_EACH_SET}
-        self._display.doing("")
-        return {"step": state.progress.step} | {f"eval/{k}": v for k, v in summary.items() if v is not None}
+        try:
+            return self._evaluator.evaluate(task, self._job.decoding, Journal(path), state.for_rewards)
+        except UnjudgedError as error:
+            task.scorer.take_metrics()  # or they would go into the next evaluation's
+            aside = path.replace(path.with_name(f"unjudged-{path.name}"))
+            log.warning("Step %d has no held-out result. %s The responses are in %s.", step, error, aside)
+            return None
+        finally:
+            self._display.doing("")
 
-    def log_evaluation(self, row: Mapping[str, Any]) -> None:
+    def log_evaluation(self, outcomes: Outcomes | None) -> None:
         progress = self._state.progress
+        if outcomes is None:
+            self._unjudged = progress.step
+            progress.evaluated_share = self._state.spent
+            return self._callbacks.evaluation_failed()
+        row = self._evaluation_row(outcomes)
         self._write(row)
         self._display.evaluation(row, self._job.held_out_sets)
         progress.evaluated = progress.step
         progress.evaluated_share = self._state.spent
-        if progress.step and row["eval/accuracy"] > progress.best_accuracy:
-            progress.best_step = progress.step
-            progress.best_accuracy = row["eval/accuracy"]
-        self._callbacks.evaluated(row)
+        note_best(progress, outcomes)
+        return self._callbacks.evaluated(row)
 
     def checkpoint_is_due(self) -> bool:
-        config = self._job.config
+        minutes = self._job.config.checkpoint.minutes
+        by_time = minutes and time.monotonic() - self._saved_at > 60 * minutes
+        return bool(self._state.progress.step and (by_time or self._step_is_wanted))
+
+    @property
+    def _step_is_wanted(self) -> bool:
+        """For its own sake, and not only as the latest."""
+        every = self._job.config.checkpoint_every
         progress = self._state.progress
-        by_steps = config.checkpoint_every and progress.step % config.checkpoint_every == 0
-        by_time = config.checkpoint.minutes and time.monotonic() - self._saved_at > 60 * config.checkpoint.minutes
-        is_best = progress.best_step == progress.step
-        return bool(progress.step and (by_steps or by_time or is_best or self._callbacks.asks("should_save")))
+        by_steps = every and progress.step % every == 0
+        return bool(by_steps or progress.step in progress.bests or self._callbacks.asks("should_save"))
 
     def checkpoint(self) -> None:
         if self._save():
             self._callbacks.saved(self._folder.checkpoints.path(self._state.progress.step))
+            self._save()  # a callback may have stopped the run on hearing of it
 
     def checkpoint_if_possible(self) -> None:
         """On the way out after a failure, which must stay the one that is reported."""
@@ -151,30 +174,58 @@ class Recorder:
 
     def finish(self) -> None:
         self.checkpoint()
-        with atomically(self._folder.model) as partial:
-            self._state.engine.save_model(partial, self._record["template"])
+        if not self._folder.model.exists():  # or it is this step's, with whatever the user has put there
+            with atomically(self._folder.model) as partial:
+                self._state.engine.save_model(partial, self._record["template"])
+                write_origin(partial, self._record)
         if self._state.spent < 1:
-            self._display.say(f"A callback has stopped the run after step {self._state.progress.step}.")
+            self._display.say(
+                f"A callback has stopped the run after step {self._state.progress.step}. "
+                "To train on, resume it without that callback, or with another number of steps."
+            )
         if self._state.progress.step:
             write_run_report(self._folder)
         if not self._state.policy.version:
             log.warning("No update was ever taken, so the saved model is the one that the run started from.")
         which = "trained" if self._state.policy.version else "unchanged"
         self._display.say(f"The {which} model is in {self._folder.model}, beside report.html")
+        self._name_better_models()
         self._callbacks.end()
+
+    def _name_better_models(self) -> None:
+        progress = self._state.progress
+        if progress.best_by_metric and progress.best_by_metric != progress.best_step:
+            path = self._folder.checkpoints.path(progress.best_by_metric)
+            self._display.say(f"The best checkpoint by metric_for_best_model is {path}")
+        if held_out := self._job.held_out:
+            for finding in better_models(progress, self._folder, units(held_out.problems)):
+                log.warning("%s", finding)
+
+    def _evaluation_row(self, outcomes: Outcomes) -> dict[str, Any]:
+        assert self._job.held_out is not None
+        summary = report(self._job.held_out, outcomes)
+        sources = summary.pop("sources", {})
+        named = [name for name in self._job.held_out_sets if name in sources]
+        summary |= {f"{source}/accuracy": each["accuracy"] for source, each in sources.items()}
+        summary |= {f"{name}/{key}": sources[name][key] for name in named for key in _OF_EACH_SET}
+        return {"step": self._state.progress.step} | {f"eval/{k}": v for k, v in summary.items() if v is not None}
 
     def _save(self) -> bool:
         """Whether there was anything new."""
         state = self._state
         folder = self._folder
         state.engine.settle()
+        state.progress.stopped = self.is_over and state.spent < 1
         if (numbers := state.numbers()) == self._saved:
             return False
         self._display.doing("saving")
         journals = {journal.path.name: journal.mark() for journal in folder.journals}
         stored = {**numbers, "journals": journals, "run": self._record, **self._callbacks.state_dict()}
         folder.checkpoints.save(state.progress.step, stored, state.tensors)
-        folder.checkpoints.prune(self._job.config.checkpoint.keep, [state.progress.best_step])
+        folder.checkpoints.prune(self._job.config.checkpoint.keep, state.progress.bests)
+        if self._job.config.checkpoint.keep is None and self._interim and self._interim < state.progress.step:
+            folder.checkpoints.delete(self._interim)
+        self._interim = None if self._step_is_wanted else state.progress.step
         self._saved = numbers
         self._saved_at = time.monotonic()
         self._display.doing("")

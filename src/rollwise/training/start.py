@@ -23,6 +23,7 @@ from rollwise.migrations import Record
 from rollwise.models.memory import Machine
 from rollwise.models.saving import weights_fingerprint
 from rollwise.storage.files import locked
+from rollwise.training.callbacks.stop import stop_holds
 from rollwise.training.display import Display
 from rollwise.training.estimate import estimate_memory
 from rollwise.training.job import Job
@@ -62,7 +63,10 @@ def taken_up(
         if checkpoint:
             state.restore(checkpoint)
             folder.checkpoints.set_aside_after(state.progress.step)
-            is_at_its_end = state.spent >= 1 and last_step(folder.metrics) <= state.progress.step
+            is_latest = last_step(folder.metrics) <= state.progress.step
+            was_stopped = state.progress.stopped or (is_latest and folder.model.exists())
+            state.progress.stopped = was_stopped and stop_holds(record_in(checkpoint)["config"], record["config"])
+            is_at_its_end = state.has_ended and is_latest
             if not is_at_its_end and (aside := folder.set_model_aside()):
                 display.say(f"The model that the run ended with before is now {aside}.")
             display.say(f"Resuming from step {state.progress.step}.")
@@ -130,9 +134,11 @@ def part_evaluations(
     # The checkpoint's own record is older if the run was killed soon after such a change.
     saved = comparable(record_in(checkpoint), record, reading_of(job), folder, checkpoint)
     if not same_curve or not same_evaluation(saved, record):
+        if progress.best_step:
+            progress.former_bests.append(progress.best_step)
         progress.best_step = None
         progress.best_accuracy = -1
-        if state.spent >= 1:
+        if state.has_ended:
             progress.evaluated = None
     if not same_curve and (aside := folder.set_evaluations_aside()):
         log.warning("The held-out problems or their sampling changed, so a new curve starts. The old is in %s.", aside)

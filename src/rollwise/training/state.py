@@ -54,6 +54,10 @@ class State:
     def spent(self) -> float:
         return self._job.budget.spent(self.progress, self._job.ledger)
 
+    @property
+    def has_ended(self) -> bool:
+        return self.spent >= 1 or self.progress.stopped
+
     def spent_after(self, seconds: float) -> float:
         """The share of the run that is done, with the seconds of the step in hand."""
         return max(self.spent, (self.progress.seconds + seconds) / self._job.budget.seconds)

@@ -30,6 +30,8 @@ class Callbacks:
 
     def evaluated(self, row: Row) -> None: ...
 
+    def evaluation_failed(self) -> None: ...
+
     def saved(self, checkpoint: Path) -> None: ...
 
     def end(self) -> None: ...
@@ -41,7 +43,7 @@ class Callbacks:
 
 def load_callbacks(config: Config, arguments: Any = None) -> Callbacks:
     """`arguments` are the user's own `TrainingArguments`, if the settings came from such."""
-    if not config.callbacks:
+    if not config.callbacks and not getattr(arguments, "metric_for_best_model", None):
         return Callbacks()
     from rollwise.training.callbacks.handler import Handler  # it imports much of transformers' trainer
 

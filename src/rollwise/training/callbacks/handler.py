@@ -34,6 +34,7 @@ class Handler(Callbacks):
         self._args = arguments
         self._control = TrainerControl()
         self._view = TrainerState(logging_steps=1)
+        self._lacks_metric = False
         self._epoch: int | None = None
         """The one that has begun and not yet ended."""
         for callback in self._callbacks:
@@ -50,9 +51,13 @@ class Handler(Callbacks):
         self._args = self._args or arguments_of(job, folder.path)
         self._view.eval_steps = job.config.eval.every or 0
         self._view.save_steps = job.config.checkpoint_every or 0
+        earlier_best = state.progress.best_by_metric
+        state.progress.best_by_metric = None
         for row in folder.metrics:
             self._view.log_history.append(logs_of(row))
             self._note_best(logs_of(row))
+        if earlier_best not in (None, *state.progress.bests):
+            state.progress.former_bests.append(earlier_best)
         self._send("on_init_end")
         stored = checkpoint.state.get("callbacks", {}) if checkpoint else {}
         for key, callback in self._stateful():
@@ -80,14 +85,21 @@ class Handler(Callbacks):
 
     def evaluated(self, row: Row) -> None:
         logs = logs_of(row)
-        if self._metric and self._metric not in logs:
+        if self._metric and self._metric not in logs and not (logs["eval_left_out"] or self._lacks_metric):
             known = ", ".join(key for key in logs if key != "step")
-            raise self._failure(f"metric_for_best_model is {self._metric}, and an evaluation has only {known}.")
+            message = f"metric_for_best_model is {self._metric}, and an evaluation has only {known}."
+            if self._callbacks:
+                raise self._failure(message)
+            log.warning("%s The best checkpoint goes by accuracy.", message)
+            self._lacks_metric = True
         self._view.log_history.append(logs)
         self._control.should_evaluate = False
         self._send("on_log", logs=dict(logs))
         self._send("on_evaluate", metrics=dict(logs), samples=Journal(self._folder.responses(row["step"])).read())
         self._note_best(logs)  # only now, since early stopping compares with the best before
+
+    def evaluation_failed(self) -> None:
+        self._control.should_evaluate = False
 
     def saved(self, checkpoint: Path) -> None:
         if self._view.best_global_step == self._state.progress.step:
@@ -117,6 +129,7 @@ class Handler(Callbacks):
         if view.best_metric is None or sign * value > sign * view.best_metric:
             view.best_metric = value
             view.best_global_step = logs["step"]
+            self._state.progress.best_by_metric = logs["step"]
             path = self._folder.checkpoints.path(logs["step"])
             view.best_model_checkpoint = str(path) if path.exists() else None
 

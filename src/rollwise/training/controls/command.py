@@ -12,7 +12,7 @@ from rollwise.training.display import Display
 from rollwise.training.job import Job, prepare
 from rollwise.training.report.run import write_run_report
 from rollwise.training.run.folder import RunFolder
-from rollwise.training.run.identity import check_as_it_ran
+from rollwise.training.run.identity import check_as_it_ran, same_evaluation
 from rollwise.training.run.record import comparable, reading_of, record_of
 
 
@@ -43,7 +43,13 @@ def control_finished_run(config: Config) -> dict[str, Any]:
             "resume=True and controls={'enabled': True}. It takes no further step."
         )
     with prepare(config) as job:
-        assert job.held_out is not None
         now = record_of(job)
-        check_as_it_ran(str(folder.path), comparable(record, now, reading_of(job), folder), now)
+        then = comparable(record, now, reading_of(job), folder)
+        if job.held_out is None or (job.split.seen and not same_evaluation(then, now)):
+            other = "" if job.held_out else " --eval.data FILE"
+            raise RollwiseError(
+                f"{folder.path} was evaluated on problems that it trained on. This evaluates it without them, and "
+                f"takes no step: rollwise train {folder.path / 'config.yaml'} --resume --controls.enabled{other}"
+            )
+        check_as_it_ran(str(folder.path), then, now)
         return conclude(job, folder)

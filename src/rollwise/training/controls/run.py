@@ -1,23 +1,15 @@
 """Evaluating a finished run's model beside the untrained one at its best, on the run's held-out problems."""
 
-import functools
-import gc
 import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-import torch
-
-from rollwise.errors import RollwiseError
-from rollwise.evaluation.measure import Protocol, measure, subset, units
-from rollwise.evaluation.statistics import Outcomes, paired, shares, summarise
-from rollwise.inference.startup import load_policy, sampler_for
-from rollwise.models.policy import Policy
-from rollwise.models.saving import weights_fingerprint
-from rollwise.models.settings import LoraSettings
+from rollwise.evaluation.evaluator import Evaluator, UnjudgedError
+from rollwise.evaluation.measure import Decoding, subset, units
+from rollwise.evaluation.protocol import in_words, stated
+from rollwise.evaluation.statistics import LEAST_JUDGED, Outcomes, paired, shares, summarise
 from rollwise.rewards.scorer import TrainerState
 from rollwise.rollout.assembly import context_length
 from rollwise.rollout.task import Task
@@ -25,6 +17,7 @@ from rollwise.storage.files import Journal, atomically
 from rollwise.training.controls.examples import Example, with_examples
 from rollwise.training.controls.stored import FORMAT, control_responses
 from rollwise.training.controls.verdict import decide
+from rollwise.training.evaluators import final_evaluator, initial_evaluator
 from rollwise.training.job import Job
 from rollwise.training.run.curves import last_step
 from rollwise.training.run.folder import RunFolder
@@ -33,7 +26,6 @@ _ROOM = 8  # times the held-out length limit
 _TRIES = 8  # training problems that the trained model answers for each example, in one round
 _ROUNDS = 4
 _GREEDY = ("before", "room", "examples", "after")
-_LEAST_JUDGED = 0.9  # of the problems
 
 
 def run_controls(job: Job, folder: RunFolder, say: Callable[[str], None], reuse: bool = False) -> dict[str, Any]:
@@ -42,16 +34,20 @@ def run_controls(job: Job, folder: RunFolder, say: Callable[[str], None], reuse:
     `reuse` takes the run's own first and last responses, for a caller who knows that they are greedy and current.
     """
     trial = _Trial(job, folder, say, reuse)
-    with trial.loaded(str(folder.model)):
+    say(f"Controls, under the run's protocol: {in_words(_stated_protocol(job))}.")
+    try:
         trial.evaluate_trained()
-    with trial.loaded(job.config.model, job.config.lora if job.config.lora.start else None) as policy:
-        if weights_fingerprint(policy) != folder.stored_record()["content"]["model"]:
-            raise RollwiseError(f"{job.config.model} no longer has the weights that {folder.path} started from.")
         trial.evaluate_untrained()
-    findings = trial.findings()
+        findings = trial.findings()
+    except UnjudgedError as error:
+        raise UnjudgedError(f"{error} Once it works, run: rollwise controls {folder.path}") from error
     with atomically(folder.controls) as partial:
         partial.write_text(json.dumps(findings, indent=1), "utf-8")
     return findings
+
+
+def _stated_protocol(job: Job) -> dict[str, Any]:
+    return stated(job.protocol | {"reward": list(dict.fromkeys(job.config.all_rewards))})
 
 
 class _Trial:
@@ -65,46 +61,35 @@ class _Trial:
         self._reuse = reuse
         self._held_out = job.held_out
         self._effort = job.config.controls
-        self._greedy = replace(job.protocol, samples=1, temperature=0)
+        self._greedy = replace(job.decoding, samples=1, temperature=0)
         self._step = last_step(folder.metrics)
-        self._policy: Policy | None = None
         self._outcomes: dict[str, Outcomes] = {}
         self._limits: dict[str, int] = {}
         self._examples: list[Example] = []
         self._notes: list[str] = []
 
-    @contextmanager
-    def loaded(self, model: str, lora: LoraSettings | None = None) -> Iterator[Policy]:
-        config = self._job.config
-        gc.collect()
-        torch.cuda.empty_cache()
-        pictures = self._job.pictures
-        self._policy = load_policy(model, config.engine, lora, config.sampling.stop_tokens, pictures=pictures)
-        try:
-            yield self._policy
-        finally:
-            self._policy = None
-
     def evaluate_trained(self) -> None:
         self._say("Controls: the trained model ...")
-        self._evaluate("after", self._held_out, self._greedy, known=self._runs_own(self._step))
-        self._sample("after", self._held_out)
-        self._examples = self._find_examples()
+        with final_evaluator(self._job, self._folder) as evaluator:
+            self._evaluate(evaluator, "after", self._held_out, self._greedy, known=self._runs_own(self._step))
+            self._sample(evaluator, "after", self._held_out)
+            self._examples = self._find_examples(evaluator)
 
     def evaluate_untrained(self) -> None:
         self._say("Controls: the untrained model, as it was and with room to finish ...")
         tasks = {"before": self._held_out, "room": self._held_out}
-        self._evaluate("before", self._held_out, self._greedy, known=self._runs_own(0))
-        finished = [row for row in self._journal("before").read() if not row["truncated"]]
-        self._evaluate("room", self._held_out, self._roomy(self._held_out), known=finished)
-        if few_shot := self._few_shot_task():
-            self._say("Controls: the untrained model with examples ...")
-            tasks["examples"] = few_shot
-            self._evaluate("examples", few_shot, self._roomy(few_shot))
-        best = self._best()
-        if self._effort.samples:
-            self._say(f"Controls: pass@{self._effort.samples} of the best control ...")
-        self._sample(best, tasks[best])
+        with initial_evaluator(self._job, self._folder) as evaluator:
+            self._evaluate(evaluator, "before", self._held_out, self._greedy, known=self._runs_own(0))
+            finished = [row for row in self._journal("before").read() if not row["truncated"]]
+            self._evaluate(evaluator, "room", self._held_out, self._roomy(self._held_out), known=finished)
+            if few_shot := self._few_shot_task():
+                self._say("Controls: the untrained model with examples ...")
+                tasks["examples"] = few_shot
+                self._evaluate(evaluator, "examples", few_shot, self._roomy(few_shot))
+            best = self._best()
+            if self._effort.samples:
+                self._say(f"Controls: pass@{self._effort.samples} of the best control ...")
+            self._sample(evaluator, best, tasks[best])
 
     def findings(self) -> dict[str, Any]:
         best = self._best()
@@ -156,14 +141,14 @@ class _Trial:
         rows = [self._outcomes[name] for name in _GREEDY if name in self._outcomes]
         count = len(self._held_out.problems)
         judged = [index for index in range(count) if not any(row[index][0].left_out for row in rows)]
-        if len(judged) < _LEAST_JUDGED * count:
-            raise RollwiseError(
-                f"The reward failed on {count - len(judged):,} of {count:,} held-out problems, which is too many for "
-                f"a verdict. Once it works, run: rollwise controls {self._folder.path}"
+        if len(judged) < LEAST_JUDGED * count:
+            raise UnjudgedError(
+                f"The reward failed on {count - len(judged):,} of {count:,} held-out problems, "
+                "which is too many for a verdict."
             )
         return judged
 
-    def _find_examples(self) -> list[Example]:
+    def _find_examples(self, evaluator: Evaluator) -> list[Example]:
         """The trained model's greedy answers to training problems, where they are right and finished."""
         task = self._job.task
         wanted = self._effort.examples
@@ -172,13 +157,11 @@ class _Trial:
         if task.environment:
             self._notes.append("There is no control with examples, since an agent's episodes cannot be shown as such.")
             return []
-        unseen = set(units(self._held_out.problems))
-        candidates = [problem for problem in task.problems if problem.identity not in unseen]
         examples: dict[str, Example] = {}
-        protocol = replace(self._greedy, max_tokens=self._job.config.max_tokens)
-        for attempt in range(_ROUNDS if candidates else 0):
-            problems = subset(candidates, _TRIES * wanted, protocol.seed + attempt)
-            self._evaluate("training", replace(task, problems=problems), protocol)
+        decoding = replace(self._greedy, max_tokens=self._job.config.max_tokens)
+        for attempt in range(_ROUNDS):
+            problems = subset(task.problems, _TRIES * wanted, decoding.seed + attempt)
+            self._evaluate(evaluator, "training", replace(task, problems=problems), decoding)
             for row in self._journal("training").read():
                 if row["correct"] and not row["truncated"]:
                     problem = problems[row["index"]]
@@ -187,7 +170,7 @@ class _Trial:
                 break
         if not examples:
             self._notes.append("There is no control with examples: the trained model finished none that was right.")
-        return subset(list(examples.values()), wanted, protocol.seed)
+        return subset(list(examples.values()), wanted, decoding.seed)
 
     def _few_shot_task(self) -> Task | None:
         """With as many of the examples as leave the held-out limit free in the model's context."""
@@ -200,30 +183,30 @@ class _Trial:
                 self._notes.append("There is no control with examples, since none fits the model's context.")
         return None
 
-    def _roomy(self, task: Task) -> Protocol:
+    def _roomy(self, task: Task) -> Decoding:
         limit = self._greedy.max_tokens
         room = max(self._effort.max_tokens or _ROOM * limit, limit)
         if (context := context_length(self._job.model_config) or 0) > 0:
             room = min(room, context - task.longest_prompt - self._job.config.observed_tokens)
         return replace(self._greedy, max_tokens=room)
 
-    def _sample(self, name: str, task: Task) -> None:
+    def _sample(self, evaluator: Evaluator, name: str, task: Task) -> None:
         if k := self._effort.samples:
             temperature = self._job.config.sampling.temperature
             limit = self._limits[name] if name == "after" else self._roomy(task).max_tokens
-            protocol = replace(self._greedy, samples=k, temperature=temperature, max_tokens=limit)
-            self._evaluate(f"{name}-sampled", task, protocol)
+            decoding = replace(self._greedy, samples=k, temperature=temperature, max_tokens=limit)
+            self._evaluate(evaluator, f"{name}-sampled", task, decoding)
 
-    def _evaluate(self, name: str, task: Task, protocol: Protocol, known: Sequence[dict[str, Any]] = ()) -> None:
+    def _evaluate(
+        self, evaluator: Evaluator, name: str, task: Task, decoding: Decoding, known: Sequence[dict[str, Any]] = ()
+    ) -> None:
         """`known` responses are scored, and not sampled again."""
-        assert self._policy is not None
         journal = self._journal(name)
         journal.path.parent.mkdir(exist_ok=True)
         journal.replace(known)
-        samplers = functools.partial(sampler_for, self._policy)
         state = TrainerState(self._step, self._step)
-        self._outcomes[name] = measure(samplers, task, protocol, journal, state)
-        self._limits[name] = protocol.max_tokens
+        self._outcomes[name] = evaluator.evaluate(task, decoding, journal, state)
+        self._limits[name] = decoding.max_tokens
 
     def _runs_own(self, step: int) -> list[dict[str, Any]]:
         return Journal(self._folder.responses(step)).read() if self._reuse else []
@@ -243,4 +226,4 @@ def _compared(before: Outcomes, after: Outcomes, problems: Sequence[str]) -> dic
 
 def _best_of_each(outcomes: Outcomes) -> Outcomes:
     """One sample for each problem, and a right one if there is any. Their accuracy is pass@k."""
-    return [[max(samples, key=lambda sample: sample.correct)] for samples in outcomes]
+    return [[max(samples, key=lambda sample: (sample.correct, not sample.left_out))] for samples in outcomes]

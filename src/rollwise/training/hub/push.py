@@ -9,6 +9,7 @@ from huggingface_hub import HfApi
 from huggingface_hub.hf_api import RepoFile
 
 from rollwise.errors import RollwiseError
+from rollwise.evaluation.origin import RECORD_FILE
 from rollwise.storage.files import Journal, locked
 from rollwise.training.hub.card import write_card
 from rollwise.training.hub.settings import HubSettings
@@ -47,7 +48,11 @@ def push(folder: RunFolder, repo: str, *, replace: bool = False) -> str:
         advice = f"The model is safe in {folder.model}. To try again: rollwise push {folder.path} --hub.repo {repo}"
         with _explained(f"Cannot push to {repo}", advice):
             commit = HfApi().upload_folder(
-                repo_id=repo, folder_path=folder.model, commit_message=_MESSAGE, delete_patterns=_SUPERSEDED
+                repo_id=repo,
+                folder_path=folder.model,
+                commit_message=_MESSAGE,
+                delete_patterns=_SUPERSEDED,
+                ignore_patterns=[RECORD_FILE],  # it names folders of this machine
             )
         own = [file for file in _weights(repo) if (folder.model / file.path).exists()]
         Journal(folder.pushes).append({"repo": repo, "path": file.path, "blob": file.blob_id} for file in own)

@@ -1,13 +1,11 @@
 """A mixture's problems, scorer and order, put together from those of its parts, and what is reported of each."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from rollwise.algorithms.metrics import answer_metrics
 from rollwise.data.problem import Problem
-from rollwise.data.sets import overlap
 from rollwise.errors import RollwiseError, blamed
 from rollwise.rewards.mixed import MixedScorer
 from rollwise.rewards.scorer import Scorer
@@ -16,8 +14,6 @@ from rollwise.rollout.mixed_order import MixedOrder
 from rollwise.settings.backslashes import warn_of_backslashes
 from rollwise.training.config import Config
 from rollwise.tree import Tree
-
-log = logging.getLogger(__name__)
 
 Problems = tuple[list[Problem], list[Problem]]  # to train on, and held out
 
@@ -34,10 +30,6 @@ def mixed_problems(config: Config, read: Callable[[Config], Problems]) -> Proble
             own, own_held = read(config.of_part(name))
         problems += [replace(problem, part=name) for problem in own]
         held += [replace(problem, part=name) for problem in own_held]
-    for name in config.mixture:
-        others = [problem for problem in problems if problem.part != name]
-        if shared := overlap(others, [problem for problem in held if problem.part == name]):
-            log.warning("%d held-out problems of '%s' are in the training data of another part.", shared, name)
     return problems, held
 
 

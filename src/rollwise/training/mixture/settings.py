@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PositiveFloat, field_validator
 
-from rollwise.data.gym import NAME, default_reward, is_gym
+from rollwise.data.gym import NAME, is_gym
 from rollwise.data.settings import DataSettings
 from rollwise.errors import RollwiseError
 from rollwise.rewards.settings import RewardSettings
@@ -47,8 +47,7 @@ def _part(name: str, given: Any) -> Part:
     if not re.fullmatch(r"\w[\w.+-]*", name):
         raise ValueError(f"'{name}' goes into the names of metrics, so make it of letters, digits and _ . + -")
     try:
-        own = given if type(given) is dict else {"data": given}
-        return Part.checked({"reward": default_reward(own["data"])} | own if is_gym(own.get("data")) else own)
+        return Part.checked(given if type(given) is dict else {"data": given})
     except RollwiseError as error:
         raise ValueError(f"in '{name}': {error}") from None
 

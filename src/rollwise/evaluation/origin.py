@@ -1,0 +1,67 @@
+"""The run that a model comes from: a run's folder, its `model/`, a checkpoint, or a model that it saved or exported."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from rollwise.evaluation.settings import RunSettings
+from rollwise.migrations import migrate_run, read_run
+from rollwise.storage.records import damage_in, read_json
+
+RECORD_FILE = "trained-by.json"
+
+
+class _Record(pydantic.BaseModel):
+    """What evaluation relies on."""
+
+    config: dict[str, Any]
+    content: dict[str, str] = pydantic.Field(min_length=1)
+    template: str | None
+    given_in_python: list[str]
+
+
+@dataclass(frozen=True)
+class Origin:
+    path: Path
+    """The file that has the run's record."""
+    record: Mapping[str, Any]
+
+    @property
+    def folder(self) -> Path:
+        return self.path.parent
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        config: Mapping[str, Any] = self.record["config"]
+        return config
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return self.path.name == "state.json"
+
+
+def origin_of(model: str) -> Origin | None:
+    if not os.path.isdir(model):  # noqa: PTH112 (Path.is_dir raises for an overlong name)
+        return None
+    folder = Path(model).resolve()
+    run = folder.parent if folder.name == "model" or folder.name.startswith("earlier-model") else folder
+    path = next(filter(Path.is_file, [folder / "state.json", run / "run.json", folder / RECORD_FILE]), None)
+    if path is None:
+        return None
+    with damage_in(path):
+        if path.name == "state.json":
+            record = migrate_run(read_json(path)["state"]["run"], path, RunSettings)
+        else:
+            record = read_run(path, RunSettings)
+        _Record.model_validate(record)
+    return Origin(path, record)
+
+
+def write_origin(model: Path, record: Mapping[str, Any]) -> None:
+    """So that the model is evaluated in its run's way wherever it is copied to."""
+    (model / RECORD_FILE).write_text(json.dumps(record, indent=1), "utf-8")
