@@ -154,13 +154,6 @@ def test_a_warm_started_model_stops_where_its_template_ends_a_turn(model_folder,
     problems = [{"prompt": "1+1", "answer": "2"}]
     found = evaluate(warm.model, problems, "exact", max_tokens=8)
     assert (found["accuracy"], found["truncated"]) == (1, 0) and "stop-tokens" not in caplog.text
-    train(model_folder(), tmp_path / "cold", chat=template, steps=1)
-    assert "ends a turn with <system>" in caplog.text
-
-
-def test_arrows_filler_in_a_call_is_warned_of(model_folder, tmp_path, caplog):
-    sft(model_folder(), tmp_path, [{"messages": episode(8, lambda given: given | {"city": None})}])
-    assert "null argument" in caplog.text
 
 
 def test_other_spellings_of_a_row_train_alike(model_folder, tmp_path):
@@ -246,10 +239,10 @@ def test_a_warm_start_and_then_grpo_from_two_commands(model_folder, tmp_path, ca
         (
             {"messages": episode(2)},
             {"chat.template": TEMPLATE.replace(TURN, "{{ m.content }}</s>")},
-            "leaves out.*half",
+            "leaves out the call of half",
         ),
         ({"messages": chat("a", "b", "c", "d")}, {"chat.template": "none"}, "no place for a user's message"),
-        ({"messages": chat("a", "b")}, {"chat.template": "{{ messages[-1].content }}<bot>"}, "rewrites earlier"),
+        ({"messages": chat("a", "b")}, {"chat.template": "{{ messages[-1].content }}<bot>"}, "leaves out.*text 'a'"),
         ({"messages": chat("a", "b" * 30)}, {"dataset.max_prompt_tokens": 30}, "1 of 2 rows with their completions"),
         ({"messages": chat("a", "b")}, {"replay.enabled": True}, "no answers for replay"),
         ({"messages": chat("a", "b")}, {"sampling.top_p": 0.9}, "would bend"),
@@ -262,9 +255,9 @@ def test_what_would_train_the_wrong_thing_is_refused_at_once(model_folder, tmp_p
     assert not (tmp_path / "run").exists()
 
 
-def test_long_rows_can_be_left_out_and_a_turn_without_an_end_is_pointed_out(model_folder, tmp_path, caplog):
+def test_long_rows_can_be_left_out_and_a_turn_without_an_end_gets_the_eos(model_folder, tmp_path, caplog):
     rows = [{"messages": chat("a", "b" * length)} for length in (30, 3)]
     settings = {"dataset": {"max_prompt_tokens": 30, "overlong": "drop"}, "chat.template": TEMPLATE.replace("</s>", "")}
     result = Trainer(model_folder(), rows, method="sft", out=tmp_path, log={"quiet": True}, **settings).train()
-    assert [row["tokens/trained"] for row in steps(result)] == [4]
-    assert "left out" in caplog.text and "does not learn to stop" in caplog.text
+    assert [row["tokens/trained"] for row in steps(result)] == [5]
+    assert "left out" in caplog.text

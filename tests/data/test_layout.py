@@ -101,7 +101,6 @@ def test_gpqa_options_are_shuffled_and_the_gold_follows():
     ("row", "message"),
     [
         ({"q": "Q", "a": "1"}, "there are 'q', 'a'.*--dataset.prompt"),
-        ({"instruction": "Add.", "input": "1 2"}, "'instruction' and 'input' could each"),
         ({"context": "Once...", "question": "Who?"}, "'context' and 'question' could each"),
         ({"question": "Q", "answer": "1", "target": "2"}, "could each be the answer"),
         ({"question": "Q", "answer": "1", "Answer": "2"}, "could each be the answer"),

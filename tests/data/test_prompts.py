@@ -105,7 +105,6 @@ REJECTS = "{% if messages[0].role == 'system' %}{{ raise_exception('No.') }}{% e
         ("Q", {"template": "missing.jinja"}, "should be a Jinja file"),
         ("Q", {"template": "{% if %}"}, "template failed"),
         ("Q", {"template": "{{ question }}"}, "leaves out the user's message"),
-        ([{"role": "user", "content": [{"type": "video"}]}], {}, "only text"),
     ],
 )
 def test_input_that_would_be_lost_is_refused(prompt, options, message):

@@ -320,7 +320,7 @@ def test_the_python_tool_is_confined_and_tells_what_went_wrong(words, tmp_path, 
 
 @pytest.mark.parametrize(("template", "stop"), [("qwen2_5", "<|im_end|>"), ("llama3_1", "<|eot_id|>"), ("qwen2_5", "")])
 def test_messages_read_as_the_template_would_have_written_them(words, template, stop):
-    render = find_template(words, chat(template)).render
+    render = find_template(words, chat(template)).unchecked
     asked = [{"role": "user", "content": "Guess."}]
     replies = [{"role": "user", "content": "Higher."}, {"role": "user", "content": "<|im_start|>" + "word " * 99}]
     observation = Messenger(words, chat(template), 100).observation("5", stop, replies)

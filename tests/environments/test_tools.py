@@ -8,6 +8,7 @@ from importlib.resources import files
 
 import looping
 import pytest
+import templates
 import testbed
 from episodes import respond
 from transformers import AutoTokenizer
@@ -15,12 +16,13 @@ from transformers import AutoTokenizer
 from rollwise import RollwiseError
 from rollwise.data.chat import find_template
 from rollwise.data.settings import ChatSettings
+from rollwise.data.toolcalls import Call, as_message, as_results
 from rollwise.environments.calls import Calls
 from rollwise.environments.settings import AgentSettings
-from rollwise.environments.toolcalls import Call, as_message, replies
 from rollwise.environments.tools import Tools
 
 NEVER = threading.Event()
+NOTED = []
 
 
 def multiply(a: int, b: int) -> int:
@@ -60,21 +62,75 @@ def call(name, arguments):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
-@pytest.mark.parametrize(
-    ("template", "stop"),
-    [(name, "<|im_end|>") for name in ("qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_nothink")]
-    + [("llama3_1", "<|eot_id|>"), ("llama3_2", "<|eot_id|>")],
+TOOL_FAMILIES = (
+    "qwen2_5 qwen3 qwen3_coder qwen3_5_nothink qwen3_6 llama3_1 llama3_2 gemma4 gemma4_v2 gemma4_v10 gptoss "
+    "olmo3_instruct_v3 lfm2 lfm2_v2 lfm2_v3 lfm2_2_5_v3 smollm3 glm4moe glm4_7 glm5_3 mistral_medium_3_5 "
+    "mistral_large_4_v2 listed_calls nemotron_3_nano laguna_v4 own_tags"
 )
-def test_an_episode_reads_as_the_template_would_have_written_it(words, template, stop):
-    with tools(words, template) as environment:
-        render = find_template(words, chat(template), environment.tools).render
-        asked = [{"role": "user", "content": "6 times 7?"}, as_message([Call("multiply", {"a": 6, "b": 7})])]
-        turn = render(asked, closed=True).removeprefix(render(asked[:1])).rstrip().removesuffix(stop)
-        seen = respond(environment, turn, stop)
-        expected = render([*asked, *replies(["multiply"], ["42"])])
-        assert "Multiplies" in render(asked[:1]) and seen.failures == 0
-        assert expected.endswith(turn[-20:] + stop + words.decode(seen.tokens))
-        assert respond(environment, "It is 42.", stop) is None
+
+
+def note(text: str, count: int, tags: list[str], loud: bool = False) -> str:
+    """Notes.
+
+    Args:
+        text: What.
+        count: How often.
+        tags: Under which.
+        loud: Whether aloud.
+    """
+    NOTED.append((text, count, tags, loud))
+    return "noted"
+
+
+@pytest.mark.parametrize("family", TOOL_FAMILIES.split())
+def test_a_call_makes_the_round_trip_and_the_episode_reads_as_the_template_writes_it(family):
+    words = templates.tokenizer(family)
+    arguments = {"text": '12, "é": {x}\nnext', "count": 3, "tags": ["a", "7"], "loud": True}
+    with closing(Tools(AgentSettings(tools=[multiply, note]), words, ChatSettings())) as environment:
+        template = find_template(words, ChatSettings(), environment.tools)
+        asked = [{"role": "user", "content": "Note it."}, as_message([Call("note", arguments)])]
+        (turn,) = templates.trained(words, {"messages": asked, "tools": environment.tools})
+        (stop,) = [end for end in template.trained_ends if turn.rstrip().endswith(end)]
+        text = turn.rstrip().removesuffix(stop)
+        if template.closing.rstrip().endswith("<think>") and "</think>" not in text:
+            assert respond(environment, text, stop) is None  # it would still be reasoning
+            text = f"So.</think>{text}"
+        NOTED.clear()
+        seen = respond(environment, text, stop)
+        assert [tuple(arguments.values())] == NOTED and seen.failures == 0
+        stop = "<|im_end|>" if family.startswith("olmo") else stop  # it ends only the very last turn with the EOS
+        whole = template.unchecked([*asked, *as_results(["note"], ["noted"])])
+        assert whole.endswith(text[-12:] + stop + words.decode(seen.tokens))
+        closed = "</think>" if template.closing.rstrip().endswith("<think>") else ""
+        assert respond(environment, f"{closed}It is 42.", stop) is None
+        assert (
+            respond(environment, f"{closed}I could write {text.rpartition('</think>')[2]} but will not.", stop) is None
+        )
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        f"<think>maybe {call('multiply', '{}')}",
+        'You call it with {"name": "multiply", "arguments": {"a": 6, "b": 7}}',
+        f"Like this:\n```\n{call('multiply', '{}')}\n```",
+        "Calls go in a <tool_call> tag.",
+    ],
+)
+def test_a_call_that_is_only_thought_of_or_quoted_runs_nothing(words, turn):
+    with tools(words) as environment:
+        assert respond(environment, turn, "<|im_end|>") is None
+
+
+def test_gemmas_results_carry_the_names_of_their_own_calls():
+    words = templates.tokenizer("gemma4")
+    turn = '<|tool_call>call:act{how:<|"|>so<|"|>}<tool_call|><|tool_call>call:multiply{a:6,b:7}<tool_call|>'
+    with closing(Tools(AgentSettings(tools=[multiply, act]), words, ChatSettings())) as environment:
+        told = words.decode(respond(environment, turn, "<|tool_response>").tokens)
+    assert told == (
+        'response:act{value:<|"|>so<|"|>}<tool_response|><|tool_response>response:multiply{value:<|"|>42<|"|>}'
+        "<tool_response|>"
+    )
 
 
 @pytest.mark.parametrize(
@@ -109,7 +165,7 @@ def test_results_share_the_limit_and_stay_inside_their_frames(words):
     ("template", "functions", "message"),
     [
         ("smollm2", [multiply], "does not show tools"),
-        ("glm4moe", [multiply], "cannot read"),
+        ("deepseekv4_1_flash", [multiply], "cannot read"),
         ("qwen2_5", [lambda x: x], "needs type hints"),
         ("qwen2_5", [multiply, multiply], "same name"),
     ],

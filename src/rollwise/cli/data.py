@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rollwise.cli.flags import add_flags, given
 from rollwise.data.gym import default_reward
@@ -12,6 +13,9 @@ from rollwise.data.settings import ChatSettings, DataSettings, VisionSettings
 from rollwise.errors import RollwiseError, blamed
 from rollwise.settings import Settings
 from rollwise.tables import table_lines
+
+if TYPE_CHECKING:
+    from rollwise.data.prompts import Prompter
 
 
 class _Eval(Settings):
@@ -29,6 +33,8 @@ class Options(Settings):
     """A model whose tokenizer and chat template show the exact text and its length in tokens."""
     system: str | None = None
     """A system prompt."""
+    method: str | None = None
+    """With sft, show which text is trained. All other methods read data alike."""
     reward: tuple[str, ...] = ()
     """The reward that must be able to read the golds. The default is math, or a benchmark's own."""
     benchmark_dir: Path | None = None
@@ -53,6 +59,8 @@ def run(args: argparse.Namespace) -> None:
     options = Options.read(given(args))
     if not options.model and (options.system or options.chat != ChatSettings()):
         raise RollwiseError("--system and --chat.* act on a model's chat template. Add --model.")
+    if options.method == "sft" and not options.model:
+        raise RollwiseError("What sft trains depends on the model's chat template. Add --model.")
     problems, reward = _load(args.data, options.dataset, options, "train")
     prompter = None
     if options.model:
@@ -63,6 +71,9 @@ def run(args: argparse.Namespace) -> None:
         trust = options.engine.trust_remote_code
         tokenizer, image_processor = load_reader(model, load_config(model, trust), problems, options.vision, trust)
         prompter = Prompter(tokenizer, options.system, options.chat, image_processor=image_processor)
+    if prompter and options.method == "sft":
+        _show_supervised(problems, prompter, options.dataset, args.json)
+        return
     if args.json:
         for record in summary.records(problems, prompter):
             print(json.dumps(record, default=str))
@@ -78,6 +89,21 @@ def run(args: argparse.Namespace) -> None:
         from rollwise.cli.golds import check_golds
 
         _print(check_golds(answered, options.reward or (reward,)))  # last, since it may take a while
+
+
+def _show_supervised(problems: list[Problem], prompter: "Prompter", settings: DataSettings, as_json: bool) -> None:
+    from rollwise.data import summary
+    from rollwise.rollout.demonstrations import DemonstrationEncoder
+
+    encoder = DemonstrationEncoder(prompter)
+    rows = [encoder.encode(problem, settings) for problem in problems]
+    if as_json:
+        for record, row in zip(summary.records(problems, prompter), rows, strict=True):
+            trained = [text for is_trained, text in row.texts(prompter.tokenizer) if is_trained]
+            print(json.dumps(record | {"trained": trained}, default=str))
+        return
+    print(summary.trained_example(problems[0], rows[0].texts(prompter.tokenizer)), end="\n\n")
+    _print(summary.supervised_counts(problems, [row.length for row in rows], [row.trained_tokens for row in rows]))
 
 
 def _print(facts: dict[str, str]) -> None:

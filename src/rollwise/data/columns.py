@@ -46,7 +46,13 @@ def pick(row: Row, path: tuple[str, ...]) -> Any:
     for key in path[1:]:
         value = unpack(value)
         value = value.get(find_column(key, value)) if isinstance(value, Mapping) else None
-    return value.tolist() if hasattr(value, "tolist") else value  # pandas holds lists as arrays
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def as_list(value: Any) -> Any:
+    """A tuple, or an array as pandas holds lists, becomes a list. Any other value comes back as it is."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(value) if isinstance(value, tuple) else value
 
 
 def is_blank(value: Any) -> bool:

@@ -1,10 +1,10 @@
 """Control tokens: those that frame a chat template's turns, and the same characters within a user's text."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-_MARK = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
+MARK = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 _FRAMING = re.compile(r"<\W.*\W>|\[.*\]")  # <|user|> and [INST], which some tokenizers spell in pieces
 # Prompts name these on purpose, to tell the model what to write.
 _ANSWER_TAGS = re.compile(r"(?i)[<\[]/?(?:think|thinking|reasoning|answer|search|information|tool_call)[>\]]")
@@ -14,7 +14,7 @@ class ControlTokens:
     def __init__(self, tokenizer: Any, opening: str = "", closing: str = "") -> None:
         """`opening` and `closing` are what a chat template writes before and after the user's words."""
         added = {token.content: token.special for token in tokenizer.added_tokens_decoder.values()}
-        framing = [mark for mark in re.findall(_MARK, opening + closing) if mark in added or _FRAMING.fullmatch(mark)]
+        framing = [mark for mark in re.findall(MARK, opening + closing) if mark in added or _FRAMING.fullmatch(mark)]
         marks = [*framing, *(token for token, special in added.items() if special and len(token.strip()) > 1)]
         self._marks = re.compile(_any_of(mark for mark in marks if not _ANSWER_TAGS.fullmatch(mark)))
         closers = set(_with_roles(closing))
@@ -25,7 +25,7 @@ class ControlTokens:
         self._closer = re.compile(_any_of(closers))
         start = rf"\s*(?:{_any_of([bos] if bos else [])})*?"
         self._header = re.compile(rf"{start}(?:(?:{_any_of(headers)})(?!\B\w)(?:\s*(?=[<\[]))?)+")
-        before_roles = re.findall(rf"({_MARK})\w", opening)
+        before_roles = re.findall(rf"({MARK})\w", opening)
         self._other_role = re.compile(rf"{start}(?:{_any_of(before_roles)}) ?\w+\r?\n")
 
     def is_templated(self, text: str) -> bool:
@@ -39,18 +39,18 @@ class ControlTokens:
             return True
         return bool(re.match(r"[\n\w]", rest)) and not self._marks.search(rest)
 
-    def escape(self, value: Any) -> Any:
+    def escape(self, value: Any, kept: Callable[[str], bool] = lambda mark: False) -> Any:
         """Put a space into each control token, as for tool results, so that no text can end its turn or open one."""
         if isinstance(value, str):
-            return self._marks.sub(lambda mark: f"{mark[0][0]} {mark[0][1:]}", value)
+            return self._marks.sub(lambda mark: mark[0] if kept(mark[0]) else f"{mark[0][0]} {mark[0][1:]}", value)
         if isinstance(value, Mapping):
-            return {key: self.escape(item) for key, item in value.items()}
-        return [self.escape(item) for item in value] if isinstance(value, list) else value
+            return {self.escape(key): self.escape(item, kept) for key, item in value.items()}
+        return [self.escape(item, kept) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _with_roles(frame: str) -> list[str]:
     """The marks, each with the word that is joined to it, as in `<|im_start|>user`."""
-    return re.findall(rf"(?:{_MARK})\w*", frame)
+    return re.findall(rf"(?:{MARK})\w*", frame)
 
 
 def _any_of(texts: Iterable[str]) -> str:

@@ -1,94 +1,127 @@
 """A row of supervised data as a dialogue: its prompt, and the completion whose assistant turns are trained."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rollwise.data.columns import PROMPT_TIERS, find_column, find_path, is_blank, pick
-from rollwise.data.messages import content_parts, is_picture, read_prompt
+from rollwise.data.columns import PROMPT_TIERS, find_column, find_path, fold, is_blank, pick
+from rollwise.data.conversations import declared_only, find_columns, read_messages, with_setting
+from rollwise.data.messages import content_parts, content_text, is_picture, is_trained
 from rollwise.data.multimodal import placed
 from rollwise.data.problem import Message, Problem
 from rollwise.data.settings import DataSettings
 from rollwise.data.spelled import unpack
 from rollwise.errors import RollwiseError, suggest
 
+_COMPLETIONS = ("completion", "output", "response")
+_REASONINGS = ("reasoning_content", "reasoning", "thinking")
+# With another value than 1, these say that a row is not simply to be imitated: KTO's labels, weights and masks.
+_ROW_MARKS = ("label", "weight", "sample_weight", "loss_weight", "loss_mask", "train")
+
 
 @dataclass(frozen=True, slots=True)
 class Dialogue:
     problem: Problem
-    """It has the prompt, and the pictures of prompt and completion."""
+    """It has the prompt, the tools, and the pictures of prompt and completion."""
     completion: list[Message]
-    template_args: Mapping[str, Any]
-    """The row's own `tools` and `chat_template_kwargs`."""
-
-    @property
-    def has_null_arguments(self) -> bool:
-        calls = (call for message in self.completion for call in message.get("tool_calls") or ())
-        arguments = (call["function"]["arguments"] for call in calls)
-        return any(None in each.values() for each in arguments if isinstance(each, Mapping))
 
 
 def read_dialogue(problem: Problem, settings: DataSettings) -> Dialogue:
-    """TRL's layouts: a `completion` beside the prompt, or else `messages`, which hold both."""
-    column = settings.completion or "completion"
-    if path := find_path(column, problem.columns):
-        completion = _completion(pick(dict(problem.columns), path), column)
-    elif not settings.completion and (transcript := _transcript(problem)):
-        replies = (index for index, message in enumerate(transcript) if index and message["role"] == "assistant")
-        start = next(replies, len(transcript))
+    """A completion beside the prompt, or else a transcript that holds both."""
+    row = {name: cell for name, cell in problem.columns.items() if fold(name) not in map(fold, settings.ignore)}
+    _check_row_marks(row)
+    transcript = None if settings.completion or find_column("completion", row) else _transcript(problem, settings)
+    if transcript:
+        start = _first_reply(transcript)
         problem = replace(problem, prompt=transcript[:start])
         completion = transcript[start:]
     else:
-        names = [str(name) for name in problem.columns]
-        raise RollwiseError(
-            f"there is no column '{column}' to learn from, among {', '.join(names) or 'none but the prompt'}. "
-            f"Name one with --dataset.completion.{suggest(column, names)}"
-        )
+        completion = declared_only(_completion(row, problem, settings), problem.tools)
+        if any(_lists_turns(pick(row, (name,))) for name in find_columns(list(row), settings).history):
+            problem, completion = _with_trained_history(problem, completion)
+    _check_completion(completion)
+    pictured = [message["role"] for message in completion if any(map(is_picture, content_parts(message)))]
+    if settings.pictures != "none" and pictured and ("assistant" in pictured or not (transcript and problem.pictures)):
+        raise RollwiseError("pictures are read from the prompt, and from `messages` that are not the assistant's.")
+    return Dialogue(problem, completion)
+
+
+def _first_reply(messages: list[Message]) -> int:
+    """The very first message has no prompt to follow, so it is never one."""
+    replies = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
+    return replies[0] if replies else len(messages)
+
+
+def _lists_turns(cell: Any) -> bool:
+    return isinstance(turns := unpack(cell), list) and bool(turns)
+
+
+def _check_row_marks(row: dict[str, Any]) -> None:
+    for name in filter(None, (find_column(mark, row) for mark in _ROW_MARKS)):
+        mark = row[name]
+        is_class = fold(name) == "label" and str(mark).lower() != "false"
+        if not (is_blank(mark) or is_class or str(mark).lower() in ("1", "1.0", "true")):
+            raise RollwiseError(
+                f"'{name}' is {mark!r:.40}, and sft trains every row alike. Remove the rows that are not to be "
+                f"imitated, or give --dataset.ignore {name}."
+            )
+
+
+def _check_completion(completion: list[Message]) -> None:
     if not any(message["role"] == "assistant" for message in completion):
         raise RollwiseError("the assistant writes nothing, so there is nothing to learn. Fill or remove the row.")
-    pictured = [message["role"] for message in completion if any(map(is_picture, content_parts(message)))]
-    if settings.pictures != "none" and pictured and ("assistant" in pictured or path or not problem.pictures):
-        raise RollwiseError("pictures are read from the prompt, and from `messages` that are not the assistant's.")
-    return Dialogue(problem, [_with_read_arguments(message) for message in completion], _template_args(problem))
+    if not (trained := list(filter(is_trained, completion))):
+        raise RollwiseError("all of the assistant's turns are marked as not to be trained. Remove the row.")
+    for message in trained:
+        if not (content_text(message).strip() or message.keys() & {"tool_calls", "reasoning_content"}):
+            raise RollwiseError("one of the assistant's turns is empty. Fill it, or give it `weight: 0`.")
 
 
-def _completion(value: Any, column: str) -> list[Message]:
-    if is_blank(value):
-        raise RollwiseError(f"the completion ('{column}') is empty. Fill or remove the row.")
-    completion = str(value) if isinstance(value, int | float) else read_prompt(value)
-    return [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
-
-
-def _transcript(problem: Problem) -> list[Message] | None:
+def _transcript(problem: Problem, settings: DataSettings) -> list[Message] | None:
+    """With the row's system prompt, as the prompt has it."""
     columns = filter(None, (find_column(name, problem.columns) for name in PROMPT_TIERS[-1]))
-    messages = next((read_prompt(pick(dict(problem.columns), (column,))) for column in columns), "")
-    if isinstance(messages, str):
+    cells = (pick(dict(problem.columns), (column,)) for column in columns if column not in settings.ignore)
+    cell = next((cell for cell in cells if not is_blank(cell)), "")
+    if isinstance(messages := read_messages(unpack(cell), settings.ignore, problem.from_arrow), str):
         return None
+    whole = with_setting(replace(problem, prompt=messages), find_columns(list(problem.columns), settings))
+    messages = list(whole.conversation.messages)
     return placed(messages, len(problem.pictures)) if problem.pictures else messages
 
 
-def _with_read_arguments(message: Message) -> Message:
-    """OpenAI's format spells a call's arguments as JSON text, which a template would quote a second time."""
-    if not message.get("tool_calls"):
-        return message
-    calls = []
-    for call in unpack(message["tool_calls"]):
-        function = call.get("function", call) if isinstance(call, Mapping) else None
-        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-            raise RollwiseError(f"a tool call needs a function with a 'name', unlike {call!r:.60}.")
-        read = {**function, "arguments": unpack(function.get("arguments", {}))}
-        calls.append({"type": "function", **call, "function": read})
-    return message | {"tool_calls": calls}
+def _completion(row: dict[str, Any], problem: Problem, settings: DataSettings) -> list[Message]:
+    names = [settings.completion] if settings.completion else _COMPLETIONS
+    paths = [path for name in names if (path := find_path(name, row))]
+    if not paths:
+        known = [str(name) for name in row]
+        raise RollwiseError(
+            f"there is no column '{names[0]}' to learn from, among {', '.join(known) or 'none but the prompt'}. "
+            f"Name one with --dataset.completion.{suggest(names[0], known)}"
+        )
+    column = ".".join(paths[0])
+    value = pick(row, paths[0])
+    if fold(column) != "completion" and any(pick(row, path) != value for path in paths[1:]):
+        raise RollwiseError("'output' and 'response' could each be the completion. Choose with --dataset.completion.")
+    if is_blank(value):
+        raise RollwiseError(f"the completion ('{column}') is empty. Fill or remove the row.")
+    value = [value] if isinstance(value, dict) and "role" in value else value
+    read = str(value) if isinstance(value, int | float) else read_messages(value, settings.ignore, problem.from_arrow)
+    if not isinstance(read, str):
+        return read
+    return [{"role": "assistant", "content": read, **_reasoning(row, read, settings)}]
 
 
-def _template_args(problem: Problem) -> dict[str, Any]:
-    tools, args = (_optional(problem, name) for name in ("tools", "chat_template_kwargs"))
-    if not isinstance(tools, list | None) or not isinstance(args, Mapping | None):
-        raise RollwiseError("'tools' should be a list of schemas, and 'chat_template_kwargs' a record.")
-    return {name: value for name, value in {"tools": tools, **(args or {})}.items() if value is not None}
+def _reasoning(row: dict[str, Any], completion: str, settings: DataSettings) -> dict[str, str]:
+    """That of a column beside the completion, unless the completion or the prompt has it already."""
+    for column in filter(None, (find_column(name, row) for name in _REASONINGS)):
+        cell = row[column]
+        is_in_prompt = column == settings.prompt or f"{{{column}}}" in (settings.template or "")
+        if isinstance(cell, str) and cell.strip() not in completion and not is_in_prompt:
+            return {"reasoning_content": cell}
+    return {}
 
 
-def _optional(problem: Problem, name: str) -> Any:
-    column = find_column(name, problem.columns)
-    value = unpack(pick(dict(problem.columns), (column,))) if column else None
-    return None if is_blank(value) else value
+def _with_trained_history(problem: Problem, completion: list[Message]) -> tuple[Problem, list[Message]]:
+    """As LLaMA-Factory, whose layout this is, trains the answers in Alpaca's `history` too."""
+    messages = list(problem.conversation.messages)
+    start = _first_reply(messages)
+    return replace(problem, prompt=messages[:start]), [*messages[start:], *completion]

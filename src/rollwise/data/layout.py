@@ -18,9 +18,11 @@ from rollwise.data.columns import (
     quoted_names,
     require_column,
 )
-from rollwise.data.messages import read_prompt
+from rollwise.data.conversations import ConversationColumns, find_columns, read_messages, with_setting
+from rollwise.data.messages import content_parts, is_picture, prompt_text
 from rollwise.data.problem import Message, Problem
 from rollwise.data.settings import DataSettings
+from rollwise.data.spelled import unpack
 from rollwise.data.template import fill_template, template_fields
 from rollwise.errors import RollwiseError
 
@@ -39,6 +41,7 @@ class Layout(GoldLayout):
     template: str | None = None
     fields: Mapping[str, Keys] = field(default_factory=dict)
     """The template's columns."""
+    conversation: ConversationColumns = field(default_factory=ConversationColumns)
     hidden_choices: Sequence[str] = ()
     """Columns of options that the prompt does not get. The gold names one of them only if `gold_is` says so."""
 
@@ -52,7 +55,10 @@ class Layout(GoldLayout):
 def find_layout(columns: Sequence[str], settings: DataSettings) -> Layout:
     layout = _columns(columns, settings)
     hidden = () if layout.choices else choice_columns(columns)
-    return replace(layout, hidden_choices=hidden, gold_is=settings.gold_is, gold_lists=bool(settings.gold_lists))
+    layout = replace(layout, hidden_choices=hidden, gold_is=settings.gold_is, gold_lists=bool(settings.gold_lists))
+    golds = layout.answers[0] if layout.answers else ()
+    used = {keys[0] for keys in (*layout.prompts, *layout.fields.values(), *golds)}
+    return replace(layout, conversation=find_columns([column for column in columns if column not in used], settings))
 
 
 def _columns(columns: Sequence[str], settings: DataSettings) -> Layout:
@@ -85,29 +91,35 @@ def _prompt_columns(columns: Sequence[str], answers: Sequence[Sequence[Keys]]) -
     return next(iter(present_tiers(PROMPT_TIERS, others) or present_tiers(PROMPT_TIERS, columns)), [])
 
 
-def read_problem(row: Row, layout: Layout, where: str) -> Problem:
+def read_problem(row: Row, layout: Layout, where: str, from_arrow: bool = False) -> Problem:
     choices = read_choices(row, layout.choices) if layout.choices else None
     pieces = _fill(row, layout, choices) if layout.template else ()
-    prompt = "".join(pieces) if pieces else _prompt(row, layout, choices)
+    prompt = "".join(pieces) if pieces else _prompt(row, layout, choices, from_arrow)
     if layout.hidden_choices and layout.gold_is:
         choices = read_choices(row, layout.hidden_choices)
     golds = row_golds(row, layout, choices)
     columns = {name: value for name, value in row.items() if name != "prompt"}
-    return Problem(prompt, golds[0] if golds else None, columns, where, golds[1:], pieces=pieces)
+    answer = golds[0] if golds else None
+    problem = Problem(prompt, answer, columns, where, golds[1:], pieces=pieces, from_arrow=from_arrow)
+    return with_setting(problem, layout.conversation)
 
 
-def _prompt(row: Row, layout: Layout, choices: Choices | None) -> str | list[Message]:
+def _prompt(row: Row, layout: Layout, choices: Choices | None, from_arrow: bool) -> str | list[Message]:
     found = [(keys, value) for keys in layout.prompts if not is_blank(value := pick(row, keys))]
     if not found:
         raise RollwiseError(f"the prompt ('{'.'.join(layout.prompts[0])}') is empty. Fill or remove the row.")
     (keys, value), *others = found
+    if [fold(each[-1]) for each, _ in found] == ["instruction", "input"]:  # Alpaca
+        value = _instructed(str(value), str(others.pop()[1]))
     for other, other_value in others:
         if str(other_value).split() != str(value).split():
             raise _ambiguous_prompt(*sorted([keys[0], other[0]], key=lambda name: fold(name) == "query"))
-    prompt = read_prompt(value)
+    prompt = read_messages(unpack(value) if layout.transcript else value, layout.conversation.ignored, from_arrow)
     if not isinstance(prompt, str):
         if layout.transcript and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
             prompt.pop()
+        if not prompt_text(prompt).strip() and not any(is_picture(p) for m in prompt for p in content_parts(m)):
+            raise RollwiseError(f"the messages of '{'.'.join(keys)}' are all empty. Fill or remove the row.")
         return prompt
     context = row[layout.context] if layout.context else None
     if layout.context and isinstance(context, str) and context.strip() not in prompt:
@@ -115,6 +127,10 @@ def _prompt(row: Row, layout: Layout, choices: Choices | None) -> str | list[Mes
             raise _ambiguous_prompt(layout.context, keys[0])
         prompt = f"{context.strip()} {prompt}"
     return f"{prompt.rstrip()}\n\n{choices.lines()}" if choices else prompt
+
+
+def _instructed(instruction: str, text: str) -> str:
+    return instruction if instruction.split() == text.split() else f"{instruction}\n\n{text}"
 
 
 def _fill(row: Row, layout: Layout, choices: Choices | None) -> tuple[str, ...]:

@@ -52,9 +52,10 @@ def load_problems(source: Source, settings: DataSettings, *, default_split: str 
     layouts: dict[tuple[str, ...], tuple[Layout, list[str]]] = {}
     problems = []
     folder = _folder(source)
-    rows = deque(row for row in _rows(source, settings, default_split) if not all(map(is_blank, row[1].values())))
+    rows = deque(row for row in source_rows(source, settings, default_split) if not all(map(is_blank, row[1].values())))
     settings = settle_golds(rows, settings)
     poser = Poser(folder, settings)
+    from_arrow = is_arrow(source)
     while rows:
         where, row = rows.popleft()  # so that rows and problems are never all held at once
         with blamed(where):
@@ -62,7 +63,7 @@ def load_problems(source: Source, settings: DataSettings, *, default_split: str 
             if (columns := tuple(row)) not in layouts:
                 layouts[columns] = find_layout(columns, settings), picture_columns(columns, settings)
             layout, image_columns = layouts[columns]
-            problem = find_pictures(read_problem(row, layout, where), row, image_columns, folder, settings)
+            problem = find_pictures(read_problem(row, layout, where, from_arrow), row, image_columns, folder, settings)
         if database := poser.database(row):
             problem = replace(problem, database=database)
         _check(problem, settings)
@@ -78,6 +79,13 @@ def load_problems(source: Source, settings: DataSettings, *, default_split: str 
     return problems
 
 
+def is_arrow(source: Source) -> bool:
+    """Whether Arrow holds the rows, as in Parquet and in all that `datasets` loads."""
+    if isinstance(source, str | os.PathLike):
+        return extension(Path(source)) not in READERS.keys() - {".parquet"}
+    return hasattr(source, "features") or isinstance(source, Mapping)
+
+
 def _folder(source: Source) -> Path:
     """The folder that the paths of pictures are relative to."""
     if not isinstance(source, str | os.PathLike):
@@ -88,7 +96,7 @@ def _folder(source: Source) -> Path:
     return path if os.path.isdir(path) else Path()  # noqa: PTH112
 
 
-def _rows(source: Source, settings: DataSettings, default_split: str) -> Iterator[tuple[str, Row]]:
+def source_rows(source: Source, settings: DataSettings, default_split: str) -> Iterator[tuple[str, Row]]:
     if not isinstance(source, str | os.PathLike):
         return read_objects(source, "the data", settings, default_split)
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rollwise.data.columns import Row, find_column, is_blank, pick
-from rollwise.data.messages import check_part, content_parts, is_picture, part_text, prompt_text
+from rollwise.data.messages import content_parts, is_picture, part_text, prompt_text
 from rollwise.data.pictures import SOURCE_KEYS, Picture
 from rollwise.data.problem import Message, Problem
 from rollwise.data.settings import DataSettings
@@ -72,7 +72,6 @@ def _with_placeholders(message: Message) -> Message:
 
 def _split(parts: Sequence[Any], marked: bool) -> Iterator[dict[str, Any]]:
     for part in parts:
-        check_part(part)
         if is_picture(part):
             yield _PLACEHOLDER
         else:

@@ -1,6 +1,6 @@
-"""A problem, as every reader and generator delivers it."""
+"""A problem, as every reader and generator delivers it, and the conversation that it opens."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,17 @@ from typing import Any
 from rollwise.data.pictures import Picture
 
 Message = dict[str, Any]
+"""In the one form that `transcripts.py` describes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    """All that a chat template is given. Every layout of data is read into this."""
+
+    messages: Sequence[Message]
+    tools: Sequence[dict[str, Any]] = ()
+    """Schemas, each as `{"type": "function", "function": {...}}`."""
+    template_args: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +39,15 @@ class Problem:
     """Where a run has several data sets, the name of this problem's."""
     database: Path | None = field(default=None, compare=False)
     """The SQLite file that its question is about."""
+    tools: Sequence[dict[str, Any]] = ()
+    template_args: Mapping[str, Any] = field(default_factory=dict)
+    from_arrow: bool = field(default=False, compare=False, repr=False)
+    """Whether a null in its columns' records may be Arrow's filler."""
+
+    @property
+    def conversation(self) -> Conversation:
+        messages = [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+        return Conversation(messages, self.tools, self.template_args)
 
     @property
     def picture_digests(self) -> str:
@@ -36,4 +56,5 @@ class Problem:
     @property
     def identity(self) -> str:
         """Equal for copies of one problem."""
-        return str(self.prompt) + self.picture_digests
+        setting = str((self.tools, self.template_args)) if self.tools or self.template_args else ""
+        return str(self.prompt) + setting + self.picture_digests

@@ -3,24 +3,27 @@
 import logging
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from rollwise.data.chat import find_template
 from rollwise.data.control_tokens import ControlTokens
 from rollwise.data.image_processor import ImageProcessor, Images
-from rollwise.data.messages import check_part, content_text
+from rollwise.data.messages import content_text
 from rollwise.data.multimodal import placed
 from rollwise.data.pictures import Picture
-from rollwise.data.problem import Message, Problem
+from rollwise.data.problem import Conversation, Message, Problem
+from rollwise.data.reasoning import is_reasoning_mark
 from rollwise.data.settings import ChatSettings, DataSettings
+from rollwise.data.toolcalls import CALL_MARKS
 from rollwise.errors import RollwiseError, blamed
 
 log = logging.getLogger(__name__)
 
-Content = TypeVar("Content", str, list[Message])
+Content = TypeVar("Content")
 
 _BATCH = 1024
+_AWAITS_REPLY = re.compile(r"(?:(?:assistant|model)(?:<\|\w+\|>|\W|<think>){0,8}|\[/INST\]\s*)\Z", re.IGNORECASE)
 _ANY_TEMPLATE = re.compile(r"\s*(<\|\w+\|>|<s>|<bos>|<start_of_turn>|\[INST\])")
 
 
@@ -33,11 +36,11 @@ class Prompter:
         tools: Sequence[Any] = (),
         image_processor: ImageProcessor | None = None,
     ) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._system = system or None
         self.image_processor = image_processor
-        self._template = find_template(tokenizer, settings, tools)
-        self._control_tokens = self._template.control_tokens if self._template else ControlTokens(tokenizer)
+        self.template = find_template(tokenizer, settings, tools)
+        self._control_tokens = self.template.control_tokens if self.template else ControlTokens(tokenizer)
         self._tools = tools
         self._warned: set[str] = set()
         # Having a BOS token does not mean wanting one: what counts is whether the tokenizer adds it.
@@ -48,12 +51,7 @@ class Prompter:
 
     @property
     def has_template(self) -> bool:
-        return self._template is not None
-
-    @property
-    def closing(self) -> str:
-        """What the chat template writes after a user's words, up to where the model writes."""
-        return self._template.closing if self._template else ""
+        return self.template is not None
 
     def text(self, problem: Problem) -> str:
         """The prompt as the model sees it, special tokens included."""
@@ -71,7 +69,7 @@ class Prompter:
 
     def present_text(self, text: str, pictures: Sequence[Picture] = ()) -> tuple[list[int], Images | None]:
         # Added as an id: SentencePiece reads the first word differently when it follows a written `<s>`.
-        bos = [self._tokenizer.bos_token_id] if self._lacks_bos(text) else []
+        bos = [self.tokenizer.bos_token_id] if self._lacks_bos(text) else []
         if not (pictures and self.image_processor):
             return [*bos, *self._tokenize([text])[0]], None
         tokens, images = self.image_processor.encode(text, pictures)
@@ -95,58 +93,80 @@ class Prompter:
         return isinstance(problem.prompt, str) and self._opens_turn(problem.prompt)
 
     def _opens_turn(self, text: str) -> bool:
-        return self._control_tokens.is_templated(text) if self._template else bool(_ANY_TEMPLATE.match(text))
+        return self._control_tokens.is_templated(text) if self.template else bool(_ANY_TEMPLATE.match(text))
 
     def _lacks_bos(self, text: str) -> bool:
         return self._wants_bos and not text.startswith(self._bos)
 
     def _rendered(self, problem: Problem) -> str:
         with blamed(_place(problem)):
-            return self.rendered(problem, {})
+            return self.rendered(problem)
 
-    def rendered(self, problem: Problem, args: Mapping[str, Any], *, closed: bool = False) -> str:
-        """With `args` for the chat template. If `closed`, a last message of the assistant's is a finished turn."""
-        text = self._render(problem, args, closed)
+    def rendered(self, problem: Problem, *, closed: bool = False) -> str:
+        """If `closed`, a last message of the assistant's is a finished turn."""
+        text = self._render(problem, closed)
         while self._bos and text.startswith(self._bos * 2):
             text = text.removeprefix(self._bos)
         return text
 
     def _tokenize(self, texts: list[str]) -> list[list[int]]:
-        backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
         if backend is not None and not backend.truncation and not backend.padding:
             # Skips the character offsets, which take a third of the time.
             return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
-        batch = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        batch = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         return list(batch["input_ids"])
 
-    def _render(self, problem: Problem, args: Mapping[str, Any], closed: bool) -> str:
+    def _render(self, problem: Problem, closed: bool) -> str:
         prompt = problem.prompt
-        if isinstance(prompt, str):
-            if self.is_templated(problem):
-                if self._tools:
-                    raise RollwiseError("the prompt is already templated, so agent.tools cannot be shown in it.")
-                if self._system:
-                    raise RollwiseError("the prompt is already templated, so --system has no place in it.")
-                return self._without_template(problem, prompt)
-            if _ANY_TEMPLATE.match(prompt) and self._control_tokens.escape(prompt) == prompt:
-                self.warn(problem, "the prompt seems templated for another model, and is templated again")
-            if self._template is None:
-                prompt = self._without_template(problem, prompt)
-            prompt = [{"role": "user", "content": prompt}]
-        messages = list(prompt) if problem.pictures else [_text_only(message) for message in prompt]
+        if isinstance(prompt, str) and self.is_templated(problem):
+            self._check_nothing_is_added(problem, prompt)
+            return self._without_template(problem, prompt)
+        messages = list(problem.conversation.messages)
+        if (text := self._templated_text(problem)) is not None:
+            if self.template:
+                raise RollwiseError(
+                    f"the prompt is already in a chat template ({text!r:.40}), and would be put into the model's "
+                    "a second time. Give --chat.template none to pass it as it stands, or take the template off."
+                )
+            self._check_nothing_is_added(problem, text)
+            return text
+        if self.template is None and isinstance(prompt, str):
+            messages = [{"role": "user", "content": self._without_template(problem, prompt)}]
+        else:
+            messages = [self._escaped(problem, message) for message in messages]
         if self._system:
             if messages[0]["role"] == "system" and messages.pop(0)["content"] != self._system:
                 self.warn(problem, "--system replaces the row's own system prompt")
-            messages.insert(0, {"role": "system", "content": self._system})
-        if self._template is None:
-            if problem.pictures:
-                raise RollwiseError("pictures need a chat template to place them. Give one in --chat.template.")
-            return _plain(messages if isinstance(problem.prompt, str) else self._escaped(problem, messages))
+            system = self._escaped(problem, self._system) if self.template else self._system
+            messages.insert(0, {"role": "system", "content": system})
+        if self.template is None:
+            _check_needs_no_template(problem)
+            return _plain(messages)
         if messages[0]["role"] == "system":
             self._check_system_is_kept()
         if problem.pictures:
             messages = placed(messages, len(problem.pictures))
-        return self._template.render(self._escaped(problem, messages), args, closed=closed)
+        tools = self._escaped(problem, list(problem.tools))
+        return self.template.render(Conversation(messages, tools, problem.template_args), closed=closed)
+
+    def _templated_text(self, problem: Problem) -> str | None:
+        """The prompt's last message, if that is a whole prompt in some model's template, as verl's data may be."""
+        *earlier, last = problem.conversation.messages
+        text = content_text(last)
+        if not (self._opens_turn(text) or _ANY_TEMPLATE.match(text)) or not _AWAITS_REPLY.search(text[-200:]):
+            return None
+        if earlier and not self.template:
+            raise RollwiseError("the last message is already templated, so those before it have no place in it.")
+        return text
+
+    def _check_nothing_is_added(self, problem: Problem, text: str) -> None:
+        if self._tools:
+            raise RollwiseError("the prompt is already templated, so agent.tools cannot be shown in it.")
+        if self._system:
+            raise RollwiseError("the prompt is already templated, so --system has no place in it.")
+        if any(tool["function"]["name"] not in text for tool in problem.tools):
+            raise RollwiseError("the prompt is already templated, and lacks the row's tools. Give it as messages.")
 
     def _without_template(self, problem: Problem, text: str) -> str:
         """The text keeps its control tokens. But if dataset.template has its own, those from columns are escaped."""
@@ -157,16 +177,19 @@ class Prompter:
         return "".join(pieces)
 
     def _escaped(self, problem: Problem, content: Content) -> Content:
-        escaped: Content = self._control_tokens.escape(content)
+        """The assistant's own text keeps the marks of its reasoning and its calls."""
+        is_own = isinstance(content, dict) and content["role"] == "assistant"
+        escaped: Content = self._control_tokens.escape(content, lambda mark: is_own and _is_own_mark(mark))
         if escaped != content:
             self.warn(problem, "a control token within the text gets a space, so that it stays text")
         return escaped
 
     def _check_system_is_kept(self) -> None:
-        if self._template and self._template.system_fault:
+        if self.template and self.template.system_fault:
             raise RollwiseError(
-                f"The model's chat template {self._template.system_fault} system prompts. Put the text into "
-                "the user's message (--dataset.template can), or give another template in --chat.template."
+                f"The model's chat template {self.template.system_fault} system prompts. Put the text into "
+                "the user's message (--dataset.template can), or give another template in --chat.template. "
+                "--dataset.ignore leaves out a column of them."
             )
 
     def warn(self, problem: Problem, message: str) -> None:
@@ -213,14 +236,20 @@ def fit_lengths(
     return kept
 
 
-def _text_only(message: Message) -> Message:
-    """Text models' templates expect a string, and some would print a list of parts as it is."""
-    content = message.get("content", "")
-    if isinstance(content, str):
-        return message
-    for part in content:
-        check_part(part)
-    return {**message, "content": content_text(message)}
+def _is_own_mark(mark: str) -> bool:
+    return mark in CALL_MARKS or is_reasoning_mark(mark)
+
+
+def _check_needs_no_template(problem: Problem) -> None:
+    needs = {
+        "pictures": problem.pictures,
+        "the row's tools": problem.tools,
+        "chat_template_kwargs": problem.template_args,
+        "tool calls": any("tool_calls" in message for message in problem.conversation.messages),
+    }
+    for what, given in needs.items():
+        if given:
+            raise RollwiseError(f"{what} need a chat template to place them. Give one in --chat.template.")
 
 
 def _plain(messages: list[Message]) -> str:

@@ -1,5 +1,6 @@
 """How data is read, and how a prompt becomes the model's input."""
 
+import datetime
 import io
 import logging
 from typing import Any, Literal, Self
@@ -25,6 +26,8 @@ class DataSettings(Settings):
     """The column that holds the gold answer, where it is not recognised. `a.b` reaches into a column."""
     completion: str | None = None
     """For the method sft, the column that holds what the assistant writes, where it is not `completion`."""
+    ignore: tuple[str, ...] = ()
+    """Columns, such as `system` or `tools`, and keys of messages that are to stay out of the conversation."""
     gold_is: Reading | None = None
     """How a multiple-choice gold names its option: by label, by text, or by place. By default the rows decide."""
     gold_lists: bool | None = None
@@ -73,6 +76,13 @@ class ChatSettings(Settings):
     """Arguments for the chat template, such as enable_thinking=false."""
     template: str | None = None
     """A Jinja file or text to use in place of the model's chat template, or `none` for raw text."""
+    date: str | None = None
+    """The day that a template takes for today, as 2026-01-31. A run keeps the day on which it began."""
+
+    @pydantic.field_validator("date", mode="before")
+    @classmethod
+    def _is_a_day(cls, day: Any) -> str | None:
+        return None if day is None else datetime.date.fromisoformat(str(day)).isoformat()
 
     @pydantic.field_validator("args")
     @classmethod

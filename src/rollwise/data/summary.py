@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rollwise.data.messages import content_text, prompt_text
-from rollwise.data.problem import Problem
+from rollwise.data.problem import Message, Problem
 from rollwise.data.prompts import Prompter
 from rollwise.data.sets import duplicates, overlap
+from rollwise.data.toolcalls import calls_of, in_tags
 
 _SHOWN = 3
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -21,6 +22,8 @@ def records(problems: Sequence[Problem], prompter: Prompter | None) -> Iterator[
         record: dict[str, Any] = {"prompt": problem.prompt, "answer": problem.answer}
         if problem.alternatives:
             record["alternatives"] = problem.alternatives
+        if problem.tools:
+            record["tools"] = problem.tools
         if "data_source" in problem.columns:
             record["data_source"] = problem.columns["data_source"]
         if prompter:
@@ -34,10 +37,24 @@ def example(problem: Problem, prompter: Prompter | None) -> str:
     elif isinstance(problem.prompt, str):
         text = problem.prompt
     else:
-        text = "\n".join(f"[{message['role']}] {content_text(message)}" for message in problem.prompt)
+        text = "\n".join(map(_shown_message, problem.prompt))
     golds = " | ".join(filter(None, (problem.answer, *problem.alternatives))) or "(none)"
     shown = f"--- prompt ({problem.where or 'the first'})\n{text}\n--- answer\n{golds}"
-    return _CONTROL.sub(lambda character: ascii(character[0])[1:-1], shown)
+    return _printable(shown)
+
+
+def trained_example(problem: Problem, pieces: Sequence[tuple[bool, str]]) -> str:
+    """A supervised row's texts, each with whether it carries a loss."""
+    sections = [f"--- {'trained' if is_trained else 'context'}\n{text}" for is_trained, text in pieces]
+    return _printable("\n".join([f"{problem.where or 'The first row'}:", *sections]))
+
+
+def _shown_message(message: Message) -> str:
+    return f"[{message['role']}] {content_text(message)}{in_tags(calls_of(message))}"
+
+
+def _printable(text: str) -> str:
+    return _CONTROL.sub(lambda character: ascii(character[0])[1:-1], text)
 
 
 def counts(problems: Sequence[Problem]) -> dict[str, str]:
@@ -70,6 +87,10 @@ def lengths(problems: Sequence[Problem], prompter: Prompter | None, limit: int |
         over = [problem for problem, length in zip(problems, tokens, strict=True) if length > limit]
         facts["overlong"] = f"{cases(over)} above {limit:,} tokens"
     return facts
+
+
+def supervised_counts(problems: Sequence[Problem], tokens: Sequence[int], trained: Sequence[int]) -> dict[str, str]:
+    return {"rows": f"{len(problems):,}", "row tokens": _spread(tokens), "trained tokens": _spread(trained)}
 
 
 def shared(problems: Sequence[Problem], evaluation: Sequence[Problem], name: str) -> dict[str, str]:

@@ -4,15 +4,13 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rollwise.data import probes
 from rollwise.data.chat import find_template
 from rollwise.data.problem import Message
 from rollwise.data.settings import ChatSettings
 from rollwise.environments.encoding import Encoder
 from rollwise.errors import RollwiseError
 from rollwise.tree import Observation
-
-_MARK = "rollwise-turn-probe"
-_OPENING: list[Message] = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
 
 
 def read_messages(reply: Any, source: str) -> list[Message]:
@@ -42,9 +40,9 @@ class Messenger:
         def holding(contents: Sequence[str]) -> list[Message]:
             return [message | {"content": content} for message, content in zip(messages, contents, strict=True)]
 
-        probes = [f"rollwise-probe-{index}." for index in range(len(messages))]
-        framed = self._frame(holding(probes), stop_token)
-        if dropped := [message["role"] for message, probe in zip(messages, probes, strict=True) if probe not in framed]:
+        marks = [f"rollwise-probe-{index}." for index in range(len(messages))]
+        framed = self._frame(holding(marks), stop_token)
+        if dropped := [message["role"] for message, mark in zip(messages, marks, strict=True) if mark not in framed]:
             raise RollwiseError(f"The chat template leaves out the environment's message of role '{dropped[0]}'.")
         contents = [message["content"] for message in messages]
         tokens, shown = self._encoder(contents, lambda cut: self._frame(holding(cut), stop_token))
@@ -54,6 +52,6 @@ class Messenger:
         """The messages follow a stand-in turn, since templates rewrite earlier turns."""
         if self._template is None:
             return "".join(f"\n{message['content']}\n" for message in messages)
-        text = self._template.render([*_OPENING, *messages]).partition(_MARK)[2]
+        text = self._template.unchecked([probes.ASKING, probes.ANSWERING, *messages]).partition(probes.ANSWER)[2]
         is_closed = stop_token and text.lstrip().startswith(stop_token)
         return text.lstrip().removeprefix(stop_token) if is_closed else text

@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx
 
-from rollwise.environments.toolcalls import json_objects
+from rollwise.data.toolcalls import json_objects
 from rollwise.errors import RollwiseError, import_extra
 from rollwise.settings.secrets import Secret, with_route
 

@@ -1,8 +1,6 @@
 """Plain Python functions as tools, offered and called through the model's chat template."""
 
-import contextlib
 import functools
-import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -10,12 +8,15 @@ from typing import Any
 from rollwise.calls.faults import Failure
 from rollwise.data.chat import find_template
 from rollwise.data.problem import Problem
+from rollwise.data.reasoning import opens_reasoning
+from rollwise.data.reply_formats import reader_for
 from rollwise.data.settings import ChatSettings
+from rollwise.data.toolcalls import Call, as_message, as_results
 from rollwise.environments.base import Stateless, waited
 from rollwise.environments.calls import Calls
 from rollwise.environments.encoding import Encoder
+from rollwise.environments.framing import Framing
 from rollwise.environments.settings import AgentSettings
-from rollwise.environments.toolcalls import Call, Framing, as_message, read_calls, replies
 from rollwise.errors import RollwiseError
 from rollwise.plugins import describe, resolve
 from rollwise.tree import Observation
@@ -43,12 +44,14 @@ class Toolbox:
         self, functions: Sequence[Tool], settings: AgentSettings, tokenizer: Any, chat: ChatSettings, calls: Calls
     ) -> None:
         self.schemas = [_schema(function) for function in functions]
-        self._by_name = {tool["function"]["name"]: tool["function"] for tool in self.schemas}
-        if len(self._by_name) < len(functions):
+        self._names = [tool["function"]["name"] for tool in self.schemas]
+        if len(set(self._names)) < len(functions):
             raise RollwiseError("Two of agent.tools have the same name, so the model cannot tell them apart.")
         if (template := find_template(tokenizer, chat, self.schemas)) is None:
             raise RollwiseError("agent.tools needs a chat template that knows tools. Give one in --chat.template.")
-        self._framing = Framing(template, next(iter(self._by_name)))
+        self._framing = Framing(template)
+        self._reader = reader_for(template, with_calls=True)
+        self._opens_reasoning = opens_reasoning(template.closing)
         self._calls = calls
         self._encoder = Encoder(tokenizer, settings.observation_tokens)
 
@@ -60,12 +63,10 @@ class Toolbox:
         in_order: Callable[[Callable[[], Any]], Future[Any]] | None = None,
     ) -> Observation | None:
         """`functions` are in the order of the schemas. Calls run side by side, unless `in_order` submits them."""
-        calls = read_calls(turn)[:_MOST_CALLS]
-        if not calls and "<tool_call>" not in turn.rpartition("</think>")[2]:
+        if not (calls := self._reader.read(turn, self._opens_reasoning, self.schemas).calls[:_MOST_CALLS]):
             return None
-        calls = calls or [Call("unreadable", None)]
-        named = dict(zip(self._by_name, functions, strict=True))
-        jobs = [functools.partial(self._run, named, call) for call in calls]
+        named = dict(zip(self._names, functions, strict=True))
+        jobs = [functools.partial(_run, named, call) for call in calls]
         futures: Iterable[Future[Any]] = map(in_order, jobs) if in_order else list(map(self._calls.submit, jobs))
         names = [call.name for call in calls]
         results = []
@@ -79,28 +80,17 @@ class Toolbox:
                 outage |= result.kind == "outage"
         known = [name if name in named else "unknown" for name in names]
         tokens, shown = self._encoder(results, lambda contents: self._framing(known, contents, stop_token))
-        messages = [as_message(calls, turn), *replies(names, shown)]
+        messages = [as_message(calls, turn), *as_results(names, shown)]
         facts = frozenset(f"{name}: {result}" for name, result in zip(names, shown, strict=True))
         return Observation(tokens, messages, facts, len(calls), failures, outage)
 
-    def _run(self, functions: Mapping[str, Tool], call: Call) -> Any:
-        arguments = _decoded(call.arguments)
-        if not isinstance(arguments, dict):
-            raise ValueError("a call needs a name and an object of arguments, in valid JSON")
-        if call.name not in functions:
-            raise LookupError(f"there is no tool '{call.name}', only {', '.join(functions)}")
-        if call.spelled:
-            kinds = self._by_name[call.name]["parameters"]["properties"]
-            arguments = {
-                k: v if kinds.get(k, {}).get("type") == "string" else _decoded(v) for k, v in arguments.items()
-            }
-        return functions[call.name](**arguments)
 
-
-def _decoded(value: Any) -> Any:
-    with contextlib.suppress(ValueError, TypeError):
-        return json.loads(value.lower() if value in ("True", "False") else value)
-    return value
+def _run(functions: Mapping[str, Tool], call: Call) -> Any:
+    if call.arguments is None:
+        raise ValueError("a call needs a name and an object of arguments, in valid JSON or the form that was shown")
+    if call.name not in functions:
+        raise LookupError(f"there is no tool '{call.name}', only {', '.join(functions)}")
+    return functions[call.name](**call.arguments)
 
 
 def _schema(function: Tool) -> dict[str, Any]:

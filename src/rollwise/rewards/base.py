@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from rollwise.data.problem import Problem
+from rollwise.data.problem import Message, Problem
+from rollwise.data.reasoning import has_channels, split_reasoning
+from rollwise.data.replies import ANY_FAMILY, Reply, ReplyReader
+from rollwise.data.toolcalls import as_message
 from rollwise.errors import RollwiseError
-from rollwise.rewards.markup import closes_reasoning
 
 Failure = Literal["timeout", "error"]
 
@@ -20,6 +22,7 @@ class RewardError(RollwiseError):
 class Response:
     problem: Problem
     text: str
+    """As the model wrote it, with the marks of its reasoning and its calls."""
     token_ids: Sequence[int] = ()
     truncated: bool = False
     earlier: Sequence[Mapping[str, Any]] = ()
@@ -36,16 +39,43 @@ class Response:
     """The episode's instance, in an environment with state."""
     environment_reward: Any = None
     """What its `get_reward` returned or raised."""
+    reader: ReplyReader = ANY_FAMILY
+
+    @property
+    def reply(self) -> Reply:
+        return self.reader.read(self.text, self.in_reasoning, self.problem.tools)
 
     @property
     def answering(self) -> str:
-        """The text that built-in rewards look for an answer in: none, until opened reasoning is closed."""
-        return "" if self.in_reasoning and not closes_reasoning(self.text) else self.text
+        """The text that built-in rewards look for an answer in. A call is none, unless the gold is a call too."""
+        reply = self.reply
+        if reply.calls and any(self.reader.read(gold).calls for gold in golds(self.problem)):
+            return split_reasoning(self.text, self.in_reasoning)[1]
+        return reply.answer
+
+    @property
+    def message(self) -> Message:
+        """The last turn for users' functions. Tags such as `<think>` stay in its text, and channels do not."""
+        reply = self.reply
+        is_split = self._has_channels
+        message = {"role": "assistant", "content": reply.answer if is_split else self.text}
+        if calls := [call for call in reply.calls if call.arguments is not None]:
+            message = as_message(calls, message["content"])
+        return message | ({"reasoning_content": reply.reasoning.strip()} if is_split and reply.reasoning else {})
 
     @property
     def whole(self) -> str:
-        """All that the policy wrote, and nothing that its environment did."""
-        return "".join(message["content"] for message in self.earlier if message["role"] == "assistant") + self.text
+        """All that the policy wrote, and nothing that its environment did. Reasoning in a channel is left out."""
+        turns = [message["content"] for message in self.earlier if message["role"] == "assistant"]
+        if not self._has_channels:
+            return "".join([*turns, self.text])
+        last = split_reasoning(self.text, self.in_reasoning)[1] if self.reply.calls else self.reply.answer
+        return "".join([*(split_reasoning(turn)[1] for turn in turns), last])
+
+    @property
+    def _has_channels(self) -> bool:
+        opened = (self.rendered or "")[-40:] if self.in_reasoning else ""
+        return bool(self.reader.response_template) or has_channels(opened + self.text)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""The markup of a response: reasoning tags, answer tags, boxes and Unicode signs.
+"""The markup of a response: answer tags, boxes and Unicode signs.
 
 Every scan here is linear in the text, since it runs in the trainer's process on whatever a policy wrote.
 """
@@ -8,13 +8,9 @@ import unicodedata
 from dataclasses import replace
 
 from rollwise.data.boxes import RESPONSE_BOX, Span, read_box
+from rollwise.data.reasoning import reasoning_marks, split_reasoning
 
 TEXT_MACRO = re.compile(r"\\(?:text(?:bf|rm|it|normal)?|math(?:rm|bf)|mbox) ?\{([^{}]*)\}")
-_TAG = r"(?:think|thinking|thought|reasoning|seed:think)>"
-_OPEN = re.compile(rf"<{_TAG}|\[THINK\]|◁think▷|<\|(?:begin_of_thought|START_THINKING)\|>")
-_CLOSE = re.compile(rf"</{_TAG}|\[/THINK\]|◁/think▷|<\|(?:end_of_thought|END_THINKING)\|>")
-_REPLY_HEADER = re.compile(r"assistant(?:<\|\w+\|>|\W){0,8}\Z", re.IGNORECASE)
-_NEXT_TURN = re.compile(r"(?:^|<\W?|>)(?:user|assistant)\b", re.IGNORECASE | re.MULTILINE)
 _ANSWER = re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.DOTALL)
 _POWER = re.compile("[⁻⁰¹²³⁴⁵⁶⁷⁸⁹]+")
 _VULGAR = re.compile("[¼-¾⅐-⅞]")
@@ -31,30 +27,10 @@ _SIGNS = str.maketrans(
 
 
 def conclusion(text: str) -> str:
-    """What follows the reasoning. Nothing does while a reasoning tag is open."""
-    text = _CLOSE.split(text)[-1]  # a chat template may have written the opening tag
-    return "" if _OPEN.search(text) else text
+    return split_reasoning(text)[1]
 
 
-def opens_reasoning(prompt: str) -> bool:
-    """Whether a prompt leaves the model inside its reasoning. An instruction that only names the tag does not."""
-    *before, after = _OPEN.split(prompt)
-    if not before or _CLOSE.search(after):
-        return False
-    return not after.strip() or bool(_REPLY_HEADER.search(before[-1][-100:]) and not _NEXT_TURN.search(after))
-
-
-def closes_reasoning(text: str) -> bool:
-    return bool(_CLOSE.search(text))
-
-
-def is_reasoning_tag(token: str) -> bool:
-    return bool(_OPEN.fullmatch(token) or _CLOSE.fullmatch(token))
-
-
-def reasoning_tags(text: str) -> tuple[int, int]:
-    """How many are opened, and how many closed."""
-    return len(_OPEN.findall(text)), len(_CLOSE.findall(text))
+reasoning_tags = reasoning_marks
 
 
 def answer_tags(text: str) -> list[Span]:

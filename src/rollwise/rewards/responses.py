@@ -5,16 +5,19 @@ import functools
 from pathlib import Path
 
 from rollwise.data.columns import PROMPT_TIERS, Row, find_column, is_blank
+from rollwise.data.conversations import read_messages
 from rollwise.data.files import read_rows
 from rollwise.data.layout import Layout, find_layout, read_problem
-from rollwise.data.messages import content_text, read_prompt
-from rollwise.data.problem import Problem
+from rollwise.data.load import is_arrow
+from rollwise.data.messages import content_text
+from rollwise.data.problem import Message, Problem
 from rollwise.data.programming import Poser
 from rollwise.data.readings import settle_golds
+from rollwise.data.reasoning import opens_reasoning
 from rollwise.data.settings import DataSettings
+from rollwise.data.toolcalls import calls_of, in_tags
 from rollwise.errors import RollwiseError, blamed
 from rollwise.rewards.base import Response
-from rollwise.rewards.markup import opens_reasoning
 
 _RESPONSE_COLUMNS = ("response", "completion")
 
@@ -30,7 +33,7 @@ def read_responses(
         if all(map(is_blank, row.values())):
             continue
         with blamed(where):
-            response = _read(poser.pose(row), where, settings, column, chat)
+            response = _read(poser.pose(row), where, settings, column, chat, is_arrow(path))
         problem = dataclasses.replace(response.problem, database=poser.database(row))
         responses.append(dataclasses.replace(response, problem=problem))
     if not responses:
@@ -38,27 +41,33 @@ def read_responses(
     return responses
 
 
-def _read(row: Row, where: str, settings: DataSettings, column: str | None, chat: bool) -> Response:
+def _read(row: Row, where: str, settings: DataSettings, column: str | None, chat: bool, from_arrow: bool) -> Response:
     names = (column,) if column else _RESPONSE_COLUMNS
     key = next(filter(None, (find_column(name, row) for name in names)), None)
     if key is None:
         raise RollwiseError(
             f"there is no column '{names[0]}', only {', '.join(map(str, row))}. Name one with --response."
         )
-    value = row[key]
+    value = [row[key]] if isinstance(row[key], dict) and "role" in row[key] else row[key]
     if isinstance(value, list) and value:
         if not isinstance(value[-1], dict):
             raise RollwiseError(f"'{key}' holds a list. Put each response in a row of its own.")
-        messages = read_prompt(value)
+        messages = read_messages(value, settings.ignore, from_arrow)
         assert not isinstance(messages, str)
-        value = content_text(messages[-1])
+        value = _as_written(messages[-1])
         chat = True
-    problem = _problem({name: cell for name, cell in row.items() if name != key}, where, settings)
+    problem = _problem({name: cell for name, cell in row.items() if name != key}, where, settings, from_arrow)
     in_reasoning = _is_set(row, "in_reasoning") or _opens_reasoning(problem)
     if chat and isinstance(problem.prompt, str):
         problem = dataclasses.replace(problem, prompt=[{"role": "user", "content": problem.prompt}])
     text = "" if is_blank(value) else str(value)
     return Response(problem, text, truncated=_is_set(row, "truncated"), in_reasoning=in_reasoning)
+
+
+def _as_written(message: Message) -> str:
+    """A reply that a server has split, in the commonest tags."""
+    reasoning = f"<think>{message['reasoning_content']}</think>" if "reasoning_content" in message else ""
+    return reasoning + content_text(message) + in_tags(calls_of(message))
 
 
 def _is_set(row: Row, column: str) -> bool:
@@ -72,13 +81,13 @@ def _opens_reasoning(problem: Problem) -> bool:
     return last["role"] == "assistant" and opens_reasoning(f"Assistant: {content_text(last)}")
 
 
-def _problem(row: Row, where: str, settings: DataSettings) -> Problem:
+def _problem(row: Row, where: str, settings: DataSettings, from_arrow: bool) -> Problem:
     """As in training, but grading can do without a prompt."""
     prompts = _prompt_columns(tuple(row))
     if settings.prompt or settings.template or not all(is_blank(row[name]) for name in prompts):
-        return read_problem(row, _layout(tuple(row), settings), where)
+        return read_problem(row, _layout(tuple(row), settings), where, from_arrow)
     row = row | {"prompt": "none"}
-    return dataclasses.replace(read_problem(row, _layout(tuple(row), settings), where), prompt="")
+    return dataclasses.replace(read_problem(row, _layout(tuple(row), settings), where, from_arrow), prompt="")
 
 
 @functools.lru_cache(maxsize=64)

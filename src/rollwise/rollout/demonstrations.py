@@ -12,11 +12,11 @@ from rollwise.data.problem import Problem
 from rollwise.data.prompts import Prompter, fit_lengths
 from rollwise.data.settings import DataSettings
 from rollwise.data.turns import Turn, running_turns, templated_turns
+from rollwise.environments.base import Environment
 from rollwise.errors import RollwiseError, blamed
 from rollwise.rollout.task import Task
 from rollwise.tree import Author, Segment, Tokens
 
-_FILLER = "If Arrow filled it in from another tool's, give the arguments as JSON text"
 _NO_TOKEN = "the prompt or one of the assistant's turns has no token of its own."
 
 
@@ -37,6 +37,14 @@ class Demonstration:
     pieces: Sequence[Piece]
     length: int
     """Of its longest sequence, in tokens."""
+
+    @property
+    def trained_tokens(self) -> int:
+        return sum(len(piece.tokens) for piece in self.pieces if piece.author is Author.POLICY)
+
+    def texts(self, tokenizer: Any) -> list[tuple[bool, str]]:
+        """Whether each piece carries a loss, and its text."""
+        return [(piece.author is Author.POLICY, tokenizer.decode(piece.tokens)) for piece in self.pieces]
 
     def turns(self, prompter: Prompter) -> list[Segment]:
         """The segments that are trained, below new copies of all that precedes them."""
@@ -62,7 +70,7 @@ def with_demonstrations(
     task: Task, context: int | None, settings: DataSettings, parts: Mapping[str, DataSettings]
 ) -> SupervisedTask:
     """Every row is encoded here, so that a faulty one stops the run before the model loads. `parts` are a mixture's."""
-    encoder = _Encoder(task)
+    encoder = DemonstrationEncoder(task.prompter, task.environment)
     demonstrations = [encoder.encode(problem, parts.get(problem.part, settings)) for problem in task.problems]
     lengths = [demonstration.length for demonstration in demonstrations]
     limit = context if context and context > 0 else None
@@ -75,13 +83,12 @@ def with_demonstrations(
     return task.recast(SupervisedTask, **changes)
 
 
-class _Encoder:
-    def __init__(self, task: Task) -> None:
-        self._task = task
-        self._prompter = task.prompter
-        self._control_ids = set(task.tokenizer.added_tokens_decoder)
-        self._stop_token = task.tokenizer.eos_token or ""
-        self._is_text_protocol = task.environment is not None and not task.environment.tools
+class DemonstrationEncoder:
+    def __init__(self, prompter: Prompter, environment: Environment | None = None) -> None:
+        self._prompter = prompter
+        self._environment = environment
+        self._stop_token = prompter.tokenizer.eos_token or ""
+        self._is_text_protocol = environment is not None and not environment.tools
 
     def encode(self, problem: Problem, settings: DataSettings) -> Demonstration:
         with blamed(problem.where or "A row"):
@@ -89,9 +96,7 @@ class _Encoder:
             return self._demonstration(problem, turns)
 
     def _turns(self, dialogue: Dialogue, problem: Problem) -> Iterator[Turn]:
-        environment = self._task.environment
-        if dialogue.has_null_arguments:
-            self._prompter.warn(problem, "a tool call has a null argument, which is trained. " + _FILLER)
+        environment = self._environment
         if environment and dialogue.problem is not problem:  # its prompt was read anew, from a transcript
             dialogue = replace(dialogue, problem=environment.introduce(dialogue.problem))
         asked = dialogue.problem
@@ -120,13 +125,11 @@ class _Encoder:
             latest = tokens
             pictures = len(turn.pictures)
             length = max(length, len(tokens) + self._prompter.picture_tokens(turn.prompt, turn.pictures))
-        if self._control_ids.isdisjoint(latest[-3:]):
-            self._prompter.warn(problem, "no control token ends the assistant's turn, so it does not learn to stop")
         return Demonstration(pieces, length)
 
     def _piece_by_piece(self, turns: Sequence[Turn]) -> Iterator[tuple[list[int], int]]:
         """As in an episode, no token spans the policy's text and the environment's."""
-        encode = functools.partial(self._task.tokenizer.encode, add_special_tokens=False, verbose=False)
+        encode = functools.partial(self._prompter.tokenizer.encode, add_special_tokens=False, verbose=False)
         read = turns[0].prompt
         tokens, _ = self._prompter.present_text(read)
         for turn in turns:

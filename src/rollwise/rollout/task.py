@@ -12,12 +12,12 @@ import numpy as np
 from rollwise.data.image_processor import Images
 from rollwise.data.problem import Problem
 from rollwise.data.prompts import Prompter
+from rollwise.data.reasoning import opens_reasoning
 from rollwise.data.settings import ChatSettings
 from rollwise.environments.base import Environment
 from rollwise.environments.stateful import Stateful, opened
 from rollwise.errors import RollwiseError
 from rollwise.rewards.decoding import Decoder
-from rollwise.rewards.markup import opens_reasoning
 from rollwise.rewards.mixed import AnyScorer
 from rollwise.rewards.scorer import Response, TrainerState
 from rollwise.tree import Author, Finish, Segment, Tree
@@ -89,7 +89,10 @@ class Task:
     def empty_response(self, index: int) -> Response:
         """What all responses to a problem share."""
         rendered = self._rendered(index)
-        return Response(self.problems[index], "", in_reasoning=opens_reasoning(rendered), rendered=rendered)
+        in_reasoning = opens_reasoning(rendered)
+        return Response(
+            self.problems[index], "", in_reasoning=in_reasoning, rendered=rendered, reader=self.decode.reader
+        )
 
     def score(self, leaves: Sequence[tuple[Tree, Segment]], state: TrainerState) -> None:
         scores = self.scorer.score(self.responses(leaves), state)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollwise.data.gym import is_gym
-from rollwise.data.load import _rows as source_rows
+from rollwise.data.load import source_rows
 from rollwise.data.problem import Problem
 from rollwise.data.sets import fingerprint
 from rollwise.training.config import FUNCTIONS, Config
