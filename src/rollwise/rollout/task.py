@@ -164,3 +164,14 @@ def check_golds(scorer: AnyScorer, problems: Sequence[Problem]) -> None:
             "The reward cannot read %d of %d golds tried, such as %r (%s). rollwise data counts them all.",
             *(len(unreadable), len(sample), unreadable[0].answer, unreadable[0].where),
         )
+
+
+def check_tools(task: Task) -> None:
+    """Raise where a row would offer the agent a tool that nothing runs."""
+    runnable = {tool["function"]["name"] for tool in task.environment.tools} if task.environment else set()
+    for problem in task.problems if runnable else ():
+        if others := [tool["function"]["name"] for tool in problem.tools if tool["function"]["name"] not in runnable]:
+            raise RollwiseError(
+                f"{problem.where}: the row offers the tool '{others[0]}', which the agent does not have. "
+                "Add it to the agent's tools, or name the row's column in --dataset.ignore."
+            )
