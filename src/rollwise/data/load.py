@@ -18,7 +18,7 @@ from rollwise.data.layout import Layout, find_layout, read_problem
 from rollwise.data.messages import prompt_text
 from rollwise.data.multimodal import find_pictures, picture_columns
 from rollwise.data.problem import Problem
-from rollwise.data.programming import Poser
+from rollwise.data.programming import Poser, without_untested
 from rollwise.data.readings import settle_golds
 from rollwise.data.sets import fingerprint, overlap, split_problems
 from rollwise.data.settings import DataSettings
@@ -53,6 +53,7 @@ def load_problems(source: Source, settings: DataSettings, *, default_split: str 
     problems = []
     folder = _folder(source)
     rows = deque(row for row in source_rows(source, settings, default_split) if not all(map(is_blank, row[1].values())))
+    rows = deque(without_untested(rows, settings))
     settings = settle_golds(rows, settings)
     poser = Poser(folder, settings)
     from_arrow = is_arrow(source)
