@@ -39,9 +39,13 @@ def test_a_cut_off_answer_counts_only_where_it_is_marked_and_finished(name):
     ]
     marked.append(r"\boxed{19}. Wait, the answer is 1")
     others = ["19", "12 + 7 = 19. Then I", "The answer is 19", "The answer is 19.", r"\boxed 19", "<answer>19"]
-    others.append("Answer: We add 12 and 7 to get 19. Then I")
+    others += ["Answer: We add 12 and 7 to get 19. Then I", "Maybe the answer is 19. But", r"\boxed{19} or \boxed{2"]
     found = rewards(name, Problem("", "19"), *marked, *others, truncated=True)
     assert [int(reward) for reward in found] == [1] * len(marked) + [0] * len(others)
+
+
+def test_a_stated_unknown_is_no_working():
+    assert rewards("math", Problem("", "19"), "Answer: x = 19\nSo", "Answer: 12 + 7 = 19\nSo", truncated=True) == [1, 0]
 
 
 def test_a_cut_off_calculation_or_solution_earns_nothing():

@@ -116,6 +116,8 @@ def test_a_query_is_found_beside_its_output_on_one_line_and_after_a_comment(spid
         "<reply>{}</reply>",
         "[SQL]{}[/SQL]",
         "SQL: {}",
+        '{{"sql": "{}"}}',
+        "Steps: select rows first.\n{}",
         "Use `{}` for that.",
         "Select the names:\n{}",
         "\\boxed{{{}}}",

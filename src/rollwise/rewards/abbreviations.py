@@ -4,13 +4,14 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise
 
-_STOP = re.compile(r"(?<!\w)(\w++)\.(?= ++\W?(\w+))")
+_STOP = re.compile(r"(?<!\w)(\w++)\.++(?= ++\W?(\w+))")
 _BEFORE_A_NUMBER = re.compile(
     "jan|feb|mar|apr|jun|jul|aug|sept?|oct|nov|dec|nos?|nr|vol|op|ch|fig|pp?|approx|ca?|rs", re.IGNORECASE
 )
 _BEFORE_A_NAME = re.compile("[A-Z][a-z]?|Mrs|Prof|Rev|Gen|Col|Capt|Sgt|Gov|Sen|Rep|Ste|vs?")
 _OPENS_A_SENTENCE = re.compile(
     "I|He|She|It|Its|We|They|His|Her|Their|The|This|That|These|Those|There|Here|In|As|So|To|For|But|However|Let|Note"
+    "|Because|Since|Then|Thus|Hence|Therefore|Both|If|When|You"
 )
 
 

@@ -61,6 +61,11 @@ _PROSE = re.compile(r"(?<![\\A-Za-z{])(?!(?:sqrt|sin|cos|tan|log|exp|and)\b)[A-Z
 _NEGATION = re.compile(r"(?:\bnot|n't|\bnever)(?: be| equal(?: to)?)? *$", re.IGNORECASE)
 _SENTENCE_END = re.compile(r"[\n。]|\.(?=\s|$)(?! +[Oo]r\b)")
 _OPEN_DECIMAL = re.compile(r"\d\.")
+_SUPPOSITION = re.compile(
+    r"\b(?:if|whether|maybe|perhaps|suppose|assume|to (?:get|find|check))\b[\w ]*\Z", re.IGNORECASE
+)
+_ALTERNATIVE = re.compile(r"[\s$,]*+(?:or\b|\\text\{ ?or\b)[^.\n]*+\Z")
+_UNKNOWN_IS = re.compile(r"\$?[A-Za-z] ?=[^=]*")
 _WORKING = re.compile(r"^[A-Za-z]+,? [A-Za-z]+ |=")
 _AFTERTHOUGHT = re.compile(r"(?<=\d)(?: \([\d +*/=.-]*\)?)?[^\w)\]}%|]*$")  # `19!`, `19 (12 + 7)`
 _LATEX = re.compile(r"\\(?![$%,])|\^")
@@ -75,8 +80,9 @@ def final_answers(text: str, cut: bool = False) -> tuple[str, ...]:
 
 
 def closed_boxes(text: str, cut: bool) -> list[Span]:
-    """A box without braces that runs into the cut is not closed: `\\boxed 19` may have been on its way to 190."""
-    return [box for box in boxes(text) if not cut or box.end < len(text) or text.endswith("}")]
+    """Before a cut, `\\boxed 19` may have been on its way to 190, and `\\boxed{19} or` to a second answer."""
+    found = [box for box in boxes(text) if not cut or box.end < len(text) or text.endswith("}")]
+    return [] if cut and found and _ALTERNATIVE.match(text, found[-1].end) else found
 
 
 def side_by_side(text: str, spans: Sequence[Span]) -> list[str]:
@@ -96,7 +102,8 @@ def statements(text: str, markers: re.Pattern[str] = _MARKER, *, cut: bool = Fal
         formula = _MATH.match(rest, start)
         stop = _SENTENCE_END.search(rest, formula.end() if formula else start)
         end = stop.start() if stop else len(rest)
-        if cut and (not stop or _OPEN_DECIMAL.fullmatch(rest, max(0, end - 1))):
+        is_finished = stop and not _OPEN_DECIMAL.fullmatch(rest, max(0, end - 1))
+        if cut and (not is_finished or _SUPPOSITION.search(text, max(0, marker.start() - 40), marker.start())):
             continue
         written = rest[start:end].strip()
         if sentence := written.replace("**", "").strip(' *_`"') or written.removeprefix("**").removesuffix("**"):
@@ -131,11 +138,12 @@ def _stated(text: str, cut: bool) -> list[str]:
 def _opens_working(text: str, statement: Span, cut: bool) -> bool:
     """Whether `Answer:` heads a whole solution, as in `Answer: We add 12 and 7. That makes 19.`"""
     before = text[max(0, statement.start - 6) : statement.start]
+    seems_to_go_on = cut and not _UNKNOWN_IS.fullmatch(statement.content)
     return (
         text.startswith(("Answer:", "A:"), statement.start)
         and before.lower() != "final "
         and bool(_WORKING.search(statement.content))
-        and (cut or any(map(str.isdigit, text[statement.end :])))
+        and (seems_to_go_on or any(map(str.isdigit, text[statement.end :])))
     )
 
 
