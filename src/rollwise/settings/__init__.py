@@ -18,7 +18,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from rollwise.errors import RollwiseError, suggest
-from rollwise.settings.keys import DEEPEST_SETTING, nested
+from rollwise.settings.keys import nested
 from rollwise.settings.secrets import MayHoldSecret, with_addresses_hidden, without_secrets
 
 Mark = TypeVar("Mark")
@@ -216,32 +216,3 @@ class Settings(pydantic.BaseModel):
         shown = reprlib.repr(value) if isinstance(value, list | tuple | dict) else f"{value!r:.200}"
         hint = suggest(value if isinstance(value, str) else shown, choices)
         return f"{key} cannot be {with_addresses_hidden(shown)}: {problem}.{hint}"
-
-
-def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Merge mappings in depth, reading `a.b-c` as `{"a": {"b_c": ...}}`."""
-    return _merge(layers, 0)
-
-
-def _merge(layers: Iterable[Mapping[str, Any]], depth: int) -> dict[str, Any]:
-    if depth > DEEPEST_SETTING:
-        raise RollwiseError(f"The settings are nested more than {DEEPEST_SETTING} levels deep, or hold themselves.")
-    merged: dict[str, Any] = {}
-    for layer in layers:
-        for dotted, value in layer.items():
-            key, _, rest = str(dotted).replace("-", "_").partition(".")
-            if rest:
-                value = {rest: value}
-            if type(value) is dict:  # a DatasetDict is a value
-                earlier = merged[key] if isinstance(merged.get(key), dict) else {}
-                value = _merge([earlier, value], depth + 1)
-            merged[key] = value
-    return merged
-
-
-def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
-    """The sections' members under dotted keys."""
-    flat: dict[str, Any] = {}
-    for key, value in nested.items():
-        flat |= {f"{key}.{name}": item for name, item in value.items()} if type(value) is dict else {key: value}
-    return flat

@@ -80,7 +80,7 @@ def _merged(annotation: Any, layers: Iterable[Mapping[Any, Any]], depth: int) ->
 
 def dotted(settings: type[BaseModel], *layers: Mapping[str, Any]) -> dict[str, Any]:
     """The same, with an entry for each setting."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in nested(settings, *layers).items():
         group = type_at(settings, (name,))
         if is_group(group) and type(value) is dict:

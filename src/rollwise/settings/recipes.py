@@ -77,7 +77,7 @@ def bare_value(text: str) -> Any:
 
 class _Dumper(yaml.SafeDumper):
     # Control characters go by their codes, since `\b` and `\n` may be read as the start of a LaTeX command.
-    ESCAPE_REPLACEMENTS = {'"': '"', "\\": "\\"}  # noqa: RUF012
+    ESCAPE_REPLACEMENTS = {'"': '"', "\\": "\\"}  # type: ignore[misc]  # noqa: RUF012
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
         style = None
@@ -224,9 +224,10 @@ class _Reader:
         return node.value if is_count and isinstance(value, float) else value  # to be judged as it is spelled
 
     def _check_text(self, node: yaml.ScalarNode, place: _Place) -> None:
+        start: Any = node.start_mark
         mark: Any = node.end_mark
         is_prose = place.is_setting and place.path[-1] in _PROSE
-        has_escape = node.style == '"' and _WHITESPACE_ESCAPE.match(mark.buffer, node.start_mark.pointer, mark.pointer)
+        has_escape = node.style == '"' and _WHITESPACE_ESCAPE.match(mark.buffer, start.pointer, mark.pointer)
         if self._loader.typed and has_escape and not is_prose:
             raise _fault(node, f"in double quotes, a backslash of '{place}' became a tab or a line break. {_QUOTE_IT}")
         if node.style or not (comment := _COMMENT.match(mark.buffer, mark.pointer)):

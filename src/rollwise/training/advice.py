@@ -7,25 +7,14 @@ from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import Any
 
-from rollwise.models.tokenizers import end_of_turn
 from rollwise.rewards.mixed import AnyScorer
 from rollwise.training.config import Config
-from rollwise.training.outlook import replay_outlook as replay_outlook
 from rollwise.training.run.curves import Rows
 
 log = logging.getLogger(__name__)
 
 _WINDOW = 3  # steps without signal before a warning
 _REPEAT = 50  # steps between repeats of one
-
-
-def warn_of_endless_turns(config: Config, tokenizer: Any, template: str | None) -> None:
-    """The model's own template ends answers by itself. One that was given may end turns with another token."""
-    ending = end_of_turn(tokenizer, template) if template and not config.supervised else None
-    if ending not in (None, tokenizer.eos_token_id, end_of_turn(tokenizer)):
-        token = tokenizer.convert_ids_to_tokens(ending)
-        if token not in config.sampling.stop_tokens:
-            log.warning("chat.template ends a turn with %s. To end answers, give it in --sampling.stop-tokens.", token)
 
 
 class Advisor:

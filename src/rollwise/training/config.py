@@ -103,7 +103,8 @@ class Config(EnvironmentSettings, AlgorithmSettings):
         method = given.get("method", recipe.get("method", "grpo"))
         if method != recipe.get("method", method):
             recipe = cls._without_implied(recipe)
-        defaults = {"reward": default_reward(given.get("data", recipe.get("data")))} | defaults_of(method, cls)
+        defaults: dict[str, Any] = {"reward": default_reward(given.get("data", recipe.get("data")))}
+        defaults |= defaults_of(method, cls)
         defaults |= pinned_settings(given.get("out", recipe.get("out")))
         config = cls.read(defaults, recipe, given)
         if config.is_stateful:
