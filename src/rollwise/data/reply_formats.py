@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from rollwise.data import probes
 from rollwise.data.chat import ChatTemplate
@@ -25,7 +26,8 @@ def reader_for(template: ChatTemplate | None, *, with_calls: bool = False) -> Re
     able = [reader for reader in readers if _reads_call(reader, template)]
     if with_calls and not able:
         raise RollwiseError(f"The chat template spells calls in a form that rollwise cannot read. {_OWN_TEMPLATE}")
-    return (able or readers)[0]
+    reader = (able or readers)[0]
+    return replace(reader, bare_json=True) if with_calls else reader  # small models leave out their marks
 
 
 def written_turn(template: ChatTemplate, message: Message) -> str:

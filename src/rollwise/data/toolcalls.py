@@ -33,7 +33,7 @@ def json_call(value: Any) -> Call:
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise ValueError("it has no name")
     given = (function.get(key) for key in ("arguments", "parameters", "input", "args"))
-    arguments = next((each for each in given if each not in (None, "")), {})
+    arguments: Any = next((each for each in given if each not in (None, "")), {})
     if isinstance(arguments, str):
         arguments = json.loads(arguments, strict=False)
     if not isinstance(arguments, Mapping):
