@@ -28,10 +28,32 @@ FAMILIES = {
     "granite": {"logits_scaling": 2.0, "attention_multiplier": 0.3},
     "phi": {},  # a bias in the head, and partial rotary embeddings
     "qwen3_moe": {"head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "gemma4_text": {  # heads of two sizes, and a last layer that reads another's keys and values
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+        "num_kv_shared_layers": 1,
+        "head_dim": 8,
+        "global_head_dim": 16,
+        "sliding_window": 5,
+        "vocab_size_per_layer_input": len(VOCABULARY),
+        "hidden_size_per_layer_input": 4,
+    },
+    "gpt_oss": {"head_dim": 8, "sliding_window": 5, "num_local_experts": 4, "num_experts_per_tok": 2},  # sinks
     "lfm2": {"layer_types": ["conv", "full_attention"]},  # hybrid
     "mamba": {"state_size": 4},  # recurrent
 }
-TREE_FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "gemma2", "granite", "phi", "qwen3_moe"]
+TREE_FAMILIES = [
+    "llama",
+    "qwen2",
+    "qwen3",
+    "mistral",
+    "gemma2",
+    "granite",
+    "phi",
+    "qwen3_moe",
+    "gemma4_text",
+    "gpt_oss",
+]
 
 
 def tokenizer():
@@ -72,6 +94,11 @@ def save_model(family, folder, **changes):
 
 def stock_model(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
+
+
+def assert_same_function(model, folder):
+    ids = torch.arange(model.config.vocab_size)[None]
+    torch.testing.assert_close(model(ids).logits, stock_model(folder)(ids).logits, atol=2e-4, rtol=0)
 
 
 def random_tokens(rng, count):

@@ -33,9 +33,9 @@ CASES = {
     "--max-tokens 40 --loss.clip-low 0.9 --loss.clip-high 9",
     "sft": "--method sft --samples 1 --dataset.completion answer --chat.template none",
     "pictures": "--prompts 2",
-    "lora": "--lora.rank 2 --loss.kl 0.1",
+    "lora": "--lora.rank 2 --lora.tokens 7 --lora.tokens 8 --loss.kl 0.1",
     "four bits": "--lora.rank 1 --lora.four-bit --steps 2",
-    "experts": "--steps 2 --optim.state offloaded",
+    "experts": "--steps 2 --optim.state offloaded --loss.router-aux 0.1",
     "experts with lora": "--steps 2 --lora.rank 2",
 }
 MODES = {"replicated": [], "sharded": ["--engine.shard"]}

@@ -111,3 +111,19 @@ def test_a_recipe_fits_its_gpus_with_the_peak_that_the_docs_give(card, tmp_path,
     peak = re.search(r"peak memory: ([\d.]+)", capsys.readouterr().out)[1]
     row = re.search(rf"\| `{name}` .* ([\d.]+) \|", (RECIPES.parent / "docs/scaling.md").read_text("utf-8"))
     assert float(peak) == pytest.approx(float(row[1]), abs=0.2)
+
+
+def test_a_small_card_is_taken_for_one_without_bfloat16(tmp_path, capsys):
+    name, shape, *_ = memory.CARDS[0]
+    shape.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    flags = ["--model", str(tmp_path), "--data", looping.write_rows(tmp_path / "rows.jsonl"), "--gpu-gb", "15"]
+
+    def dry_run(*more):
+        status = main(["train", str(RECIPES / f"{name}.yaml"), "--dry-run", *flags, *more])
+        said = capsys.readouterr().out
+        return status, re.search(r"peak memory: ([\d.]+)", said)[1], said
+
+    status, peak, said = dry_run()
+    assert (status, peak) == (2, dry_run("--engine.dtype", "float32")[1])
+    assert f"A newer one takes {dry_run('--engine.dtype', 'bfloat16')[1]} GiB" in said

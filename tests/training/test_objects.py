@@ -158,6 +158,8 @@ def test_what_a_copy_would_lose_is_refused(model_folder):
     merged.merge_adapter()
     two = adapted(folder)
     two.add_adapter("other", peft.LoraConfig())
+    thawed = adapted(folder)
+    thawed.lm_head.requires_grad_(True)
     nameless = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
     nameless.name_or_path = ""
     for settings, message in [
@@ -166,6 +168,7 @@ def test_what_a_copy_would_lose_is_refused(model_folder):
         ({"model": nameless}, "has no tokenizer"),
         ({"model": adapted(folder).get_base_model()}, "adapter inside"),
         ({"model": merged}, "merged or switched off"),
+        ({"model": thawed}, "trains lm_head.weight beside its adapter"),
         ({"model": two}, "adapters default, other"),
         ({"model": adapted(folder), "lora": {"rank": 4}}, "Leave out `lora`"),
         ({"lora": peft.LoraConfig(use_dora=True, modules_to_save=["lm_head"])}, "modules_to_save and use_dora"),
@@ -190,11 +193,44 @@ def test_rows_from_python_are_named_when_a_run_is_repeated(model_folder, tmp_pat
     assert "got these rows from Python" in capsys.readouterr().err
 
 
-def test_a_model_that_rounds_its_update_away_is_warned_of(model_folder, tmp_path, caplog):
-    train(tiny.stock_model(model_folder()), tmp_path / "fine", steps=1)
-    assert "rounds away" not in caplog.text
-    train(tiny.stock_model(model_folder()).bfloat16(), tmp_path / "coarse", steps=1)
-    assert "bfloat16, which rounds away" in caplog.text
+@pytest.mark.parametrize("lora", [{}, {"rank": 2}])
+def test_a_model_in_bfloat16_gets_all_of_a_small_update(model_folder, tmp_path, lora):
+    model = tiny.stock_model(model_folder()).bfloat16()
+    result = train(model, tmp_path, steps=1, lr=1e-6, lora=lora)
+    torch.testing.assert_close(model.state_dict(), tiny.stock_model(result.model).state_dict(), atol=0, rtol=0)
+    assert_same_function(model, result.model)
+    assert not weights(result.model).equal(weights(tmp_path / "initial/model").float())
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_frozen_weights_stay_as_they_were_also_when_the_run_is_repeated(model_folder, tmp_path, kernels):
+    def partly_frozen():
+        model = tiny.stock_model(model_folder())
+        for module in (model.model.embed_tokens, model.model.layers[0], model.model.layers[1].self_attn.k_proj):
+            module.requires_grad_(False)
+        return model
+
+    model, before = partly_frozen(), partly_frozen().state_dict()
+    settings = {"data": write_rows(tmp_path / "d.jsonl"), "engine.kernels": kernels, "optim.weight_decay": 0.1}
+    result = train(model, tmp_path / "run", steps=1, **settings)
+    moved = {name for name, weight in model.named_parameters() if not weight.equal(before[name])}
+    assert moved == {name for name, weight in partly_frozen().named_parameters() if weight.requires_grad}
+    assert main(["train", f"{tmp_path}/run/config.yaml", "--out", f"{tmp_path}/again"]) == 0
+    assert main(["export", f"{tmp_path}/run", "--out", f"{tmp_path}/exported"]) == 0
+    assert weights(tmp_path / "again/model").equal(weights(result.model))
+    with pytest.raises(RollwiseError, match="other weights are frozen"):
+        train(model.requires_grad_(True), tmp_path / "run", steps=2, resume=True, **settings)
+
+
+def test_an_adapters_frozen_half_stays_and_its_other_half_becomes_float32(model_folder, tmp_path):
+    model = adapted(model_folder(), "mine").bfloat16()
+    for name, weight in model.named_parameters():
+        weight.requires_grad &= "lora_A" not in name
+    before = {name: weight.float() for name, weight in model.state_dict().items()}
+    train(model, tmp_path, steps=1, lr=1e-6)
+    moved = {name for name, weight in model.named_parameters() if not weight.float().equal(before[name])}
+    assert moved == {name for name in before if "lora_B" in name}
+    assert model(PROMPT).logits.isfinite().all()
 
 
 def test_adapters_on_fused_experts_are_refused_by_name(model_folder):

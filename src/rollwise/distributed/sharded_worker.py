@@ -18,6 +18,7 @@ from rollwise.learner.learner import Learner
 from rollwise.learner.objective import Objective
 from rollwise.learner.settings import WorkerSettings
 from rollwise.learner.shards import write_shards
+from rollwise.models.frozen import frozen_names
 from rollwise.models.loading import HOST, Pictures, load_model
 from rollwise.models.policy import Policy
 from rollwise.models.saving import save_model
@@ -106,6 +107,7 @@ class ShardedWorker(ReplicatedWorker):
             return self._learner_of(DataParallelLearner, policy)
         modules = whole.model.modules() if self._pictures == "trained" else whole.language
         trained = {names[weight] for module in modules for weight in module.parameters(recurse=False)}
+        trained -= frozen_names(whole.model, config.model)
         policy = split(whole, mesh, trained, values=self._unrounded(whole))
         return self._learner_of(DataParallelLearner, policy, split(whole, mesh) if config.loss.kl else None)
 

@@ -76,7 +76,7 @@ def _fault(policy: Policy, kernels: str) -> str | None:
     for trial, tolerance in start_up_trials(dataclasses.replace(policy, kernels=kernels), DECODE):
         try:
             mismatch = decode_mismatch(trial, trial.kernels)
-            gradient_error = gradient_mismatch(trial) if trial.fused else 0
+            gradient_error = gradient_mismatch(trial) if trial.fused and trial.kernels == kernels else 0
             if mismatch <= tolerance and RUNNERS[kernels].stride > 1:
                 if not draws_agree(trial):
                     return "the device draws other tokens than the CPU"

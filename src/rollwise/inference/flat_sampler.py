@@ -57,6 +57,7 @@ class FlatSampler(Sampler):
                 prefix,
                 attention_mask=torch.ones_like(prefix),
                 **stock_inputs(parent.path()[0], len(sequences), prefix.shape[1], prefix.device),
+                **self.policy.without_routers,
                 do_sample=False,
                 max_new_tokens=max(sequence.room for sequence in sequences),
                 logits_processor=LogitsProcessorList([force_sampled_token]),

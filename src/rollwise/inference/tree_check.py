@@ -32,6 +32,8 @@ def enable_tree_attention(policy: Policy) -> str | None:
     stock = config._attn_implementation
     try:
         reason = _compare(policy, windowed)
+    except NotImplementedError as refusal:
+        reason = str(refusal)
     except Exception as error:  # there is no telling how an unknown architecture fails
         reason = f"tree attention failed on it ({type(error).__name__}: {error})"
     if not reason and varlen_check.wanted(policy):
@@ -105,6 +107,7 @@ def _compare(policy: Policy, windowed: bool) -> str | None:
         if not mismatch <= tolerance:
             return f"its log-probs on a tree differ from the stock model's by {mismatch:.2g}"
     policy.shapes = tuple(plan.shapes)
+    policy.has_sinks = plan.has_sinks
     return None
 
 
@@ -115,8 +118,10 @@ class _Observed(Packed):
         super().__init__(segments, device)
         self.shapes: list[KVShape] = []
         self.windowed = False
+        self.has_sinks = False
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         self.shapes.append(KVShape(key.shape[1], key.shape[2], value.shape[2]))
         self.windowed |= layer.window is not None
+        self.has_sinks |= layer.sinks is not None
         return super().attend(query, key, value, layer)

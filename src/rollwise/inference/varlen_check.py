@@ -24,7 +24,8 @@ _NUDGES = 64
 
 
 def wanted(policy: Policy) -> bool:
-    return policy.device.type == "cuda" and policy.dtype == torch.bfloat16 and policy.settings.kernels != "torch"
+    is_served = policy.device.type == "cuda" and policy.dtype == torch.bfloat16 and not policy.has_sinks
+    return is_served and policy.settings.kernels != "torch"
 
 
 def enable_varlen(policy: Policy, stock: Stock) -> None:

@@ -26,6 +26,7 @@ from rollwise.learner.shared_prefix import SharedPrefix, prefix_length
 from rollwise.ledger import Ledger
 from rollwise.models.memory import Machine, batch_tokens
 from rollwise.models.policy import Policy
+from rollwise.models.routers import RouterLogits, RouterLoss
 from rollwise.models.tolerances import sampled_tolerance
 from rollwise.models.truncation import Truncation
 from rollwise.tree import Origin, Segment, Term, is_nonzero
@@ -58,6 +59,7 @@ class Learner:
         self.optimizer = Optimizer(policy.trainable(), optim, boosted)
         self.budget = batch_tokens(policy.settings, policy.model.config, Machine.here(policy.settings))
         self._loss = loss
+        self._router_loss = RouterLoss.of(policy.model, loss.router_aux)
         self._objective = objective or functools.partial(clipped_surrogate, settings=loss)
         self._truncation = truncation
         self._ledger = ledger
@@ -109,6 +111,7 @@ class Learner:
             "grad_norm": ("grad_norm", "steps"),
             "clip_ratio/region_mean": ("clipped", "tokens"),
             "sampling/sampling_logp_difference/mean": ("gap", "current"),
+            "aux_loss": ("aux_loss", "aux_tokens"),
             "replay/age": ("replayed/age", "replayed"),
             "replay/ratio": ("replayed/ratio", "replayed"),
             "replay/clipped": ("replayed/clipped", "replayed"),
@@ -121,9 +124,10 @@ class Learner:
         )
 
     def needed(self, terms: Sequence[Term]) -> list[Term]:
-        """A term without advantage has no gradient but the KL's. The others' weights already count it."""
+        """A term without advantage has no gradient but the KL's and the router's. The others' weights count it."""
+        is_regularised = self._loss.kl or self._router_loss
         units = self.inseparable(terms)
-        units = [unit for unit in units if any(t.weight and (is_nonzero(t.advantage) or self._loss.kl) for t in unit)]
+        units = [unit for unit in units if any(t.weight and (is_nonzero(t.advantage) or is_regularised) for t in unit)]
         return [term for unit in units for term in unit]
 
     def inseparable(self, terms: Sequence[Term]) -> list[list[Term]]:
@@ -194,11 +198,23 @@ class Learner:
                 sums=sums,
                 answer_log_ratios=None if ratios is None else run.spread([ratios.get(s, 0.0) for s in run.segments]),
             )
+            balance = functools.partial(self._balance, batch.terms, sums) if self._router_loss else None
             with self._recomputing(batch.size):
-                run.backward(policy, loss, prefix)
+                run.backward(policy, loss, prefix, balance)
         if prefix:
             prefix.backward()
         return sums
+
+    def _balance(self, terms: Sequence[Term], sums: Counter[str], place: int, logits: RouterLogits) -> Tensor:
+        """Each trained token carries the router loss of its own sequence, so micro-batches cannot change it."""
+        assert self._router_loss is not None
+        term = terms[place]
+        tokens = len(term.segment.tokens)
+        imbalance = self._router_loss(logits)
+        loss = self._router_loss.weight * term.weight * tokens * imbalance
+        if term.weight:  # an idle rank's term has none
+            sums.update({"loss": loss.item(), "aux_loss": tokens * imbalance.item(), "aux_tokens": tokens})
+        return loss
 
     def _shared_prefix(self, terms: Sequence[Term]) -> SharedPrefix | None:
         """Within one micro-batch, packing alone computes a prefix once."""

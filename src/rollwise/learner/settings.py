@@ -23,6 +23,8 @@ class LossSettings(Settings):
     """Caps the ratio where the advantage is negative."""
     kl: float = Field(0, ge=0)
     """The weight of the KL divergence from the initial model."""
+    router_aux: Annotated[float, Field(ge=0)] | Literal["model"] | None = None
+    """The weight of experts' load-balancing loss, or `model` for the model's own; by default that, if it asks."""
     mismatch_cap: float = Field(2, ge=1)
     """Caps the token weight that corrects for a sampler in lower precision."""
 

@@ -13,9 +13,10 @@ import threading
 import weakref
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
+
+from rollwise.models.host_memory import address_space_left, host_bytes
 
 _SMALLEST = 2**19  # bytes; the system's allocator keeps smaller blocks by itself
 
@@ -27,7 +28,7 @@ class Arena:
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS  # pages come at first use
         try:
             self._memory = mmap.mmap(-1, size, flags=flags)
-        except OSError:  # under a limit on the address space, all is left to the system's allocator
+        except OSError:  # where the system promises no more than it has, all is left to its allocator
             self._memory = mmap.mmap(-1, mmap.PAGESIZE, flags=flags)
         with contextlib.suppress(AttributeError, OSError):  # only some systems have huge pages
             self._memory.madvise(mmap.MADV_HUGEPAGE)
@@ -39,7 +40,9 @@ class Arena:
     def shared() -> "Arena":
         """The process's own. Its memory goes back to the system when no model holds it any longer."""
         if (arena := next(iter(_ARENAS), None)) is None:
-            _ARENAS.add(arena := Arena(psutil.virtual_memory().total // 2))
+            is_limited = address_space_left() < math.inf  # then its unused part would be lost to everything else
+            arena = Arena(mmap.PAGESIZE if is_limited else host_bytes() // 2)
+            _ARENAS.add(arena)
         return arena
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -1,7 +1,7 @@
 """The attention function that stock models call. A plan, passed with each batch, says who sees whom."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
@@ -14,6 +14,9 @@ from rollwise.tree import Segment
 IMPLEMENTATION = "rollwise_tree"
 PAGE = 32  # tokens in a page of the sampler's cache
 
+# Models hand these on to their attention, and it is the same whatever they are.
+_INCIDENTAL = ("position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep", "output_")
+
 
 @dataclass(frozen=True, slots=True)
 class Layer:
@@ -24,6 +27,12 @@ class Layer:
     softcap: float | None
     index: int = 0
     """Its place in a fused decoder."""
+    sinks: Tensor | None = None
+    """For each head, a logit that takes its share of the softmax and adds no value."""
+
+    def refuse(self, backend: str, *features: str) -> None:
+        if asked := [feature for feature in features if getattr(self, feature) is not None]:
+            raise NotImplementedError(f"{backend} has no {asked[0]}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,9 +64,18 @@ def _attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
-    **_: Any,
+    s_aux: Tensor | None = None,
+    dropout: float = 0.0,
+    is_causal: bool | None = None,
+    **others: Any,
 ) -> tuple[Tensor, None]:
-    layer = Layer(scaling or query.shape[-1] ** -0.5, sliding_window, softcap)
+    others |= {"attention_mask": attention_mask, "dropout": dropout or None}
+    unknown = [name for name, given in others.items() if given is not None and not name.startswith(_INCIDENTAL)]
+    if unknown:
+        raise NotImplementedError(f"its attention takes {unknown[0]}, which tree attention does not know")
+    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        raise NotImplementedError("its attention is not causal")
+    layer = Layer(scaling or query.shape[-1] ** -0.5, sliding_window, softcap or None, sinks=s_aux)
     # Under autocast the rotary embedding leaves queries and keys in float32, and values in bfloat16.
     query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
     return tree_plan.attend(query, key, value, layer).unsqueeze(0), None
@@ -88,6 +106,8 @@ def scores(query: Tensor, key: Tensor, mask: Tensor, layer: Layer) -> Tensor:
 
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: Layer) -> Tensor:
     """Attention in the layout of `Plan.attend`, with a [queries, keys] bias."""
+    if layer.sinks is not None:
+        return _with_sinks(query, key, value, mask, layer)
     query, key, value = (x.transpose(0, 1).unsqueeze(0) for x in (query, key, value))
     if layer.softcap or query.device.type != "cpu":  # with a mask, only the CPU kernel shares heads
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
@@ -97,3 +117,20 @@ def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, la
         shared = query.shape[1] != key.shape[1]
         out = F.scaled_dot_product_attention(query, key, value, mask, scale=layer.scale, enable_gqa=shared)
     return out.squeeze(0).transpose(0, 1)
+
+
+def _with_sinks(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: Layer) -> Tensor:
+    """The sink is one more key, with a value of zero, so that PyTorch's fused kernels serve.
+
+    Only that key reads a new channel of the queries, which holds each head's logit.
+    """
+    assert layer.sinks is not None
+    layer.refuse("attention with sinks", "softcap")
+    channel = query.shape[2]
+    wider = (0, 8)  # the kernels take multiples of 8 channels
+    query = F.pad(query, wider)
+    query[:, :, channel] = layer.sinks / layer.scale
+    keys, values = (F.pad(x, (*wider, 0, 0, 0, 1)) for x in (key, value))
+    keys[-1, :, channel] = 1
+    out = masked_attention(query, keys, values, F.pad(mask, (0, 1)), replace(layer, sinks=None))
+    return out[:, :, : value.shape[2]]

@@ -9,6 +9,7 @@ import transformers
 
 from rollwise.errors import RollwiseError
 from rollwise.models.four_bit import quantise
+from rollwise.models.frozen import keep_frozen
 from rollwise.models.lora import add_adapter
 from rollwise.models.memory import choose_device, choose_dtype
 from rollwise.models.merging import merge_folder
@@ -68,6 +69,8 @@ def load_stock_policy(
     if lora and lora.rank:
         new_ends = set(ids.turn_ends).intersection(ids.taught) - own_stops
         adapter = add_adapter(model, lora, seed, frozen, new_ends | indistinct(model, ids.taught))
+    if lora:
+        keep_frozen(model, name)
     if four_bit:
         quantise(model, device, dtype)
     model.to(device).eval()  # always: dropout would part the learner from the sampler

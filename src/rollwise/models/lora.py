@@ -13,11 +13,6 @@ from rollwise.models.token_rows import Rows, rows_of, tokens_in
 from rollwise.models.vocabulary import layer_names
 
 
-def is_adapters(name: str) -> bool:
-    """Whether a weight of this name is an adapter's, and not the model's own."""
-    return any(part.startswith(("lora_", "trainable_tokens_")) for part in name.split("."))
-
-
 def add_adapter(
     model: Any, lora: LoraSettings, seed: int, frozen: Sequence[torch.nn.Module], unlearned: Collection[int] = ()
 ) -> Any:

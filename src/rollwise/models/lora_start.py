@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from rollwise.errors import RollwiseError, import_extra
+from rollwise.models.adapter_names import ROWS
 from rollwise.models.settings import LoraSettings
-from rollwise.models.token_rows import ROWS
 
 WEIGHTS = "adapter_model.safetensors"
 

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-import psutil
 import torch
 
 from rollwise.errors import RollwiseError
+from rollwise.models.host_memory import address_space_left, host_bytes
 from rollwise.models.settings import EngineSettings
 
 GIB = 2**30
+_OLD_CARDS = 16  # GiB; the commonest cards of up to this size, the T4 and the V100, have no bfloat16
 
 
 def choose_device(settings: EngineSettings) -> torch.device:
@@ -27,7 +28,7 @@ def choose_dtype(settings: EngineSettings, device: torch.device) -> torch.dtype:
 
 
 def total_bytes(device: torch.device) -> int:
-    return int(torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total)
+    return int(torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else host_bytes())
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ class Machine:
 
     @classmethod
     def gpu(cls, settings: EngineSettings, gib: float) -> Self:
-        return cls("cuda", torch.float32 if settings.dtype == "float32" else torch.bfloat16, int(gib * GIB))
+        half = gib > _OLD_CARDS if settings.dtype == "auto" else settings.dtype == "bfloat16"
+        return cls("cuda", torch.bfloat16 if half else torch.float32, int(gib * GIB))
 
 
 def cache_bytes(settings: EngineSettings, machine: Machine, taken: float) -> int:
@@ -54,7 +56,8 @@ def cache_bytes(settings: EngineSettings, machine: Machine, taken: float) -> int
         return int(settings.cache_gb * GIB)
     if machine.kind == "cuda":
         return int(0.7 * max(machine.total - taken, 0))
-    return machine.total // (4 if machine.kind == "cpu" else 8)
+    share = machine.total // (4 if machine.kind == "cpu" else 8)
+    return int(min(share, address_space_left() / 2))
 
 
 def taken_bytes(device: torch.device) -> int:
@@ -67,16 +70,27 @@ def taken_bytes(device: torch.device) -> int:
 
 
 def activation_bytes(config: Any, dtype: torch.dtype) -> int:
-    """About what one layer keeps of one token for the backward pass."""
-    text = config.get_text_config()
+    """About what an average layer keeps of one token for the backward pass."""
+    layers = layer_configs(config)
+    return sum(_activation_bytes(layer, dtype) for layer in layers) // len(layers)
+
+
+def layer_configs(config: Any) -> list[Any]:
+    """Sizes may differ between layers, as Gemma 4's heads do, and then the whole model's configuration has none."""
+    return list(config.get_text_config().per_layer_config)
+
+
+def _activation_bytes(text: Any, dtype: torch.dtype) -> int:
     inner = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
     inner = max(inner) if isinstance(inner, list) else inner
     if experts := getattr(text, "num_experts_per_tok", None):  # each that a token visits has its own input and output
         inner = experts * (getattr(text, "moe_intermediate_size", inner) + text.hidden_size // 2)
+    elif getattr(text, "enable_moe_block", False):  # Gemma 4's experts lie beside a dense MLP
+        inner += text.top_k_experts * (text.moe_intermediate_size + text.hidden_size // 2)
     heads = getattr(text, "num_attention_heads", 1)
     head = getattr(text, "head_dim", None) or text.hidden_size / heads
     kept = 4 * 4 * text.hidden_size + dtype.itemsize * (4 * text.hidden_size + 3 * heads * head + 4 * inner)
-    if text.model_type.startswith(("qwen3", "gemma3")):  # queries and keys have norms of their own
+    if text.model_type.startswith(("qwen3", "gemma3", "gemma4")):  # queries and keys have norms of their own
         kept += (4 + dtype.itemsize) * (heads + text.num_key_value_heads) * head
     return int(kept)
 

@@ -52,6 +52,11 @@ class Packed:
         self._keys = torch.from_numpy(np.concatenate([keys for _, keys in blocks])).to(device)
         self._masks: dict[int | None, list[Tensor]] = {}
 
+    def path(self, segment: Segment) -> Tensor:
+        """The rows from the start of its prompt to its own last input, in a row that has no `known` part."""
+        last = self.rows[segment][-1]
+        return (self.horizon[: last + 1] > last).nonzero().squeeze(1)
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         if layer.window not in self._masks:
             self._masks[layer.window] = list(self._build_masks(layer.window, query.dtype))

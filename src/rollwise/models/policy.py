@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rollwise.errors import RollwiseError
+from rollwise.models.adapter_names import ROWS
 from rollwise.models.attention import KVShape, Plan
 from rollwise.models.fused.decoder import FusedDecoder, fused_decoder
 from rollwise.models.fused.matmuls import MATMULS
@@ -18,7 +19,7 @@ from rollwise.models.head import Head
 from rollwise.models.packed import Packed
 from rollwise.models.patching import forwards
 from rollwise.models.settings import EngineSettings
-from rollwise.models.token_rows import ROWS, tokens_in
+from rollwise.models.token_rows import tokens_in
 from rollwise.models.varlen import VarlenTree
 from rollwise.models.vision import TUNED, Vision, stock_inputs, tower
 from rollwise.models.vocabulary import vocabulary_size
@@ -46,6 +47,8 @@ class Policy:
     """The number of optimiser steps so far."""
     varlen: bool = False
     """Whether packed rows and prefill attend by FlashAttention."""
+    has_sinks: bool = False
+    """Whether its attention has sinks, which only the kernels on plain PyTorch know."""
 
     @property
     def flat(self) -> bool:
@@ -122,11 +125,12 @@ class Policy:
         plan: Plan,
         head: Callable[[Tensor], Tensor] | None = None,
         model: Any = None,
+        routers: list[Tensor] | None = None,
     ) -> Tensor:
         """The logits of one packed row; or what `head` makes of its [tokens, hidden] final states.
 
         `head` runs in the place of the model's own, inside its forward pass and its hooks. `model` is a
-        runner's twin of the policy's.
+        runner's twin of the policy's. `routers` receives each layer's router logits.
         """
         if fused := self.fused:
             fused.refresh(self.version)
@@ -149,14 +153,29 @@ class Policy:
             inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
             if self.vision:
                 inputs = self.vision.inputs(tokens, positions, plan.runs, self.version)
-            output = model(**inputs, use_cache=False, tree_plan=plan)
+            output = self._run(model, routers, **inputs, tree_plan=plan)
         return results[0] if head else output.logits[0]
 
-    def flat_logits(self, tokens: Tensor, last: int, root: Segment | None = None) -> Tensor:
+    def flat_logits(
+        self, tokens: Tensor, last: int, root: Segment | None = None, routers: list[Tensor] | None = None
+    ) -> Tensor:
         """The logits at the `last` positions of one plain sequence that starts at `root`, by the stock model."""
         inputs: dict[str, Any] = stock_inputs(root, 1, len(tokens), self.device)
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             inputs["logits_to_keep"] = last
         with self.autocast():
-            output = self.model(input_ids=tokens[None], use_cache=False, **inputs)
+            output = self._run(self.model, routers, input_ids=tokens[None], **inputs)
         return output.logits[0, -last:]  # type: ignore[no-any-return]
+
+    @functools.cached_property
+    def without_routers(self) -> dict[str, bool]:
+        """The argument that keeps a model from computing the router loss that its configuration asks for."""
+        is_asked = getattr(self.model.config.get_text_config(), "output_router_logits", False)
+        return {"output_router_logits": False} if is_asked else {}
+
+    def _run(self, model: Any, routers: list[Tensor] | None, **inputs: Any) -> Any:
+        if routers is None:
+            return model(**inputs, use_cache=False, **self.without_routers)
+        output = model(**inputs, use_cache=False, output_router_logits=True)
+        routers.extend(logits.flatten(0, -2) for logits in output.router_logits)
+        return output

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from rollwise.models.adapter_names import is_adapters
 from rollwise.models.four_bit import FourBitLinear, sample_of
-from rollwise.models.lora import is_adapters
 from rollwise.models.policy import Policy
 from rollwise.models.vocabulary import merged
 

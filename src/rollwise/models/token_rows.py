@@ -12,11 +12,9 @@ import torch
 from rollwise.errors import RollwiseError
 from rollwise.models.vocabulary import is_tied, layer_names, vocabulary_size
 
-ROWS = "trainable_tokens_delta"  # in the names of their weights
-
 Rows = list[int] | dict[str, list[int]]  # as peft takes them: for the embedding, or by the names of layers
 
-_INDISTINCT = 0.1  # of a row's typical length; trained rows of different tokens lie further apart
+_INDISTINCT = 0.05  # of a row's usual length; SmolLM2's <|im_end|> is at 0.015 before it is tuned, and 0.14 after
 _CHUNK = 8192  # rows that are in float32 at a time
 
 

@@ -37,8 +37,7 @@ class Varlen:
         self._recomputed = sum(len(c.keys) for c in chains) > _KEPT_COPIES * sum(c.queries for c in chains)
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, layer: Layer) -> Tensor:
-        if layer.softcap:
-            raise NotImplementedError("PyTorch's FlashAttention has no soft cap")
+        layer.refuse("PyTorch's FlashAttention", "softcap", "sinks")
         if len(self._batches) == 1:
             return self._attend(self._batches[0], query, keys, values, layer)
         parts = zip(self._batches, query.split([batch.queries for batch in self._batches]), strict=True)

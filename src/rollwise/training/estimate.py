@@ -1,7 +1,7 @@
 """An estimate of a run's peak memory, from the model's shape alone."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from rollwise.models.fused.decoder import FAMILIES
 from rollwise.models.fused.matmuls import MATMULS
 from rollwise.models.head import CHUNK_LOGITS
 from rollwise.models.loading import outline
-from rollwise.models.memory import GIB, Machine, activation_bytes, batch_tokens, cache_bytes
+from rollwise.models.memory import GIB, Machine, activation_bytes, batch_tokens, cache_bytes, layer_configs
 from rollwise.models.sources import load_config
 from rollwise.training.config import Config
 from rollwise.training.footprint import footprint
@@ -66,6 +66,18 @@ def estimate_memory(job: Job, machine: Machine, ranks: int = 1) -> Estimate:
     return estimate(job.config, model, job.task.longest_prompt, machine, ranks, _other_models(job.config, machine))
 
 
+def other_precision(job: Job, machine: Machine, ranks: int) -> str | None:
+    """For a card that is known only by its size: which precision was assumed, and the figure for the other."""
+    if job.config.engine.dtype != "auto":
+        return None
+    is_half = machine.dtype == torch.bfloat16
+    other = estimate_memory(job, replace(machine, dtype=torch.float32 if is_half else torch.bfloat16), ranks)
+    peak = f"{other.peak / GIB:.1f} GiB"
+    if is_half:
+        return f"That is for a card with bfloat16. One from before Ampere takes {peak}: see --engine.dtype float32."
+    return f"That is for a card without bfloat16, such as a T4. A newer one takes {peak}: see --engine.dtype bfloat16."
+
+
 def estimate(config: Config, model: Any, prompt: int, machine: Machine, ranks: int, others: float = 0) -> Estimate:
     """For rank 0, if every answer reaches the length limit and has a gradient. A tower's activations are left out.
 
@@ -88,7 +100,7 @@ def estimate(config: Config, model: Any, prompt: int, machine: Machine, ranks: i
     if config.vllm.used:
         return Estimate(resident, 0, learning, 0, once)
     room = cache_bytes(config.engine, machine, resident)
-    per_token = _cached_numbers(model.config.get_text_config()) * machine.dtype.itemsize
+    per_token = sum(map(_cached_numbers, layer_configs(model.config))) * machine.dtype.itemsize
     lacking = 0 if config.engine.flat else path * per_token - room
     cache = min(tokens * per_token, room) if machine.kind == "cpu" else room  # a GPU's pages are all taken at once
     return Estimate(resident, cache, learning, lacking, once)
@@ -127,10 +139,10 @@ def _other_models(config: Config, machine: Machine) -> float:
 
 
 def _cached_numbers(text: Any) -> int:
-    """In one token's keys and values."""
+    """In one token's keys and values, in one layer."""
     heads = getattr(text, "num_attention_heads", 1)
     width = (getattr(text, "head_dim", None) or text.hidden_size // heads) * getattr(text, "num_key_value_heads", heads)
-    return int(2 * width * text.num_hidden_layers)
+    return int(2 * width)
 
 
 def _activations(config: Config, model: Any, path: int, tokens: int, machine: Machine, shards: int) -> float:
@@ -150,4 +162,10 @@ def _activations(config: Config, model: Any, path: int, tokens: int, machine: Ma
     }[extent(config.engine, machine.kind, batch, budget)]
     masks = batch * path * machine.dtype.itemsize / 2
     logits = 3 * min(CHUNK_LOGITS[machine.kind], batch * head.out_features)
-    return float(kept + masks + 4 * (logits + head.weight.numel() * (not config.lora.rank and not is_lean)))
+    has_gradient = _may_train_rows(config) if config.lora.rank else not is_lean
+    return float(kept + masks + 4 * (logits + head.weight.numel() * has_gradient))
+
+
+def _may_train_rows(config: Config) -> bool:
+    """Their gradient is taken from that of the whole head."""
+    return config.supervised if config.lora.tokens is None else bool(config.lora.tokens)

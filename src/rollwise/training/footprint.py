@@ -11,7 +11,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rollwise.learner.optimizer import has_8bit_moments
 from rollwise.models import four_bit
-from rollwise.models.lora import add_adapter, is_adapters
+from rollwise.models.adapter_names import is_adapters
+from rollwise.models.frozen import keep_frozen
+from rollwise.models.lora import add_adapter
 from rollwise.models.memory import Machine
 from rollwise.models.settings import LoraSettings
 from rollwise.models.vision import tower
@@ -117,6 +119,8 @@ def _as_trained(outline: Any, config: Config) -> Any:
     if config.lora.rank:
         with torch.device("meta"):
             add_adapter(model, LoraSettings(rank=config.lora.rank, modules=config.lora.modules), 0, frozen)
+    else:
+        keep_frozen(model, config.model)
     return model
 
 

@@ -61,6 +61,7 @@ class NativeDecode:
         self._pointers = [table.ctypes.data for table in self._tables]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        layer.refuse("decode.c", "sinks")
         rows, heads, dim = query.shape
         kv_heads = key.shape[1]
         assert rows == len(self.runs) and query.dtype == torch.float32

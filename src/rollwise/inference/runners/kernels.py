@@ -40,7 +40,7 @@ def available(policy: Policy) -> list[str]:
         "fused": fusable,
         "fused-onednn": fusable and onednn,
         "fused-bfloat16": fusable,
-        "native": built,
+        "native": built and not policy.has_sinks,
         "onednn": plain and onednn,
         "torch": True,
     }

@@ -112,7 +112,10 @@ class Decode:
         outs, sums = zip(*(batch.attend(query, keys, values, layer) for batch in self._batches), strict=True)
         by_row = (len(query), -1)
         out: Tensor = torch.cat(outs).index_select(0, self._results).unflatten(0, by_row)  # [rows, pages, heads, dim]
-        shares = (torch.cat(sums).index_select(0, self._results).unflatten(0, by_row) + self._padding).softmax(1)
+        logits = torch.cat(sums).index_select(0, self._results).unflatten(0, by_row) + self._padding
+        if layer.sinks is not None:  # one more partial result, whose output is zero
+            logits = torch.cat([logits, layer.sinks.float().expand(len(query), 1, -1)], dim=1)
+        shares = logits.softmax(1)[:, : out.shape[1]]
         return out.float().mul_(shares.unsqueeze(3)).sum(1).to(query.dtype)
 
 

@@ -1,5 +1,6 @@
 """Timing the matmuls of several kernels on a model's own weights. The result is kept for the next start."""
 
+import contextlib
 import functools
 import itertools
 import time
@@ -44,7 +45,8 @@ def fastest(policy: Policy, runners: Mapping[str, type[ModelRunner]]) -> str:
         return name
     seconds = _timed({name: _work(policy, name, runner, linears) for name, runner in runners.items()})
     name = next(name for name in runners if seconds[name] <= _CLEARLY * min(seconds.values()))
-    remembered.write_text(name)
+    with contextlib.suppress(OSError):  # on a full disk, the next start measures again
+        remembered.write_text(name)
     return name
 
 

@@ -22,7 +22,8 @@ class NativePacked:
         self.tables = packed.horizon.int(), packed.key_positions.int()
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        assert len(key) == len(self.tables[0]) and not layer.softcap
+        layer.refuse("tree.c", "softcap", "sinks")
+        assert len(key) == len(self.tables[0])
         return _TreeAttention.apply(query, key, value, self, layer)  # type: ignore[no-any-return]
 
 

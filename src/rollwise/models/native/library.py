@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import hashlib
 import os
 import shlex
 import subprocess
@@ -68,6 +69,18 @@ def _processor_flags() -> list[str]:
     return []
 
 
+def _is_whole(library: Path) -> bool:
+    """Loading a truncated library would end the process with SIGBUS."""
+    try:
+        return library.with_suffix(".sha256").read_bytes() == _digest(library)
+    except FileNotFoundError:
+        return False
+
+
+def _digest(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode()
+
+
 @functools.cache
 def _build(dim: int, compiler: str) -> Library | str:
     """The library, or what went wrong."""
@@ -76,11 +89,13 @@ def _build(dim: int, compiler: str) -> Library | str:
         command = [*shlex.split(compiler), *_FLAGS.split(), f"-DPAGE={PAGE}", f"-DDIM={dim}"]
         command += _processor_flags()
         target = cache_file(".so", command, [source.read_bytes() for source in sources])
-        if not target.exists():
+        if not _is_whole(target):
             with tempfile.TemporaryDirectory(dir=target.parent) as folder:  # other ranks may be building it too
                 units = [source for source in sources if source.suffix == ".c"]
                 subprocess.run([*command, *units, "-o", f"{folder}/new.so", "-lm"], check=True, capture_output=True)
+                Path(folder, "new.sha256").write_bytes(_digest(Path(folder, "new.so")))
                 Path(folder, "new.so").replace(target)
+                Path(folder, "new.sha256").replace(target.with_suffix(".sha256"))
         library = ctypes.CDLL(str(target))
     except subprocess.CalledProcessError as error:
         output = " ".join(error.stderr.decode(errors="replace").split())

@@ -1,6 +1,5 @@
 """Taking the objects out of what `Trainer` was given, and refusing those that saving would change."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +9,7 @@ from transformers import GenerationMixin, PreTrainedTokenizerBase, ProcessorMixi
 from rollwise.errors import RollwiseError
 from rollwise.models.sources import load_config
 from rollwise.training.config import Config
-from rollwise.training.objects.adapters import is_adapted, lora_of_config, lora_of_model
-
-log = logging.getLogger(__name__)
+from rollwise.training.objects.adapters import is_adapted, lora_of_config, lora_of_model, stock_of
 
 
 @dataclass(frozen=True)
@@ -44,13 +41,11 @@ def take_objects(
         trust = config.engine.trust_remote_code
         shape = load_config(config.model, trust) if model is None else model.config
         config = Config.build(settings | {"lora": lora_of_config(peft_config, shape, trust)}, recipe)
-    if model is not None and not config.lora.rank:
-        _warn_of_frozen_weights(model)
     return config, None if model is None and tokenizer is None else Objects(model, tokenizer)
 
 
 def _check(model: Any, has_tokenizer: bool) -> None:
-    stock = model.get_base_model() if is_adapted(model) else model
+    stock = stock_of(model)
     kind = type(stock)
     is_stock = kind.__module__.startswith(("transformers.", "transformers_modules."))
     if not is_stock or not issubclass(kind, GenerationMixin):
@@ -64,13 +59,3 @@ def _check(model: Any, has_tokenizer: bool) -> None:
         raise RollwiseError("model has an adapter inside. Give the PeftModel around it, or merge the adapter.")
     if not has_tokenizer and not stock.name_or_path:
         raise RollwiseError("model was not loaded from a folder or the Hub, so it has no tokenizer. Give `tokenizer`.")
-
-
-def _warn_of_frozen_weights(model: Any) -> None:
-    frozen = [name for name, weight in model.named_parameters() if not weight.requires_grad]
-    if 0 < len(frozen) < len(list(model.parameters())):
-        log.warning(
-            "%d of the model's weights are frozen, %s first, and rollwise does not go by that. "
-            "It trains all, unless lora.rank or vision.frozen is set.",
-            *(len(frozen), frozen[0]),
-        )

@@ -13,13 +13,15 @@ import transformers
 from safetensors.torch import save_file
 
 from rollwise.errors import RollwiseError, import_extra
+from rollwise.models.adapter_names import is_adapters
+from rollwise.models.frozen import read_flags, trained_flags, write_flags
 from rollwise.models.lora_start import WEIGHTS
 from rollwise.models.sources import explained, load_config, model_in
 from rollwise.models.tokenizers import load_processor, load_tokenizer, model_class, sees
 from rollwise.storage.files import atomically, locked, remove
 from rollwise.storage.records import read_record
 from rollwise.training.config import Config
-from rollwise.training.objects.adapters import is_adapted
+from rollwise.training.objects.adapters import is_adapted, stock_of
 from rollwise.training.objects.given import Objects
 from rollwise.training.run.folder import RunFolder
 
@@ -68,6 +70,7 @@ class Initial:
                     _write(origin, partial / self._origin.name)
             else:
                 self._compare(origin)
+                self._compare_frozen(objects.model)
         try:
             yield
         except Exception:
@@ -101,6 +104,16 @@ class Initial:
                 "Undo that, or choose another `out`."
             )
 
+    def _compare_frozen(self, model: Any) -> None:
+        stored = read_flags(self._path / "model")
+        if model is None or stored is None:
+            return
+        if odd := [name for name, flag in trained_flags(stock_of(model)).items() if flag != stored.get(name, flag)]:
+            raise RollwiseError(
+                f"Cannot resume {self._run}: other weights are frozen than at its start, {odd[0]} first. "
+                "Undo that, or choose another `out`."
+            )
+
 
 def _write(origin: _Origin, path: Path) -> None:
     path.write_text(json.dumps({"format": FORMAT, **origin.model_dump()}, indent=1), "utf-8")
@@ -114,6 +127,8 @@ def _save(objects: Objects, config: Config, folder: Path) -> None:
         _save_apart(model, folder)
     else:
         model.save_pretrained(folder / "model")
+    if objects.model is not None and (is_adapted(model) or not config.lora.rank):
+        write_flags(trained_flags(stock_of(model)), folder / "model")
     if sees(model.config, pictures=True) and not isinstance(objects.tokenizer, transformers.ProcessorMixin):
         load_processor(config.model, trust).save_pretrained(folder / "model")
     tokenizer = load_tokenizer(config.model, trust) if objects.tokenizer is None else objects.tokenizer
@@ -130,7 +145,8 @@ def _load(name: str, trust_remote_code: bool) -> Any:
 def _save_apart(model: Any, folder: Path) -> None:
     """The base model and the adapter, without changing either."""
     base = model.get_base_model()
-    frozen = {key.replace(".base_layer", ""): value for key, value in base.state_dict().items() if "lora_" not in key}
+    own = {key: value for key, value in base.state_dict().items() if not is_adapters(key)}
+    frozen = {key.replace(".token_adapter", "").replace(".base_layer", ""): value for key, value in own.items()}
     base.save_pretrained(folder / "model", state_dict=frozen)
     peft = import_extra("peft", "lora")
     adapter = peft.get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)

@@ -87,6 +87,7 @@ class PagedDecode:
         self._pools = iter(inputs.pools)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        layer.refuse("the Triton kernel", "sinks")
         inputs = self._inputs
         if query.shape[1] > inputs.heads:
             raise ValueError(f"a layer has {query.shape[1]} heads, and the configuration says {inputs.heads}")

@@ -43,7 +43,7 @@ class PagedRunner(ModelRunner):
     @classmethod
     def serves(cls, policy: Policy) -> bool:
         interpreted = os.environ.get("TRITON_INTERPRET") == "1" and policy.settings.kernels in RUNNERS
-        return not policy.flat and (policy.device.type == "cuda" or interpreted)
+        return not (policy.flat or policy.has_sinks) and (policy.device.type == "cuda" or interpreted)
 
     @contextmanager
     def session(self, ledger: Ledger) -> Iterator[None]:
