@@ -1,6 +1,8 @@
 """A model stops where the template in force ends a turn, also if only an adapter teaches it that token."""
 
+import importlib.util
 import json
+from pathlib import Path
 
 import peft
 import pytest
@@ -130,3 +132,21 @@ def test_a_token_without_an_embedding_is_named(model_folder, tmp_path):
     tokenizer.add_tokens(["<new>"])
     with pytest.raises(RollwiseError, match="has <new>, and the model has no embedding"):
         train(model_folder(), tmp_path, data=[{"prompt": "<new>", "answer": "1"}], tokenizer=tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("template", "stops", "others"),
+    [("gptoss", ["<|return|>", "<|call|>"], ["<|end|>"]), ("glm4moe", ["<|user|>"], ["<|assistant|>", "<think>"])],
+)
+def test_a_real_templates_turn_ends_are_exported_and_its_other_marks_are_not(tmp_path, template, stops, others):
+    """gpt-oss's `<|end|>` closes a message within the turn, and GLM ends a turn by opening the user's."""
+    base = tiny.save_model("llama", tmp_path / "base", vocab_size=len(tiny.VOCABULARY) + 4)
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_special_tokens({"extra_special_tokens": stops + others}, replace_extra_special_tokens=False)
+    tokenizer.save_pretrained(base)
+    path = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates") / f"{template}.jinja"
+    result = train(base, tmp_path / "run", "exact", ROWS, steps=1, **SFT | {"chat.template": str(path)})
+    assert main(["export", str(result.folder), "--out", f"{tmp_path}/out"]) == 0
+    for folder in (result.model, tmp_path / "out"):
+        ids = transformers.GenerationConfig.from_pretrained(folder).eos_token_id
+        assert set(tokenizer.convert_ids_to_tokens(ids)) == {"</s>", *stops}

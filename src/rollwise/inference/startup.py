@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -18,7 +19,8 @@ from rollwise.ledger import Ledger
 from rollwise.models.loading import ControlIds, Pictures, load_stock_policy
 from rollwise.models.policy import Policy
 from rollwise.models.settings import EngineSettings, LoraSettings
-from rollwise.models.tokenizers import end_of_turn, load_tokenizer
+from rollwise.models.sources import load_config
+from rollwise.models.tokenizers import load_processor, load_tokenizer, sees
 from rollwise.models.truncation import Truncation
 from rollwise.models.vision import TUNED
 
@@ -41,9 +43,13 @@ def load_policy(
     Its answers end where the template of `chat` ends a turn. `taught` are the control tokens of supervised turns.
     """
     tokenizer = load_tokenizer(name, settings.trust_remote_code)
+    processor = None
+    if sees(load_config(name, settings.trust_remote_code), pictures != "none"):
+        processor = load_processor(name, settings.trust_remote_code)
+        tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
     stops = [_token_id(tokenizer, token) for token in stop_tokens]
-    ids = ControlIds(_turn_ends(tokenizer, chat), stops, taught)
-    policy = load_stock_policy(name, tokenizer, settings, lora, ids, seed, pictures)
+    ids = ControlIds(_turn_ends(tokenizer, chat, taught), stops, taught)
+    policy = load_stock_policy(name, tokenizer, processor, settings, lora, ids, seed, pictures)
     if policy.device.type == "cuda":  # cuDNN builds a plan for each shape, and hardly any shape comes twice
         torch.backends.cuda.enable_cudnn_sdp(False)
     untuned = pictures != "none" and not policy.vision and f"pictures are packed only for {' and '.join(TUNED)}"
@@ -58,9 +64,16 @@ def sampler_for(policy: Policy, truncation: Truncation, ledger: Ledger) -> Sampl
     return (FlatSampler if policy.flat else TreeSampler)(policy, truncation, ledger)
 
 
-def _turn_ends(tokenizer: Any, chat: ChatSettings | None) -> set[int]:
-    given = find_template(tokenizer, chat) if chat else None
-    return {end_of_turn(tokenizer), end_of_turn(tokenizer, given and given.source)} - {None}
+def _turn_ends(tokenizer: Any, chat: ChatSettings | None, taught: Collection[int]) -> set[int]:
+    """Those of the model's own template count too, since raw prompts may be written in it."""
+    templates = [find_template(tokenizer, chat)] if chat else []
+    with suppress(RollwiseError):  # a broken one may be why another was given
+        templates.append(find_template(tokenizer, ChatSettings()))
+    ends = set()
+    for template in filter(None, templates):
+        ends.update(tokenizer.convert_tokens_to_ids(template.turn_ends))
+        ends.update(token for token in tokenizer.convert_tokens_to_ids(template.trained_ends) if token in taught)
+    return ends
 
 
 def _token_id(tokenizer: Any, token: str) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -22,9 +23,10 @@ from rollwise.models.truncation import Truncation
 from rollwise.tree import Term
 
 
-def trained_tokens(checkpoint: Checkpoint) -> list[int]:
-    """The `lora.tokens` whose rows it holds."""
-    return checkpoint.tensors("tokens")["ids"].tolist() if any(checkpoint.path.glob("tokens*")) else []
+def trained_tokens(checkpoint: Checkpoint, kind: Literal["rows", "taught"] = "rows") -> list[int]:
+    """The `lora.tokens` whose rows it holds, or the control tokens that its run taught."""
+    ids = checkpoint.tensors("tokens").get(kind) if any(checkpoint.path.glob("tokens*")) else None
+    return [] if ids is None else ids.tolist()
 
 
 class Engine:
@@ -60,8 +62,9 @@ class Engine:
         policy = self.learner.policy
         files: dict[str, Mapping[str, Tensor]] = {"weights": policy.trainable()}
         files["optimizer"] = self.learner.optimizer.state()
-        if policy.trained_tokens:
-            files["tokens"] = {"ids": torch.tensor(policy.trained_tokens)}
+        tokens = {"rows": policy.trained_tokens, "taught": sorted(self._taught)}
+        if any(tokens.values()):
+            files["tokens"] = {kind: torch.tensor(ids) for kind, ids in tokens.items() if ids}
         return files
 
     def restore(self, checkpoint: Checkpoint) -> None:

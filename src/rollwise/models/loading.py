@@ -17,7 +17,7 @@ from rollwise.models.policy import Policy
 from rollwise.models.settings import EngineSettings, LoraSettings
 from rollwise.models.sources import explained, lineage, load_config
 from rollwise.models.token_rows import indistinct
-from rollwise.models.tokenizers import load_processor, model_class, sees
+from rollwise.models.tokenizers import model_class
 from rollwise.models.vision import tower
 from rollwise.models.vocabulary import check_known
 
@@ -40,6 +40,7 @@ class ControlIds:
 def load_stock_policy(
     name: str,
     tokenizer: Any,
+    processor: Any,
     settings: EngineSettings,
     lora: LoraSettings | None,
     ids: ControlIds,
@@ -58,7 +59,6 @@ def load_stock_policy(
     # Always quantised from bfloat16, a model has the same codes in a run on a GPU and in its export on the host.
     precision = torch.float32 if trains_all else torch.bfloat16 if four_bit else dtype
     model = load_model(name, precision, HOST if four_bit else device, pictures != "none", settings.trust_remote_code)
-    processor = load_processor(name, settings.trust_remote_code) if sees(model.config, pictures != "none") else None
     frozen = tower(model) if processor and pictures != "trained" else []
     model.requires_grad_(trains_all)
     for module in frozen:
