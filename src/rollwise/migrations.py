@@ -4,9 +4,11 @@ To rename or remove a setting, or to change its default, add a line to one of th
 stores takes a new `FORMAT`, a step here, and a folder in `tests/stored/`.
 """
 
+import datetime
+import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,9 +16,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rollwise.data.columns import is_blank
+from rollwise.data.files import extension
+from rollwise.data.gym import is_gym
+from rollwise.data.load import load_problems, source_rows
 from rollwise.data.messages import prompt_text
 from rollwise.data.problem import Problem
 from rollwise.data.sets import fingerprint
+from rollwise.data.settings import DataSettings
+from rollwise.data.textfiles import read_lines
+from rollwise.data.totals import is_total
 from rollwise.errors import RollwiseError, check_format
 from rollwise.plugins import plain_value
 from rollwise.settings import Settings
@@ -44,7 +53,8 @@ class Reading:
     problems: Sequence[Problem]
     held_out: Sequence[Problem]
     first_prompt: Sequence[int]
-    count_rows: Callable[[], int]
+    sources: Sequence[tuple[Any, DataSettings]]
+    """The training data, or each part of it, with its layout."""
 
 
 def read_run(path: Path, settings: type[Settings] = Settings) -> Record:
@@ -109,14 +119,21 @@ def _defaults(settings: type[Settings]) -> dict[str, Any]:
 _BOOSTED_AUTO = {"adaptive.enabled": False, "review.enabled": False}
 _GIVEN_IN_PYTHON = re.compile("<rows given in Python>|:<lambda>|__main__:")
 _WITH_OWN_KEYS = ("chat.args", "vision.args", "eval.data", "mixture", "algorithm")
-_READ_ANEW = re.compile(r"system|history|tool|function|starter_code|alias|spans", re.IGNORECASE)
-_MOST_WITNESSES = 100
+# Columns that format 1 passed over. The first only add to a problem, so that its old reading can be worked out.
+_IN_THE_PROMPT = ("system", "history")
+_BESIDE_THE_PROMPT = ("tools", "answer_aliases")
+_READ_ANEW = re.compile(r"system|history|tool|function|starter_code|template", re.IGNORECASE)
+_LIST_OR_RECORD = re.compile(r"""\s*[\[{]\s*[\[{"']""")
+_MOST_SEARCHED = 100
 _OTHER = "other"  # equals no fingerprint
 
 
 def _run_from_1(stored: Mapping[str, Any], path: Path, settings: type[Settings]) -> Record:
     config = without_secrets(settings, stored["config"])
-    pinned = _BOOSTED_AUTO | {"optim.norm_boost": config["optim.norm_boost"]} if _is_boosted_auto(config) else {}
+    # Under a template that writes the date, the file could be written again only on the day that the run began.
+    pinned: dict[str, Any] = {"chat.date": datetime.date.fromtimestamp(path.stat().st_mtime).isoformat()}
+    if _is_boosted_auto(config):
+        pinned |= _BOOSTED_AUTO | {"optim.norm_boost": config["optim.norm_boost"]}
     from_python = [key for key, value in config.items() if _GIVEN_IN_PYTHON.search(str(value))]
     content = dict(stored["content"])
     first_prompt = content.pop("prompt")
@@ -138,21 +155,20 @@ def migrate_content(
     """
     if "first_prompt" not in then:
         return then
-    config = dict(then["config"])
-    for key in _WITH_OWN_KEYS:
-        if config[key] == _respelled(now["config"][key]):
-            config[key] = now["config"][key]
+    config = then["config"] | {key: _respelled(then["config"][key], now["config"][key]) for key in _WITH_OWN_KEYS}
     old = then["content"]
     new = now["content"]
     content = old | {"source": _OTHER, "tokenizer": _OTHER}
     if _has_hash(reading.problems, old["data"]):
-        content |= {"data": new["data"], "source": new["source"]}
-    elif _may_be_read_anew(reading, config, run, count_problems()):
+        content["data"] = _OTHER if _shows_more(reading.problems, config) else new["data"]
+        content["source"] = new["source"]
+    elif _may_be_read_anew(reading, old["data"], config, run, count_problems()):
         content["source"] = new["source"]
     if _has_same_tokenizer(then, now, reading):
         content["tokenizer"] = new["tokenizer"]
-    if reading.held_out and _has_same_held_out(old, reading.held_out, run):
-        content["eval.data"] = new["eval.data"]
+    if reading.held_out:
+        is_same = _has_same_held_out(old, reading.held_out, run) and not _shows_more(reading.held_out, config)
+        content["eval.data"] = new["eval.data"] if is_same else _OTHER
     record = {key: value for key, value in then.items() if key != "first_prompt"}
     return record | {"config": config, "content": content}
 
@@ -179,46 +195,94 @@ def migrate_arrays(
     return arrays | {"curriculum/keys": keys if is_in_place else unknown}
 
 
-def _respelled(value: Any) -> Any:
-    """The user's own keys, as format 1 stored them. A mixture's part has settings under its name."""
-    if not isinstance(value, dict):
-        return value
-    return {str(key).replace("-", "_"): _respelled(item) for key, item in value.items()}
+def _respelled(stored: Any, given: Any) -> Any:
+    """With the user's own keys as they are given. Format 1 stored them with `_` for `-`."""
+    if not (isinstance(stored, dict) and isinstance(given, dict)):
+        return stored
+    names = {str(name).replace("-", "_"): name for name in given}
+    return {names.get(key, key): _respelled(item, given.get(names.get(key))) for key, item in stored.items()}
 
 
 def _has_hash(problems: Sequence[Problem], stored: str) -> bool:
     return fingerprint([replace(problem, part=problem.part.replace("-", "_")) for problem in problems]) == stored
 
 
-def _may_be_read_anew(reading: Reading, config: Mapping[str, Any], run: Path, size: int | None) -> bool:
-    """Whether corrections of reading can explain another hash, and none of the run's files speaks against it."""
-    held_out = list(reading.held_out) if config["eval.data"] is None else []
-    problems = [*reading.problems, *held_out]
-    unread = reading.count_rows() - len(problems)
-    if all(map(_is_plain, problems)) and not (unread and _reads_every_row(config)):
-        return False
-    if size is not None and config["dataset.overlong"] == "error" and not 0 <= size - len(reading.problems) <= unread:
-        return False
-    asked = _out_of_place(run, reading.problems)
-    if held_out:
-        asked |= {_last_words(prompt) for prompt, _ in _first_evaluation(run).values()}
-    if asked and not _reads_every_row(config):  # what was asked then may be left out now
-        return True
-    prompts = "\n".join(prompt_text(problem.prompt) for problem in problems)
-    missing = [words for words in sorted(asked)[:_MOST_WITNESSES] if words not in prompts]
-    return len(missing) <= unread
+def _shows_more(problems: Sequence[Problem], config: Mapping[str, Any]) -> bool:
+    """Whether their prompts show what only `sft` took from a row."""
+    return config["method"] != "sft" and any(problem.tools or problem.template_args for problem in problems)
 
 
-def _reads_every_row(config: Mapping[str, Any]) -> bool:
-    return config["dataset.overlong"] == "error" and not (config["eval.half"] or config["eval.limit"])
+def _may_be_read_anew(reading: Reading, stored: str, config: Mapping[str, Any], run: Path, size: int | None) -> bool:
+    """Whether corrections of reading can explain the `stored` hash, and none of the run's files speaks against it."""
+    everything, unread = _read_sources(reading)
+    asked = [row["prompt"] for row in Journal(run / "samples.jsonl", is_sample)]
+    if config["eval.holdout"]:
+        asked += [prompt for prompt, _ in _first_evaluation(run).values()]
+    everything += [*reading.problems, *reading.held_out]
+    if not unread and size in (None, len(reading.problems)):
+        as_text = bool(asked) and all(isinstance(prompt, str) for prompt in asked)
+        then = [_as_read_then(problem, as_text) for problem in reading.problems]
+        known = {json.dumps(each.prompt) for problem in everything if (each := _as_read_then(problem, as_text))}
+        if all(then) and known.issuperset(map(json.dumps, asked)):
+            return _has_hash(list(filter(None, then)), stored)
+    uses_every_row = config["dataset.overlong"] == "error" and not (config["eval.half"] or config["eval.limit"])
+    if size is not None and uses_every_row and not 0 <= size - len(reading.problems) <= unread:
+        return False
+    questions = {_last_words(prompt) for prompt in asked} - {_last_words(problem.prompt) for problem in everything}
+    text = "\n".join(prompt_text(problem.prompt) for problem in everything)
+    return sum(words not in text for words in sorted(questions)[:_MOST_SEARCHED]) <= unread
+
+
+def _read_sources(reading: Reading) -> tuple[list[Problem], int]:
+    """All their problems, and how many of their rows may have been problems then and are none now."""
+    problems = []
+    unread = 0
+    for source, layout in reading.sources:
+        own = load_problems(source, layout)
+        problems += own
+        if not (isinstance(source, str) and (source.startswith("generated:") or is_gym(source))):
+            unread += _count_rows(source, layout) - len(own)
+    return problems, unread
+
+
+def _as_read_then(problem: Problem, as_text: bool) -> Problem | None:
+    """None where that cannot be worked out. With `as_text`, the run's prompts were no messages."""
+    then = problem
+    if as_text and any(name in problem.columns for name in _IN_THE_PROMPT):
+        then = replace(then, prompt=_last_words(problem.prompt))
+    if "answer_aliases" in problem.columns:
+        then = replace(then, alternatives=())
+    undone = (*_BESIDE_THE_PROMPT, *(_IN_THE_PROMPT if as_text else ()))
+    others = {name: cell for name, cell in problem.columns.items() if name not in undone}
+    return then if _is_plain(replace(then, columns=others)) else None
+
+
+def _count_rows(source: Any, layout: DataSettings) -> int:
+    """With a spreadsheet's rows of totals, which its reader skips."""
+    rows = sum(not all(map(is_blank, row.values())) for _, row in source_rows(source, layout, "train"))
+    if not isinstance(source, str) or extension(Path(source)) not in (".csv", ".tsv"):
+        return rows
+    lines = (line.strip().replace('"', "") for line in read_lines(Path(source), layout, one_row_each=False))
+    return rows + sum(is_total(re.split(r"\s*[,;\t|]\s*", line), "") for line in lines)
 
 
 def _is_plain(problem: Problem) -> bool:
-    """Whether every release reads its row alike."""
+    """Whether every release reads its row alike: it has text for a prompt, and one gold that is no list or record."""
+    messages = [] if isinstance(problem.prompt, str) else problem.prompt
+    if any(message.keys() != {"role", "content"} or not isinstance(message["content"], str) for message in messages):
+        return False
     if problem.alternatives or any(map(_READ_ANEW.search, problem.columns)):
         return False
-    is_simple = all(isinstance(value, str | int | float | None) for value in problem.columns.values())
-    return is_simple and isinstance(problem.prompt, str)
+    return not any(_LIST_OR_RECORD.match(str(cell)) for cell in _cells(problem.columns))
+
+
+def _cells(row: Mapping[str, Any]) -> Iterator[Any]:
+    """Those that a prompt or a gold may come from, with verl's gold out of its record."""
+    for name, cell in row.items():
+        if name == "reward_model" and isinstance(cell, Mapping):
+            yield from cell.values()
+        elif name != "extra_info":
+            yield cell
 
 
 def _out_of_place(run: Path, problems: Sequence[Problem]) -> set[str]:

@@ -1,6 +1,9 @@
 """Runs outlive changes to the settings and to the reading of data, and still tell other data from their own."""
 
+import datetime
 import json
+import os
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +15,9 @@ from rollwise import RollwiseError, migrations
 from rollwise.algorithms.replay.records import from_arrays
 from rollwise.cli import main
 from rollwise.data import load
+from rollwise.data.problem import Problem
+from rollwise.data.prompts import Prompter
+from rollwise.data.sets import fingerprint, split_problems
 from rollwise.training.config import Config, read_recipe
 from rollwise.training.run.folder import RunFolder
 from rollwise.training.state import State
@@ -102,6 +108,22 @@ def test_format_1_refuses_data_that_has_changed(enter, capsys, name, file, old, 
     assert "the problems differ" in capsys.readouterr().err
 
 
+def test_format_1_tells_a_column_that_is_read_now_from_an_edit_of_any_row(enter, caplog):
+    enter("format-1-ee1cb20")
+    rows = [row | {"system": "add."} for row in looping.ROWS[:6]]
+    read_then = [Problem(row["prompt"], row["answer"], {"answer": row["answer"], "system": "add."}) for row in rows]
+    trained_on, _ = split_problems(read_then, 2, seed=0)
+    edit("auto/run.json", RunFolder(Path("auto")).stored_record()["content"]["data"], fingerprint(trained_on))
+
+    def resume(rows):
+        looping.write_rows(Path("rows.jsonl"), rows)
+        return main(["train", "recipe.yaml", "--method", "auto", "--out", "auto", "--resume", "--steps", "4"])
+
+    for problem in trained_on:
+        assert resume([row | {"answer": "9"} if row["prompt"] == problem.prompt else row for row in rows]) == 2
+    assert resume(rows) == 0 and READ_ANEW in caplog.text and "no longer apply" not in caplog.text
+
+
 @pytest.mark.parametrize("in_memory", [False, True])
 def test_state_follows_its_problems_through_a_corrected_reading(model_folder, tmp_path, monkeypatch, caplog, in_memory):
     """A later release leaves out the first row, and asks the second in other words."""
@@ -126,7 +148,7 @@ def test_state_follows_its_problems_through_a_corrected_reading(model_folder, tm
 
     checkpoint = RunFolder(train(looping.ROWS, 1).folder).checkpoints.latest()
     stored = {name: array.numpy() for name, array in checkpoint.tensors("method").items()}
-    monkeypatch.setattr("rollwise.training.job.load_problems", corrected)
+    monkeypatch.setattr("rollwise.training.held_out.load_problems", corrected)
     monkeypatch.setattr(State, "restore", watched)
     with pytest.raises(RollwiseError, match="the problems differ"):
         train([*looping.ROWS[:-1], {"prompt": "9+9", "answer": "18"}], 2)
@@ -135,3 +157,35 @@ def test_state_follows_its_problems_through_a_corrected_reading(model_folder, tm
     assert answers(restored) == [(problem - 1, tokens) for problem, tokens in answers(stored) if problem > 1] != []
     for name in ("curriculum/visits", "review/needs"):
         assert restored[name].tolist() == [0, *stored[name][2:]] and restored[name].any()
+
+
+def test_a_run_keeps_the_day_that_it_began_on(enter, monkeypatch):
+    """First one of format 1, whose files were last written on that day, and then a new one."""
+    enter("format-1-ee1cb20")
+    template = "{{ strftime_now('%m+%d') }}" + Path("start/chat_template.jinja").read_text()
+    Path("start/chat_template.jinja").write_text(template)
+    record = json.loads(Path("auto/run.json").read_text())
+    Path("auto/run.json").write_text(json.dumps(record | {"template": template}))
+    began = datetime.datetime(2025, 3, 4, 12).timestamp()
+    os.utime("auto/run.json", (began, began))
+    prompts, present = set(), Prompter.present
+
+    def watched(self, problem):
+        prompts.add(self.text(problem))
+        return present(self, problem)
+
+    def days_shown(out, steps, today):
+        class Date(datetime.date):
+            @classmethod
+            def today(cls):
+                return cls(2030, 1, today)
+
+        prompts.clear()
+        with monkeypatch.context() as patch:
+            patch.setattr(datetime, "date", Date)
+            assert main(f"train recipe.yaml --method auto --out {out} --steps {steps} --resume".split()) == 0
+        return {re.search(r"\d\d\+\d\d", prompt)[0] for prompt in prompts}
+
+    monkeypatch.setattr(Prompter, "present", watched)
+    assert days_shown("auto", 4, today=1) == {"03+04"}
+    assert days_shown("new", 1, today=2) == days_shown("new", 2, today=3) == {"01+02"}

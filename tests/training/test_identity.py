@@ -55,6 +55,13 @@ def test_a_curve_holds_one_evaluation(model_folder, tmp_path, caplog, name, rows
         assert Journal(aside / "metrics.jsonl").read() == first.metrics[::2] and (aside / "step-000001.jsonl").exists()
 
 
+def test_golds_that_a_setting_reads_differently_are_other_data(model_folder, tmp_path):
+    rows = [row | {"answer": "['1', '2']"} for row in ROWS]
+    train(model_folder(), tmp_path, data=rows, steps=1)
+    with pytest.raises(RollwiseError, match="the problems differ"):
+        train(model_folder(), tmp_path, data=rows, steps=2, resume=True, dataset={"gold_lists": True})
+
+
 def test_a_finished_run_is_evaluated_on_the_new_problems(model_folder, tmp_path):
     train(model_folder(), tmp_path, data=ROWS[5:], steps=1, eval={"data": ROWS[:3]})
     for _ in range(2):

@@ -1,5 +1,6 @@
 """`rollwise compare`: search each arm's learning rate, run all arms on all seeds, and sum up."""
 
+import datetime
 import json
 import logging
 import re
@@ -97,7 +98,8 @@ def _as_it_began(study: Study, out: Path) -> Study:
     """With the settings that its stored runs have pinned. All share one date, which their prompts may show."""
     firsts = {arm: runs[0] for arm in study.arms if (runs := _stored_runs(out, arm))}
     pinned = {arm: pinned_settings(run) for arm, run in firsts.items()}
-    base = dotted(Config, study.base)
+    dates = [own["chat.date"] for own in pinned.values() if own]
+    base = dotted(Config, {"chat.date": min(dates, default=datetime.date.today().isoformat())}, study.base)
     unset = {arm: {key: value for key, value in own.items() if key not in base} for arm, own in pinned.items()}
     arms = {arm: nested(Config, unset.get(arm, {}), own) for arm, own in study.arms.items()}
     return study.model_copy(update={"base": base, "arms": arms})

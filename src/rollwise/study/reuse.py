@@ -125,4 +125,7 @@ def _check_metrics(folder: RunFolder) -> None:
     saved = [int(path.stem.removeprefix("step-")) for path in folder.evaluations()]
     ends = evaluated[:1] + evaluated[-1:]
     if steps != list(range(1, len(steps) + 1)) or ends != [0, len(steps)] or not steps or set(saved) - set(evaluated):
-        raise RollwiseError(f"{folder.metrics.path} is damaged: some steps or evaluations are missing.")
+        raise RollwiseError(
+            f"{folder.metrics.path} is damaged: some steps or evaluations are missing. "
+            "The reward may have failed on one: see output.txt."
+        )

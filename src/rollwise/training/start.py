@@ -58,7 +58,7 @@ def taken_up(
         if earlier:
             check_same_run(str(folder.path), earlier, record)
             keep_kernels(state.policy, earlier.get("kernels"))
-            record |= {"id": earlier["id"], "pinned": earlier["pinned"]}
+            record |= {"id": earlier["id"], "pinned": earlier["pinned"] | record["pinned"]}
         record["kernels"] = state.policy.kernels
         if checkpoint:
             state.restore(checkpoint)

@@ -1,5 +1,6 @@
 """`rollwise.Trainer`: from settings to a finished run, in one process or on several ranks."""
 
+import datetime
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -100,6 +101,9 @@ class Trainer:
 
 def train(config: Config, objects: Objects | None = None, arguments: Any = None) -> Result:
     """`arguments` are what callbacks get as `args`, if the user has such."""
+    if config.chat.date is None:  # a run that is resumed has pinned its own
+        today = datetime.date.today().isoformat()
+        config = config.model_copy(update={"chat": config.chat.model_copy(update={"date": today})})
     process_group = join_process_group(config.engine)
     if objects is None:
         return _train(config, process_group, arguments, nullcontext())

@@ -4,7 +4,7 @@ import ast
 import hashlib
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from rollwise.data.gym import is_gym
 from rollwise.data.load import source_rows
 from rollwise.data.problem import Problem
 from rollwise.data.sets import fingerprint
+from rollwise.data.settings import DataSettings
 from rollwise.training.config import FUNCTIONS, Config
 
 _MODEL_FILES = (".safetensors", ".bin", ".json", ".txt", ".model", ".jinja")
@@ -22,36 +23,28 @@ _BLOCKS = 2**10
 def source_fingerprint(config: Config, problems: Sequence[Problem]) -> str:
     """Of the training data as the user keeps it, so that it stays when a release reads that data in another way."""
     digest = hashlib.sha256()
-    for part in _parts(config):
-        if isinstance(part.data, str) and Path(part.data).is_file():
-            with Path(part.data).open("rb") as file:
+    for source, layout in sources(config):
+        if isinstance(source, str) and Path(source).is_file():
+            with Path(source).open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
-        elif _is_generated(part.data):
-            digest.update(str(part.data).encode())
+        elif isinstance(source, str) and (source.startswith("generated:") or is_gym(source)):
+            digest.update(source.encode())
         else:
-            for row in _rows(part):
+            for _, row in source_rows(source, layout, "train"):
                 digest.update(fingerprint([Problem("", columns=row)]).encode())
-    pictures = {picture.digest for problem in problems for picture in problem.pictures}  # a row may only name its own
+    # Rows only name their pictures and databases. A database's header counts the changes to it.
+    pictures = {picture.digest for problem in problems for picture in problem.pictures}
     digest.update("".join(sorted(pictures)).encode())
+    for database in sorted({problem.database for problem in problems if problem.database}):
+        with database.open("rb") as file:
+            digest.update(file.read(_BLOCK))
     return digest.hexdigest()[:16]
 
 
-def count_rows(config: Config) -> int:
-    """Of the training data, with those that make no problem. A generated task has none."""
-    return sum(1 for part in _parts(config) if not _is_generated(part.data) for _ in _rows(part))
-
-
-def _parts(config: Config) -> list[Config]:
-    return [config.of_part(name) for name in config.mixture] or [config]
-
-
-def _is_generated(source: Any) -> bool:
-    return isinstance(source, str) and (source.startswith("generated:") or is_gym(source))
-
-
-def _rows(config: Config) -> Iterator[Any]:
-    assert config.data is not None
-    return (row for _, row in source_rows(config.data, config.dataset, "train"))
+def sources(config: Config) -> list[tuple[Any, DataSettings]]:
+    """The training data, or each part of it, with its layout."""
+    parts = [config.of_part(name) for name in config.mixture] or [config]
+    return [(part.data, part.dataset) for part in parts]
 
 
 def tokenizer_fingerprint(tokenizer: Any, template: str | None) -> str:

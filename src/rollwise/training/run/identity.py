@@ -117,9 +117,16 @@ def _other_content(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str,
     """Of the fingerprints that both have. Data is the same if its problems are, or else if its source is."""
     changed = [name for name, own in now["content"].items() if own != then["content"].get(name, own)]
     changes = {name: _describe_content(name, then["config"], now["config"]) for name in changed if name != "source"}
-    if "data" in changed and "source" not in changed:
+    if "data" in changed and "source" not in changed and _gold_settings(then) == _gold_settings(now):
         changes["data"] = READ_ANEW
     return changes
+
+
+def _gold_settings(record: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """They may change only if the golds stay as they are."""
+    config = record["config"]
+    layers = (config, *config["mixture"].values())
+    return [{key: value for key, value in own.items() if key.startswith("dataset.gold_")} for own in layers]
 
 
 def _describe_content(name: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> str:

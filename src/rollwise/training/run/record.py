@@ -1,6 +1,5 @@
 """What `run.json` says of a run, and what a stored one says in comparison."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +7,7 @@ from rollwise.data.sets import fingerprint
 from rollwise.learner.checkpoints import Checkpoint
 from rollwise.migrations import FORMAT, Reading, Record, migrate_content
 from rollwise.training.job import Job
-from rollwise.training.run.fingerprints import count_rows, named_fingerprints, source_fingerprint, tokenizer_fingerprint
+from rollwise.training.run.fingerprints import named_fingerprints, source_fingerprint, sources, tokenizer_fingerprint
 from rollwise.training.run.folder import RunFolder
 from rollwise.training.run.origin import given_in_python
 
@@ -29,7 +28,7 @@ def record_of(job: Job) -> Record:
     return {
         "format": FORMAT,
         "config": job.config.plain(),
-        "pinned": {},
+        "pinned": {"chat.date": job.config.chat.date},
         "content": content | named_fingerprints(job.config),
         "template": job.template,
         "initial_template": None if job.template else task.tokenizer.chat_template,
@@ -43,7 +42,7 @@ def reading_of(job: Job) -> Reading:
     problems = job.task.problems
     held_out = job.held_out.problems if job.held_out else []
     first_prompt = job.task.prompter.encode(problems[0])
-    return Reading(problems, held_out, first_prompt, functools.partial(count_rows, job.config))
+    return Reading(problems, held_out, first_prompt, sources(job.config))
 
 
 def comparable(
