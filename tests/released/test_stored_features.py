@@ -12,6 +12,8 @@ from rollwise.cli import main
 
 STORED = Path(__file__).parents[1] / "stored"
 RUNS = [("63411ec", "auto"), *(("ee1cb20", name) for name in ("auto", "sft", "mixture", "controls", "overlap"))]
+# Their held-out problems had no system prompt, or were training problems too.
+NEW_CURVES = {("ee1cb20", name) for name in ("sft", "mixture", "overlap")}
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -35,6 +37,9 @@ def test_a_run_exports_and_resumes(commit, name, enter):
     method = ["--method", "auto"] if name == "auto" else []
     assert main(["train", recipe, "--out", name, "--resume", "--steps", "4", *method]) == 0
     after = rows_of(name)
+    if (commit, name) in NEW_CURVES:
+        assert rows_of(f"{name}/earlier-evaluations-1") == [row for row in before if "eval/accuracy" in row]
+        before = [row for row in before if "eval/accuracy" not in row]
     assert after[: len(before)] == before and after[-1]["step"] == 4
 
 
