@@ -35,7 +35,7 @@ def test_a_cut_off_answer_counts_only_where_it_is_marked_and_finished(name):
         r"So \boxed{19}",
         "<answer>19</answer> as",
         "The answer is 19. Since",
-        "#### 19\nSo",
+        "#### 19\n",
     ]
     marked.append(r"\boxed{19}. Wait, the answer is 1")
     others = ["19", "12 + 7 = 19. Then I", "The answer is 19", "The answer is 19.", r"\boxed 19", "<answer>19"]

@@ -176,12 +176,12 @@ def test_reported_faults_from_a_thread(scorer, case):
 
 @pytest.mark.parametrize(("gold", "text"), PLAIN_RIGHT)
 def test_right_without_a_worker(gold, text):
-    assert judge(gold, final_answers(text)) is True
+    assert judge(gold, final_answers(Response(Problem(""), text).answering)) is True
 
 
 @pytest.mark.parametrize(("gold", "text"), PLAIN_WRONG)
 def test_wrong_without_a_worker(gold, text):
-    assert judge(gold, final_answers(text)) is False
+    assert judge(gold, final_answers(Response(Problem(""), text).answering)) is False
 
 
 @pytest.mark.parametrize(("gold", "text", "correct"), SYMBOLIC)

@@ -12,7 +12,6 @@ from rollwise.rewards.choice import Choice
 from rollwise.rewards.code.reward import Code
 from rollwise.rewards.environment import EnvironmentReward
 from rollwise.rewards.gym import Gym
-from rollwise.rewards.markup import conclusion
 from rollwise.rewards.maths import Math
 from rollwise.rewards.normalise import normalise, normalise_as_squad
 from rollwise.rewards.pool import Pool
@@ -50,14 +49,14 @@ class Rule:
 
 def _solution(solved: Callable[[Problem, str], float]) -> Rule:
     """The whole reply is a generated task's solution, so one that was cut off is none."""
-    return Rule(lambda problem, text, cut: 0.0 if cut else solved(problem, conclusion(text)))
+    return Rule(lambda problem, text, cut: 0.0 if cut else solved(problem, text))
 
 
 @dataclass(frozen=True, slots=True)
-class Length:
-    """Minus the share of the length limit that a response uses."""
+class Form:
+    """A reward for how a response is written, whatever it answers."""
 
-    max_tokens: int
+    grade: Callable[[Response], float]
 
     def check(self, problems: Sequence[Problem]) -> None:
         """Any problem will do."""
@@ -66,7 +65,7 @@ class Length:
         return [False] * len(problems)
 
     def score(self, responses: Sequence[Response], state: TrainerState) -> list[Outcome]:
-        return [Outcome(-min(1.0, len(r.token_ids) / self.max_tokens)) for r in responses]
+        return [Outcome(float(self.grade(response))) for response in responses]
 
 
 RULES: dict[str, Reward] = {
@@ -76,7 +75,7 @@ RULES: dict[str, Reward] = {
     "f1": Rule(text.f1, normalise, text.short_answer),
     "squad-exact": Rule(text.squad_exact, normalise_as_squad, text.squad_answer),
     "squad-f1": Rule(text.squad_f1, normalise_as_squad, text.squad_answer),
-    "format": Rule(text.well_formed),
+    "format": Form(text.well_formed),
     "environment": EnvironmentReward(),
     "countdown": _solution(countdown.solved),
     "routes": _solution(routes.solved),
@@ -98,4 +97,4 @@ def builtin(name: str, pool: Pool, sandbox: Sandbox, max_tokens: int | None) -> 
         return RULES[name]
     if not max_tokens:
         raise RollwiseError("The reward 'length' needs tokens and a length limit, as in training or evaluation.")
-    return Length(max_tokens)
+    return Form(lambda response: -min(1.0, len(response.token_ids) / max_tokens))

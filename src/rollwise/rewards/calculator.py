@@ -12,7 +12,7 @@ from fractions import Fraction
 from rollwise.data.problem import Problem
 from rollwise.rewards.base import golds
 from rollwise.rewards.extract import closed_boxes, side_by_side
-from rollwise.rewards.markup import answer_tags, conclusion
+from rollwise.rewards.markup import answer_tags
 from rollwise.rewards.numeric import read_number
 
 MAX_CHARACTERS = 400
@@ -60,7 +60,6 @@ def answer_value(problem: Problem, text: str, cut: bool) -> str | None:
 
 def calculated(text: str, cut: bool) -> Fraction | None:
     """The value of the answer tag or box, else of the first line, else of a fenced block. None if not arithmetic."""
-    text = conclusion(text)
     if marked := answer_tags(text) or closed_boxes(text, cut):
         values = {evaluate(_expression(answer)) for answer in side_by_side(text, marked)}
         return values.pop() if len(values) == 1 else None

@@ -11,7 +11,7 @@ from rollwise.data.messages import prompt_text
 from rollwise.data.problem import Problem
 from rollwise.rewards.base import Outcome, Response, TrainerState, golds, require_golds
 from rollwise.rewards.extract import ANY_MARKER, REVISION, closed_boxes, side_by_side, statements
-from rollwise.rewards.markup import TEXT_MACRO, answer_tags, conclusion
+from rollwise.rewards.markup import TEXT_MACRO, answer_tags
 
 # Chinese, Japanese and Korean put no space after a label.
 _WORD_GOES_ON = r"(?![^\W\u3040-\ud7af]|')"
@@ -65,7 +65,7 @@ def _outcome(response: Response) -> Outcome:
 
 
 def chosen_option(response: Response) -> str | None:
-    text = unicodedata.normalize("NFKC", conclusion(response.answering))
+    text = unicodedata.normalize("NFKC", response.answering)
     options = _listed_options(response.problem)
     for wording in options.values():
         if name := _INITIAL.match(wording):  # where an option is "E. coli", those words do not pick E

@@ -11,7 +11,7 @@ from itertools import pairwise, takewhile
 
 from rollwise.data.boxes import Span
 from rollwise.rewards.abbreviations import without_abbreviations_before_numbers
-from rollwise.rewards.markup import answer_tags, boxes, conclusion, to_latex
+from rollwise.rewards.markup import answer_tags, boxes, to_latex
 
 _WINDOW = 1000  # characters that one statement may take; bounds the work of the patterns below
 _MARKER = re.compile(
@@ -73,7 +73,7 @@ _LATEX = re.compile(r"\\(?![$%,])|\^")
 
 def final_answers(text: str, cut: bool = False) -> tuple[str, ...]:
     """The last box, or else the last stated answer, or else the last number."""
-    text = to_latex(conclusion(text))
+    text = to_latex(text)
     if tags := answer_tags(text):
         return _distinct([answer for tag in side_by_side(text, tags) for answer in _find(tag, bare=True)])
     return _distinct(_find(text, bare=False, cut=cut))

@@ -8,7 +8,7 @@ import unicodedata
 from dataclasses import replace
 
 from rollwise.data.boxes import RESPONSE_BOX, Span, read_box
-from rollwise.data.reasoning import reasoning_marks, split_reasoning
+from rollwise.data.reasoning import split_reasoning
 
 TEXT_MACRO = re.compile(r"\\(?:text(?:bf|rm|it|normal)?|math(?:rm|bf)|mbox) ?\{([^{}]*)\}")
 _ANSWER = re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.DOTALL)
@@ -28,9 +28,6 @@ _SIGNS = str.maketrans(
 
 def conclusion(text: str) -> str:
     return split_reasoning(text)[1]
-
-
-reasoning_tags = reasoning_marks
 
 
 def answer_tags(text: str) -> list[Span]:

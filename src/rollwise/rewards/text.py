@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 
 from rollwise.data.golds import Parts
 from rollwise.data.problem import Problem
+from rollwise.data.reasoning import reasoning_marks
 from rollwise.rewards.abbreviations import without_inner_stops
-from rollwise.rewards.base import golds
+from rollwise.rewards.base import Response, golds
 from rollwise.rewards.extract import ANY_MARKER, closed_boxes, side_by_side, statements
-from rollwise.rewards.markup import TEXT_MACRO, answer_tags, boxes, conclusion, reasoning_tags
+from rollwise.rewards.markup import TEXT_MACRO, answer_tags
 from rollwise.rewards.normalise import normalise, normalise_as_squad, other_spellings
 from rollwise.rewards.numeric import without_bracketed_units
 
@@ -39,7 +40,6 @@ def squad_f1(problem: Problem, text: str, cut: bool = False) -> float:
 
 def short_answer(problem: Problem, text: str, cut: bool, rule: Normaliser = normalise) -> str | None:
     """The marked answer, or else all of a finished reply, normalised. The parts of a gold come in its order."""
-    text = conclusion(text)
     if "<search>" in text and not answer_tags(text):  # a query is no answer
         return None
     marked = _marked(text, golds(problem), cut)
@@ -56,12 +56,13 @@ def squad_answer(problem: Problem, text: str, cut: bool) -> str | None:
     return short_answer(problem, text, cut, normalise_as_squad)
 
 
-def well_formed(problem: Problem, text: str, cut: bool = False) -> float:
-    """1 for at most one block of reasoning, closed, and then exactly one answer tag or box."""
-    opened, closed = reasoning_tags(text)
-    rest = conclusion(text)
-    counts = len(answer_tags(rest)), len(boxes(rest))
-    return float(opened <= closed <= 1 and max(counts) == 1 and rest.count("<answer>") == counts[0])
+def well_formed(response: Response) -> bool:
+    """At most one block of reasoning, closed, and then exactly one answer tag or box."""
+    opened, closed = reasoning_marks(response.text)
+    answer = response.answering
+    tags = len(answer_tags(answer))
+    marks = max(tags, len(closed_boxes(answer, response.truncated)))
+    return opened <= closed <= 1 and marks == 1 and answer.count("<answer>") == tags
 
 
 def _forms(problem: Problem, text: str) -> list[str]:
@@ -70,7 +71,7 @@ def _forms(problem: Problem, text: str) -> list[str]:
     plain = [without_bracketed_units(gold) for gold in forms]
     forms += [gold for gold in plain if not any(map(str.isalpha, gold))]
     forms += [spelling for gold in golds(problem) for spelling in other_spellings(gold)]
-    reply = conclusion(text).strip()
+    reply = text.strip()
     if " " in reply and reply.endswith("!"):  # "The answer is 42!" holds no factorial
         forms += [f"{gold}!" for gold in forms if gold[-1:].isdigit() or gold.isupper()]
     return [normalise(gold) for gold in dict.fromkeys(forms)]

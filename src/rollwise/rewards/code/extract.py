@@ -1,4 +1,4 @@
-"""The program in a response, which may also hold reasoning, prose and examples of use."""
+"""The program in a response, which may also hold prose and examples of use."""
 
 import re
 import textwrap
@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from rollwise.rewards.code import syntax
 from rollwise.rewards.code.suites import Assertions, Calls, Streams, Suite
 from rollwise.rewards.fences import Block, code_blocks
-from rollwise.rewards.markup import conclusion
 
 _DEFINITION = re.compile(r"^[ \t]*+(?:async +)?(?:def|class) +(\w+)|^(\w+) *= *lambda\b", re.MULTILINE)
 _INDENTED = re.compile(r"[\r\n]*+[ \t]")
@@ -17,9 +16,8 @@ _FAKES_INPUT = re.compile(r"\bstdin *= *[\w.]*StringIO\(|\bpatch\(|\bsubprocess\
 _PRINTS = re.compile(r"\bprint\(|\.write\(")
 
 
-def extract_program(response: str, suite: Suite, cut: bool = False) -> str:
+def extract_program(text: str, suite: Suite, cut: bool = False) -> str:
     """The last block that does the task, with what it needs from the others. The tests' verdict plays no part."""
-    text = conclusion(response)
     blocks = code_blocks(text, "python", "py", cut=cut)
     unfenced, fence, _ = text.partition("```")  # the prompt may have opened a fence, which this one closes
     if cut and (not fence or not text.startswith(("```\n", "```\r"), len(unfenced))):

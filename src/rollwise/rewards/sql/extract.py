@@ -4,7 +4,7 @@ import json
 import re
 
 from rollwise.rewards.fences import code_blocks
-from rollwise.rewards.markup import TEXT_MACRO, boxes, conclusion
+from rollwise.rewards.markup import TEXT_MACRO, boxes
 
 _DIALECTS = ("sql", "sqlite", "mysql", "postgres", "postgresql", "pgsql", "tsql", "plsql")
 _OPENING = r"(?:select\b|with\s++(?:recursive\s++)?\w++\s*+(?:\(|as\s*+\())"
@@ -20,9 +20,8 @@ _IN_BACKTICKS = re.compile(r"(?<!`)`([^`\n]++)`")
 _STATEMENT = re.compile(r"""(?:'[^']*+'|"[^"]*+"|--[^\n]*+|/\*.*?(?:\*/|\Z)|[^;])*+""", re.DOTALL)
 
 
-def extract_query(response: str, cut: bool = False) -> str:
+def extract_query(text: str, cut: bool = False) -> str:
     """The first statement of the last block or tag that holds a query; in a finished reply, else of a bare query."""
-    text = conclusion(response)
     marked = [
         *(TEXT_MACRO.sub(r"\1", box.content) for box in boxes(text)),
         *(json.loads(value, strict=False) for value in _IN_JSON.findall(text)),
