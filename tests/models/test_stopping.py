@@ -62,7 +62,7 @@ def test_a_base_model_learns_to_stop_and_is_saved_and_exported_so(tmp_path, fami
     base = base_model(tmp_path / "base", family, **changes)
     settings = SFT | {
         "lora.rank": rank,
-        "eval.data": [{"prompt": "1+1 ", "answer": "2"}],
+        "eval.data": [{"prompt": "0+1+1", "answer": "2"}],
         "eval.every": 25,
         "eval.max_tokens": 3,
     }

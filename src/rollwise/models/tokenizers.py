@@ -1,10 +1,8 @@
 """How a model reads: its tokenizer, and the processor of its pictures."""
 
-import functools
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -17,8 +15,6 @@ from transformers import (
 from rollwise.errors import RollwiseError, import_extra
 from rollwise.models.sources import base_of, explained, load_config, model_in
 
-_PROBE = [{"role": "user", "content": "rollwise-question"}, {"role": "assistant", "content": "rollwise-answer"}]
-
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     name = model_in(name)
@@ -28,22 +24,6 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     if not tokenizer.encode("1 + 1", add_special_tokens=False):  # without its files, some come out empty
         raise RollwiseError(f"The tokenizer of {source} has no vocabulary. Copy the model's tokenizer files there.")
     return tokenizer
-
-
-def end_of_turn(tokenizer: Any, template: str | None = None) -> int | None:
-    """The control token with which a chat template, by default the tokenizer's own, ends the assistant's turn.
-
-    A base model's EOS is often another token, and fine-tuning on that template teaches it this one.
-    """
-    render = functools.partial(tokenizer.apply_chat_template, chat_template=template, tokenize=False)
-    try:
-        asked = render(_PROBE[:1], add_generation_prompt=True)
-        _, _, closing = render(_PROBE).partition(_PROBE[-1]["content"])
-    except (jinja2.TemplateError, TypeError, ValueError):  # there is no template, or it needs other messages
-        return None
-    ids = tokenizer.encode(closing.strip(), add_special_tokens=False)
-    added = tokenizer.added_tokens_decoder.get(ids[0]) if ids else None
-    return int(ids[0]) if added and not asked.endswith(added.content) else None  # some templates always open a turn
 
 
 def sees(config: Any, pictures: bool) -> bool:
