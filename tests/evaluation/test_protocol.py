@@ -19,7 +19,7 @@ from rollwise.training.config import Config
 pytestmark = pytest.mark.usefixtures("no_report")
 
 ASKED = {"chat.template": "none", "dataset.template": "{prompt}=", "sampling.stop": ["x"], "max_tokens": 3}
-SAMPLED = {"eval.max_tokens": 5, "eval.samples": 2, "eval.temperature": 1, "eval.seed": 3}
+SAMPLED = {"samples": 2, "temperature": 1}
 
 
 def texts(path):
@@ -29,7 +29,8 @@ def texts(path):
 @pytest.mark.parametrize("rank", [0, 2])
 def test_every_model_of_a_run_repeats_the_runs_own_evaluation(rank, model_folder, tmp_path, capsys):
     run, held = tmp_path / "run", write_rows(tmp_path / "held.jsonl", ROWS[:6])
-    settings = ASKED | SAMPLED | {"eval.data": held, "steps": 2, "checkpoint_every": 1, "eval.every": 1, "lr": 3e-2}
+    settings = ASKED | {"steps": 2, "checkpoint_every": 1, "lr": 3e-2}
+    settings["eval"] = SAMPLED | {"data": held, "every": 1, "max_tokens": 5}
     train(model_folder(), run, data=ROWS[6:], lora={"rank": rank}, **settings)
     assert main(["export", str(run), "--out", str(tmp_path / "exported"), *["--adapter"] * bool(rank)]) == 0
     shutil.copytree(run / "model", tmp_path / "copied")
@@ -38,7 +39,9 @@ def test_every_model_of_a_run_repeats_the_runs_own_evaluation(rank, model_folder
     steps = {"run": 2, "run/model": 2, "exported": 2, "copied": 2}
     steps |= {f"run/checkpoints/step-00000{step}": step for step in (1, 2)}
     for model, step in steps.items():
-        assert texts(evaluate(tmp_path / model, held, out=tmp_path / "responses")["responses"]) == own[step], model
+        assert (
+            texts(evaluate(tmp_path / model, held, out=tmp_path / "responses", **SAMPLED)["responses"]) == own[step]
+        ), model
 
     capsys.readouterr()
     assert main(["eval", "--model", str(run), "--data", held, "--max-tokens", "2"]) == 0
@@ -73,6 +76,11 @@ def test_what_cannot_be_inherited_is_asked_for(model_folder, tmp_path):
     with pytest.raises(RollwiseError, match=r"(?s)names 'hint'.*their own --dataset\.template"):
         evaluate(tmp_path, ROWS, never)
     assert "dataset.template" not in evaluate(tmp_path, ROWS, never, dataset={"template": None})["protocol"]
+
+
+def test_problems_that_the_run_trained_on_are_counted(model_folder, tmp_path):
+    train(model_folder(), tmp_path, data="generated:words,count=8", steps=1, max_tokens=1, eval={"holdout": 2})
+    assert evaluate(tmp_path, "generated:words,count=12")["trained_on"] == 6
 
 
 def test_an_agent_is_evaluated_in_its_environment(model_folder, tmp_path):
@@ -119,7 +127,6 @@ LAYOUT = {"dataset.answer": "gold", "dataset.encoding": "cp1252", "eval.data": "
         ({"chat.args": {"a": 1}}, {"chat.template": "none"}, {"chat.args": {}}),
         ({"chat.template": "moved.jinja"}, {}, {"chat.template": "{{ t }}"}),
         ({"sampling.stop_tokens": ["a"]}, {}, {"stop_tokens": ["a"]}),
-        ({"eval.holdout": 1}, {"samples": 4}, {"temperature": None}),
         (SEARCH, {"search.top_k": 0}, {"search.corpus": "passages", "search.top_k": 0}),
         (SEARCH, {"search.url": "http://127.0.0.1/retrieve"}, {"search.corpus": None, "search.top_k": 5}),
         (SEARCH, {"agent.tools": "python"}, {"search.top_k": 3, "agent.turns": 2}),

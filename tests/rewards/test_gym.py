@@ -1,6 +1,9 @@
 """Reasoning Gym as a source and a reward, against the library itself."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import reasoning_gym
@@ -75,6 +78,18 @@ def test_an_answer_that_never_ends_is_cut_short(score):
 def test_a_wrong_task_or_option_is_named(spec, message):
     with pytest.raises(RollwiseError, match=message):
         load(spec)
+
+
+def test_a_task_that_goes_through_sets_is_drawn_alike_in_every_process(monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    first = load_problems("reasoning-gym:ransom_note,count=8", DataSettings())
+    program = (
+        "import reasoning_gym as g; print([e['question'] for e in g.create_dataset('ransom_note', size=8, seed=0)])"
+    )
+    fixed = subprocess.check_output(
+        [sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": "0"}, text=True
+    )
+    assert fixed.strip() == str([problem.prompt for problem in first])
 
 
 def test_other_problems_are_refused():

@@ -40,6 +40,11 @@ def test_it_ends_with_a_recommendation(arm, said):
     assert last.endswith(said)
 
 
+def test_an_arm_that_never_replayed_is_not_offered():
+    said = words(SOONER | {"never_replayed": True})
+    assert "new never replayed within the budget" in said[0] and "consider" not in said[-1]
+
+
 def test_it_says_when_nothing_was_learned():
     assert "greedy accuracy of grpo is not clearly above the start's" in words({}, start=0.47)[-1]
 

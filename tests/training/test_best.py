@@ -98,9 +98,10 @@ def test_where_all_checkpoints_stay_those_of_the_clock_do_not_pile_up(model_fold
     assert saved(train(model_folder(), tmp_path, **settings)) == [2, 4, 5]
 
 
-def test_the_best_by_another_metric_or_an_earlier_curve_stays(model_folder, tmp_path):
+def test_the_best_by_another_metric_or_an_earlier_curve_stays(model_folder, tmp_path, caplog):
     settings = scripted((0, 0), (9, 0), (1, 0), (5, 0), (5, 0), (6, 0), (7, 0)) | SMALL
     settings |= {"model": model_folder(), "out": tmp_path, "resume": True}
-    lowest = SimpleNamespace(metric_for_best_model="reward", greater_is_better=False)
+    lowest = SimpleNamespace(metric_for_best_model="reward", greater_is_better=False, load_best_model_at_end=True)
     assert saved(trainer.train(Config.build(settings | {"steps": 4}), arguments=lowest)) == [1, 2, 4]
+    assert f"rollwise export {tmp_path}/checkpoints/step-000002" in caplog.text
     assert saved(trainer.train(Config.build(settings | {"eval.max_tokens": 1}))) == [1, 2, 6]

@@ -64,6 +64,8 @@ def _lines(result: Mapping[str, Any]) -> Iterator[str]:
         yield f"What was not given is as in the run {result['protocol_of']}"
     for name, report in reports.items():
         yield f"{name}: {in_words(report['protocol'])}, temperature {report['temperature']:g}."
+        if "trained_on" in report:
+            yield f"{name}: {report['trained_on']:,} of these problems are the run's training problems."
         if "correctness" in report:
             yield f"{name}: {report['correctness']}"
         if left_out := report["left_out"]:

@@ -1,9 +1,11 @@
 """Reasoning Gym's tasks, named as `reasoning-gym:TASK[,KEY=VALUE...]`."""
 
 import dataclasses
-import logging
 import os
+import pickle
 import re
+import subprocess
+import sys
 import typing
 from typing import Any
 
@@ -14,8 +16,6 @@ from rollwise.data.settings import DataSettings
 from rollwise.data.spelled import unpack
 from rollwise.errors import RollwiseError, import_extra, suggest
 from rollwise.settings.limits import PROBLEMS, check_limit
-
-log = logging.getLogger(__name__)
 
 NAME = "reasoning-gym"  # of the source, its reward and its extra
 
@@ -28,6 +28,13 @@ _BY_HASH_ORDER = {
     "ransom_note",
     "word_ladder",
 }
+_DRAW = """
+import pickle, sys
+pipe, sys.stdout = sys.stdout.buffer, sys.stderr
+import reasoning_gym
+task, options = pickle.load(sys.stdin.buffer)
+pickle.dump(list(reasoning_gym.create_dataset(task, **options)), pipe)
+"""
 
 
 def is_gym(source: object) -> bool:
@@ -50,15 +57,13 @@ def gym_problems(source: str, settings: DataSettings, default_split: str) -> lis
     if (split := settings.split or default_split) not in ("train", "test"):
         raise RollwiseError(f"{source} has no split '{split}'. It has train and test.")
     settings.model_copy(update={"split": None}).warn_unread(source)
-    if task in _BY_HASH_ORDER and not os.environ.get("PYTHONHASHSEED", "").isdecimal():
-        log.warning("%s draws other problems in each process, so a run cannot resume. Set PYTHONHASHSEED=0.", task)
     options = _options(task, pairs)
     count = options.pop("count", 2048)
     check_limit(f"The count of {source}", count, PROBLEMS)
     # A problem is drawn from the seed plus its index, so a nearby seed gives nearly the same ones.
     seed = options.pop("seed", 0) + PROBLEMS * (split == "test")
     try:
-        entries = list(import_extra("reasoning_gym", NAME).create_dataset(task, size=count, seed=seed, **options))
+        entries = _entries(task, {"size": count, "seed": seed, **options})
     except Exception as error:  # its tasks refuse options by assertions, and in many other ways
         raise RollwiseError(f"Reasoning Gym cannot make {source}: {error!r}") from error
     return [
@@ -70,6 +75,22 @@ def gym_problems(source: str, settings: DataSettings, default_split: str) -> lis
         )
         for number, entry in enumerate(entries, 1)
     ]
+
+
+def _entries(task: str, options: dict[str, Any]) -> list[dict[str, Any]]:
+    """A task that goes through sets is drawn under a fixed hash seed, so that each process has the same problems."""
+    if task not in _BY_HASH_ORDER or os.environ.get("PYTHONHASHSEED", "").isdecimal():
+        return list(import_extra("reasoning_gym", NAME).create_dataset(task, **options))
+    done = subprocess.run(
+        [sys.executable, "-P", "-c", _DRAW],
+        input=pickle.dumps((task, options)),
+        env=os.environ | {"PYTHONHASHSEED": "0"},
+        capture_output=True,
+        check=False,
+    )
+    if done.returncode:
+        raise RuntimeError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+    return list(pickle.loads(done.stdout))
 
 
 def _options(task: str, pairs: list[str]) -> dict[str, Any]:

@@ -27,6 +27,7 @@ from rollwise.evaluation.layout import UnfitTemplateError, load_alike
 from rollwise.evaluation.measure import FORMAT, Decoding, report, subset, units
 from rollwise.evaluation.origin import Origin
 from rollwise.evaluation.protocol import stated
+from rollwise.evaluation.seen import count_trained_on
 from rollwise.evaluation.settings import EvalConfig
 from rollwise.evaluation.statistics import Outcomes, paired
 from rollwise.learner.checkpoints import Checkpoint
@@ -41,7 +42,7 @@ from rollwise.rewards.decoding import Decoder
 from rollwise.rewards.scorer import Scorer
 from rollwise.rollout.assembly import task_maker
 from rollwise.rollout.settings import TaskSettings
-from rollwise.rollout.task import Task, check_golds
+from rollwise.rollout.task import Task, check_golds, check_tools
 from rollwise.settings import Function
 from rollwise.settings.backslashes import warn_of_backslashes
 from rollwise.storage.files import Journal, locked
@@ -57,6 +58,7 @@ class _Set:
     scorer: Scorer
     decoding: Decoding
     protocol: dict[str, Any]
+    trained_on: int
 
 
 @dataclass(frozen=True)
@@ -139,7 +141,9 @@ def _sets(plan: Plan, stack: ExitStack) -> Iterator[_Set]:
         rewards = config.reward or [benchmark.reward if benchmark else usual]
         scorer = stack.enter_context(Scorer(rewards, config.rewards, config.max_tokens, config.sandbox))
         check_golds(scorer, problems)
-        yield _Set(name, problems, scorer, _decoding(config, benchmark), stated(config.values() | {"reward": rewards}))
+        protocol = stated(config.values() | {"reward": rewards})
+        trained_on = count_trained_on(plan.source, config.data, problems) if plan.source else 0
+        yield _Set(name, problems, scorer, _decoding(config, benchmark), protocol, trained_on)
 
 
 def _decoding(config: EvalConfig, benchmark: Benchmark | None) -> Decoding:
@@ -163,6 +167,8 @@ def _side(plan: Plan, model: str, sets: Sequence[_Set], stack: ExitStack) -> _Si
         settings = settings.model_copy(update={"chat": config.chat.model_copy(update={"template": template})})
     task_of = stack.enter_context(task_maker(weights.model, model_config, settings, problems))
     tasks = [task_of(each.problems, each.scorer, config.max_tokens) for each in sets]
+    for task in tasks:
+        check_tools(task)
     if (origin := plan.origins.get(model)) and origin.record["template"] is None:
         decode = _initial_decoder(origin, tasks[0], config.engine.trust_remote_code)
         tasks = [replace(task, decode=decode) for task in tasks]
@@ -220,6 +226,8 @@ def _run(
             for doubt in task.scorer.doubts():
                 log.warning("%s: %s", each.name, doubt)
             extras = asdict(each.decoding) | {"protocol": each.protocol}
+            if each.trained_on:
+                extras["trained_on"] = each.trained_on
             if journal:
                 extras["responses"] = str(journal.path)
             if statement := task.scorer.statement():

@@ -1,6 +1,5 @@
 """The settings of an evaluation: those that were given, over the protocol of the run that a model comes from."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -10,7 +9,7 @@ from rollwise.data import gym
 from rollwise.data.benchmarks import named_benchmarks
 from rollwise.environments.settings import ENVIRONMENTS
 from rollwise.errors import RollwiseError
-from rollwise.evaluation.origin import Origin, origin_of
+from rollwise.evaluation.origin import Origin, is_same_source, origin_of
 from rollwise.evaluation.protocol import Values, protocol_of
 from rollwise.evaluation.settings import EvalConfig
 from rollwise.plugins import plain_value
@@ -70,19 +69,18 @@ def _shared(runs: Sequence[Origin], protocols: Sequence[dict[str, Any]]) -> dict
                 f"Two models are compared under one protocol, and {key} is {first.get(key)!r:.80} in {runs[0].folder} "
                 f"and {second.get(key)!r:.80} in {runs[1].folder}. Choose it for both with {_flag(key)}."
             )
-    return first | {key: max(first[key], second[key]) for key in ("max_tokens",) if key in first}
+    if "max_tokens" not in first:  # it was given
+        return first
+    return first | {"max_tokens": max(first["max_tokens"], second["max_tokens"])}
 
 
 def _inheritance(origin: Origin, data: Any, given: Values) -> dict[str, Any]:
     run = _as_one_set(origin, data, given)
-    values = protocol_of(run) | _layout(run, data)
+    benchmarks = named_benchmarks(data)
+    values = protocol_of(run) | _layout(run, data, bool(benchmarks))
     del values["sandbox.unconfined"]  # a permission, which no file can give
     if values["chat.template"]:  # its file may have moved or changed
         values["chat.template"] = origin.record["template"] or "none"
-    benchmarks = named_benchmarks(data)
-    if not benchmarks and not given.keys() & {"samples", "temperature"}:
-        values |= {"samples": run["eval.samples"], "temperature": run["eval.temperature"]}
-    values["seed"] = run["eval.seed"]
 
     if benchmarks:
         measured = [each for source in _held_out_sources(run) for each in named_benchmarks(source)]
@@ -91,8 +89,9 @@ def _inheritance(origin: Origin, data: Any, given: Values) -> dict[str, Any]:
         fits_reward = gym.is_gym(run["data"])
     else:
         fits_reward = values["reward"] != [gym.NAME]
-    outdated = {*_outdated(values, given), *(() if fits_reward or "reward" in given else ("reward", *_OF_THE_REWARD))}
-    # The arguments of a template are merged with those that are given.
+    outdated = _outdated(values, given)
+    if not fits_reward and "reward" not in given:  # the data brings its own
+        outdated += ["reward", *_OF_THE_REWARD]
     kept = {key: value for key, value in values.items() if key not in outdated and value is not None}
     kept = {key: value for key, value in kept.items() if key not in given or _is_merged(key, given)}
     _check_functions(origin, kept)
@@ -113,15 +112,19 @@ def _outdated(values: Values, given: Values) -> list[str]:
         outdated += ["dataset.prompt", "dataset.template"]
     if given.get("sandbox.unconfined"):
         outdated += ["sandbox.url"]
+    return outdated + _of_former_environment(values, given)
+
+
+def _of_former_environment(values: Values, given: Values) -> list[str]:
     then = {key for key in ENVIRONMENTS if values.get(key)}
     chosen = {key for key in ENVIRONMENTS if given.get(key)}
     joins = (then | chosen) == {"agent.tools", "agent.factory"}  # tools are added to a factory's methods
     now = chosen if chosen and not joins else chosen | (then - given.keys())
-    if now != then:
-        outdated += [*(then - now), "agent.stop", "agent.branch"]
-        groups = {key.partition(".")[0] for key in now} | ({"agent"} if now else set())
-        outdated += [key for key in values if key.partition(".")[0] in {"agent", "search"} - groups]
-    return outdated
+    if now == then:
+        return []
+    in_use = {"agent", *(key.partition(".")[0] for key in now)} if now else set()
+    idle = [key for key in values if key.partition(".")[0] in {"agent", "search"} - in_use]
+    return [*(then - now), "agent.stop", "agent.branch", *idle]
 
 
 def _as_one_set(origin: Origin, data: Any, given: Values) -> Values:
@@ -133,19 +136,18 @@ def _as_one_set(origin: Origin, data: Any, given: Values) -> Values:
     parts = [_of_part(run, part) | {"eval.data": held_out.get(name)} for name, part in run["mixture"].items()]
     parts = [part for part in parts if _is_own(part, data)] or parts
     differing = [key for key in parts[0] if any(part.get(key) != parts[0][key] for part in parts)]
-    brings_its_own = bool(named_benchmarks(data))
-    needed = {"reward": brings_its_own or gym.is_gym(data), "dataset.template": brings_its_own}
-    for key in (key for key, is_settled in needed.items() if key in differing and not is_settled and key not in given):
+    if named_benchmarks(data):  # they bring both
+        needed = []
+    else:
+        needed = ["dataset.template"] if gym.is_gym(data) else ["reward", "dataset.template"]
+    if open_keys := [key for key in needed if key in differing and key not in given]:
+        key = open_keys[0]
         choices = "; ".join(dict.fromkeys(f"{part[key]!r:.80}" for part in parts))
         raise RollwiseError(
             f"The parts of {origin.folder} differ in {key} ({choices}), and this data is no part's own. "
             f"Choose one with {_flag(key)}."
         )
-    return parts[0] | {key: run[key] for key in differing if key in run} | {"eval.data": _only(parts, "eval.data")}
-
-
-def _only(parts: Sequence[Values], key: str) -> Any:
-    return parts[0][key] if len(parts) == 1 else None
+    return parts[0] | {key: run[key] for key in differing if key in run}
 
 
 def _of_part(run: Values, part: Values) -> dict[str, Any]:
@@ -153,15 +155,13 @@ def _of_part(run: Values, part: Values) -> dict[str, Any]:
     return {**run, **unweighted, **part}
 
 
-def _layout(run: Values, data: Any) -> dict[str, Any]:
+def _layout(run: Values, data: Any, is_benchmark: bool) -> dict[str, Any]:
     """Other data is asked in the same way, and says itself which split it is or how it is encoded."""
     layout = {key: value for key, value in run.items() if key.startswith("dataset.")}
-    if not _is_same(run["data"], data) or _is_held_out(run, data):
-        layout["dataset.split"] = run["eval.split"]
-        layout |= {"dataset.template": run["eval.template"], "dataset.prompt": None} if run["eval.template"] else {}
-    else:
-        layout["dataset.split"] = None  # an evaluation takes the test split, whichever was trained on
-    if named_benchmarks(data):
+    layout["dataset.split"] = run["eval.split"] if _is_held_out(run, data) else None
+    if run["eval.template"] and (_is_held_out(run, data) or not is_same_source(run["data"], data)):
+        layout |= {"dataset.template": run["eval.template"], "dataset.prompt": None}
+    if is_benchmark:
         return {key: value for key, value in layout.items() if key not in _OF_ONE_FILE + _OF_THE_COLUMNS}
     return {key: value for key, value in layout.items() if _is_own(run, data) or key not in _OF_ONE_FILE}
 
@@ -171,15 +171,11 @@ def _held_out_sources(run: Values) -> list[Any]:
 
 
 def _is_held_out(run: Values, data: Any) -> bool:
-    return any(_is_same(source, data) for source in _held_out_sources(run))
+    return any(is_same_source(source, data) for source in _held_out_sources(run))
 
 
 def _is_own(run: Values, data: Any) -> bool:
-    return _is_same(run["data"], data) or _is_held_out(run, data)
-
-
-def _is_same(stored: Any, data: Any) -> bool:
-    return isinstance(data, str) and stored in (data, os.path.realpath(data))
+    return is_same_source(run["data"], data) or _is_held_out(run, data)
 
 
 def _check_functions(origin: Origin, inherited: Values) -> None:

@@ -62,6 +62,10 @@ def origin_of(model: str) -> Origin | None:
     return Origin(path, record)
 
 
+def is_same_source(stored: Any, data: Any) -> bool:
+    return isinstance(data, str) and stored in (data, os.path.realpath(data))
+
+
 def write_origin(model: Path, record: Mapping[str, Any]) -> None:
     """So that the model is evaluated in its run's way wherever it is copied to."""
     (model / RECORD_FILE).write_text(json.dumps(record, indent=1), "utf-8")

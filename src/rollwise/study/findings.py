@@ -15,6 +15,8 @@ def findings(summary: Summary) -> Iterator[str]:
         yield "With one seed there are no intervals, and no difference can be told from noise."
     if short := [f"{name} {arm['share']:.0%}" for name, arm in arms.items() if arm.get("share", 1) < 1]:
         yield f"Some arms end early, with a share of the budget: {', '.join(short)}."
+    for name in (name for name, arm in arms.items() if arm.get("never_replayed")):
+        yield f"{name} never replayed within the budget, so it says nothing about replay."
     by_verdict: dict[str, list[str]] = {}
     for name, arm in arms.items():
         if name != base:
@@ -53,8 +55,10 @@ def _recommendation(summary: Summary) -> Iterator[str]:
         yield f"use {chosen}. It ends {100 * arms[chosen]['difference'][0]:.1f} points above {base}."
         yield from _costs(chosen, arms[chosen])
     else:
-        yield f"keep {base}, since no arm ends above it beyond noise."
-        yield from _what_may_yet_pay(arms)
+        tested = {name: arm for name, arm in arms.items() if not arm.get("never_replayed")}
+        other = "other " * any(arm["verdict"] == "better" for arm in arms.values())
+        yield f"keep {base}, since no {other}arm ends above it beyond noise."
+        yield from _what_may_yet_pay(tested)
     yield from _doubts(summary, chosen)
 
 

@@ -136,6 +136,9 @@ def summarise(study: Study, runs: Mapping[str, Sequence[Run]], searches: Mapping
             "tokens": {kind: fmean(outcome.tokens[kind] for outcome in per_seed) for kind in per_seed[0].tokens},
             "curves": {cost: _resampled(curves(arm, cost)) for cost in COSTS.values()},
         }
+        config = runs[arm][0].config
+        if (config.replay.enabled or config.rehearse.enabled) and not arms[arm]["tokens"]["trained, replayed"]:
+            arms[arm]["never_replayed"] = True
         for name in _DECODINGS:
             arms[arm][name] = _bounded_estimate(decoded(arm, name))
             arms[arm][f"{name}_difference"] = (
@@ -148,7 +151,7 @@ def summarise(study: Study, runs: Mapping[str, Sequence[Run]], searches: Mapping
 
     columns = {"accuracy": "accuracy"} | decodings.in_curve
     start = {name: fmean(outcome.curve[key][0] for outcome in outcomes[base]) for name, key in columns.items()}
-    winners = [arm for arm in arms if verdicts[arm] == "better"]
+    winners = [arm for arm in arms if verdicts[arm] == "better" and "never_replayed" not in arms[arm]]
     return {
         "format": FORMAT,
         "baseline": base,

@@ -30,7 +30,7 @@ from rollwise.rollout.assembly import context_length, task_maker
 from rollwise.rollout.curriculum import Curriculum, Order
 from rollwise.rollout.demonstrations import with_demonstrations
 from rollwise.rollout.settings import TaskSettings
-from rollwise.rollout.task import Task, check_golds
+from rollwise.rollout.task import Task, check_golds, check_tools
 from rollwise.settings.backslashes import warn_of_backslashes
 from rollwise.settings.keys import nested
 from rollwise.training.config import Config
@@ -157,8 +157,12 @@ def prepare(config: Config) -> Iterator[Job]:
         if config.supervised:
             parts = {name: config.of_part(name).dataset for name in config.mixture}
             task = with_demonstrations(task, context_length(model_config), config.dataset, parts)
+        else:
+            check_tools(task)
         held_task_of = tasks_under(evaluated) if config.eval.protocol else task_of
         held_out = held_task_of(split.held_out, held_scorer, evaluated.max_tokens) if split.held_out else None
+        if held_out:
+            check_tools(held_out)
         curriculum = Curriculum(_order(config, task.problems))
         ledger = Ledger()
         algorithm = kind(Context(AlgorithmSettings.part_of(config), task, curriculum, ledger))

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -109,6 +110,11 @@ class Handler(Callbacks):
 
     def end(self) -> None:
         self._end_epoch()
+        progress = self._state.progress
+        best = progress.best_by_metric or progress.best_step
+        if self._args.load_best_model_at_end and best and best != progress.step:
+            command = shlex.join(["rollwise", "export", str(self._folder.checkpoints.path(best)), "--out", "DIR"])
+            log.warning("The saved model is the last, whatever load_best_model_at_end says. For the best: %s", command)
         self._send("on_train_end")
 
     def state_dict(self) -> dict[str, Any]:

@@ -17,6 +17,9 @@ from rollwise.tree import Segment, Tree
 class Example:
     problem: Problem
     response: str
+    """As the model wrote it."""
+    message: Message
+    """The same as a turn, for a chat template to write."""
 
 
 @dataclass(frozen=True)
@@ -76,8 +79,8 @@ def _messages(problem: Problem) -> list[Message]:
 def _turns(example: Example) -> list[Message]:
     messages = [message for message in _messages(example.problem) if message["role"] != "system"]
     begun = content_parts(messages.pop()) if messages[-1]["role"] == "assistant" else []
-    answer = content_text({"content": begun}) + example.response
-    return [*messages, {"role": "assistant", "content": answer}]
+    answer = content_text({"content": begun}) + example.message["content"]
+    return [*messages, example.message | {"content": answer}]
 
 
 def _raw(example: Example) -> str:

@@ -161,11 +161,12 @@ class _Trial:
         decoding = replace(self._greedy, max_tokens=self._job.config.max_tokens)
         for attempt in range(_ROUNDS):
             problems = subset(task.problems, _TRIES * wanted, decoding.seed + attempt)
-            self._evaluate(evaluator, "training", replace(task, problems=problems), decoding)
+            tried = replace(task, problems=problems)
+            self._evaluate(evaluator, "training", tried, decoding)
             for row in self._journal("training").read():
                 if row["correct"] and not row["truncated"]:
-                    problem = problems[row["index"]]
-                    examples[problem.identity] = Example(problem, row["response"])
+                    response = replace(tried.empty_response(row["index"]), text=row["response"])
+                    examples[response.problem.identity] = Example(response.problem, response.text, response.message)
             if len(examples) >= wanted:
                 break
         if not examples:
