@@ -15,7 +15,7 @@ from rollwise.evaluation.settings import EvalConfig
 from rollwise.plugins import plain_value
 from rollwise.settings import listed
 from rollwise.settings.keys import dotted
-from rollwise.settings.secrets import check_secrets
+from rollwise.settings.secrets import check_secrets, without_secrets
 
 _FUNCTIONS = ("reward", "agent.tools", "agent.environment", "agent.factory", "agent.dialogue")
 _OF_THE_REWARD = ("rewards.weights", "rewards.correct_by", "rewards.threshold", "rewards.with_prompt")
@@ -65,9 +65,10 @@ def _shared(runs: Sequence[Origin], protocols: Sequence[dict[str, Any]]) -> dict
     first, second = protocols
     for key in _MUST_AGREE:
         if _comparable(key, first.get(key)) != _comparable(key, second.get(key)):
+            ours, theirs = (without_secrets(EvalConfig, protocol).get(key) for protocol in protocols)
             raise RollwiseError(
-                f"Two models are compared under one protocol, and {key} is {first.get(key)!r:.80} in {runs[0].folder} "
-                f"and {second.get(key)!r:.80} in {runs[1].folder}. Choose it for both with {_flag(key)}."
+                f"Two models are compared under one protocol, and {key} is {ours!r:.80} in {runs[0].folder} "
+                f"and {theirs!r:.80} in {runs[1].folder}. Choose it for both with {_flag(key)}."
             )
     if "max_tokens" not in first:  # it was given
         return first
