@@ -10,6 +10,8 @@ import yaml
 from rollwise.cli import main
 from rollwise.cli.flags import add_flags, given
 from rollwise.errors import RollwiseError
+from rollwise.migrations import migrate_recipe
+from rollwise.settings.keys import dotted
 from rollwise.settings.recipes import read_yaml, write_yaml
 from rollwise.study.settings import Study
 from rollwise.training.config import Config, read_recipe, to_yaml
@@ -146,7 +148,9 @@ def test_random_text_reads_back_the_same():
 @pytest.mark.parametrize("path", sorted(ROOT.glob("tests/stored/**/config.yaml")), ids=lambda path: path.parent.name)
 def test_a_stored_configuration_reads_as_plain_yaml_does(read, path):
     text = path.read_text("utf-8")
-    stored = {key: value for key, value in yaml.safe_load(text).items() if key != "format"}
+    stored = dotted(Config, yaml.safe_load(text))
+    version = stored.pop("format")
+    stored = migrate_recipe(stored, version)
     assert read(text) == read(f"# edited\n{text}") == Config.build({}, stored).values()
 
 
