@@ -16,6 +16,7 @@ from rollwise.calls.jobs import AsyncJob, Job, Lane, PlainJob
 Call = Callable[[], Any]
 
 _LONGEST_TICK = 0.1  # seconds between two looks at a call
+_START_SECONDS = 10  # for a free thread to take up a call, on a busy machine
 
 
 class Executor:
@@ -85,16 +86,20 @@ class Executor:
 
     def _watch(self, job: Job) -> Any:
         used = 0.0
+        waited = 0.0
         looked = time.monotonic()
         try:
             while not job.ended.wait(self._tick):
                 now = time.monotonic()
-                if not job.is_held_up:
-                    used += now - looked
+                passed = 0.0 if job.is_held_up else now - looked
                 looked = now
+                if job.has_begun:
+                    used += passed
+                else:
+                    waited += passed
                 if self._is_closed:
                     raise CancelledError
-                if job.is_stranded or used > self._seconds:
+                if job.is_stranded or used > self._seconds or waited > self._seconds + _START_SECONDS:
                     break
         finally:
             job.stop(grace=self._seconds)
