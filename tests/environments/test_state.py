@@ -310,7 +310,7 @@ def test_the_python_tool_is_confined_and_tells_what_went_wrong(words, tmp_path, 
 
         def result(code):
             turn = json.dumps({"name": "python", "arguments": {"code": code}})
-            return respond(environment, turn).messages[-1]["content"]
+            return respond(environment, f"<tool_call>{turn}</tool_call>").messages[-1]["content"]
 
         assert [result(code) for code in ("x = 1", "print(2)\n'a'")] == ["(no output)", "2\n'a'"]
         assert result("print(0)\nx").endswith("NameError: name 'x' is not defined\n0")

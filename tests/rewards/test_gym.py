@@ -24,7 +24,7 @@ def load(spec, split="train"):
 @pytest.fixture(scope="module")
 def score():
     with Scorer(["reasoning-gym"], RewardSettings(workers=1, worker_seconds=1)) as scorer:
-        yield lambda problem, text: scorer.score([Response(problem, text)])[0]
+        yield lambda problem, text, **more: scorer.score([Response(problem, text, **more)])[0]
 
 
 def test_the_problems_are_the_librarys_and_the_test_split_has_others():
@@ -43,6 +43,8 @@ def test_the_gold_is_right_however_it_is_marked(score, task):
         assert score(problem, f"<think>hm</think> So <answer>0</answer>, no: <answer>{problem.answer}</answer>").correct
         assert score(problem, f"<think>hm</think>\n{problem.answer}").correct
         assert not score(problem, f"<think>{problem.answer}").correct
+        assert not score(problem, problem.answer, truncated=True).correct
+        assert score(problem, f"<answer>{problem.answer}</answer> And", truncated=True).correct
         wrong = score(problem, "no idea")
         assert not wrong.correct and not wrong.failure
 

@@ -35,7 +35,7 @@ def test_none_skips_a_function_and_none_from_all_is_no_reward():
 
 @pytest.mark.parametrize(("rule", "expected"), [("score", (1, True)), ("zero", (0, False)), ("drop", (None, False))])
 def test_truncated(rule, expected):
-    cut, whole = make("math", truncated=rule).score([Response(SUM, "19", truncated=True), Response(SUM, "19")])
+    cut, whole = make("math", truncated=rule).score([Response(SUM, r"\boxed{19}", truncated=True), Response(SUM, "19")])
     assert (cut.reward, cut.correct) == expected
     assert (whole.reward, whole.correct) == (1, True)
 

@@ -266,7 +266,7 @@ def _completion(response: Response, form: Form) -> str | list[Message]:
     if form == "text" or (form is None and isinstance(response.problem.prompt, str)):
         return response.whole
     earlier = [copy.deepcopy(dict(message)) for message in response.earlier]
-    return [*earlier, {"role": "assistant", "content": response.text}]
+    return [*earlier, response.message]
 
 
 def _column_names(problems: Sequence[Problem]) -> list[str]:

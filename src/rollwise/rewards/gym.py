@@ -10,7 +10,8 @@ from rollwise.data.gym import NAME, gym_tasks
 from rollwise.data.problem import Problem
 from rollwise.errors import RollwiseError
 from rollwise.rewards.base import Failed, Outcome, Response, TrainerState
-from rollwise.rewards.markup import answer_tags, boxes, conclusion
+from rollwise.rewards.extract import closed_boxes
+from rollwise.rewards.markup import answer_tags
 from rollwise.rewards.pool import Pool
 
 # These scorers run an answer as Python: by `eval`, or by SymPy's parser, which also runs the strings in it.
@@ -51,9 +52,11 @@ def _task(problem: Problem) -> str | None:
 
 
 def _answer(response: Response) -> str | None:
-    """The last answer tag or box, or else all that follows the reasoning. None if it is not safe to score."""
-    text = conclusion(response.answering)
-    marked = answer_tags(text) or boxes(text)
+    """The last answer tag or box, or else all of a finished reply. None if it is not safe to score."""
+    text = response.answering
+    marked = answer_tags(text) or closed_boxes(text, response.truncated)
+    if response.truncated and not marked:
+        return None
     answer = marked[-1].content if marked else text.strip()
     task = _task(response.problem)
     if task in _BY_EVAL | _BY_SYMPY and not _is_inert(answer, barred="\\" if task in _BY_EVAL else "\\'\""):

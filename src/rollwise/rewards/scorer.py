@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from rollwise.data.problem import Problem
+from rollwise.data.reasoning import reasoning_marks
 from rollwise.errors import RollwiseError, suggest
 from rollwise.plugins import load_function
 from rollwise.rewards.adapters import Function, VerlFunction, adapt
@@ -103,7 +104,7 @@ class Scorer:
                 self._combine(response, {name: outcomes[name][i] for name in self.names})
                 for i, response in enumerate(responses)
             ]
-            unclosed = all(response.in_reasoning and not response.answering for response in responses)
+            unclosed = all(each.in_reasoning and not reasoning_marks(each.text)[1] for each in responses)
             self._only_reasoning = unclosed and self._only_reasoning is not False
         lowest = _worst_for_each(responses, [score.reward for score in scores], min)
         return list(map(self._for_length, scores, responses, lowest))

@@ -16,7 +16,8 @@ class RewardSettings(Settings):
     threshold: float = 1.0
     """An answer is correct when that reward, before its weight, reaches this value."""
     truncated: Literal["score", "zero", "drop"] = "score"
-    """What an answer gets that hit the length limit: its score as it stands, 0 at most, or no part in its group."""
+    """What an answer gets that hit the length limit: what its rewards give (built-in ones pay only a marked
+    answer), 0 at most, or no part in its group."""
     overlong: float = Field(0.0, ge=0, le=1)
     """DAPO's soft penalty: the last share of the length limit, over which it falls from 0 to -1."""
     with_prompt: bool = False
