@@ -107,7 +107,7 @@ def test_in_a_mixture_its_part_has_its_reward():
 
 def test_the_command_line_trains_with_its_scoring_unasked(model_folder, tmp_path):
     data = "reasoning-gym:spell_backward,count=8"
-    small = "--steps 1 --max-tokens 8 --engine.device cpu --rewards.workers 1"
+    small = "--steps 1 --max-tokens 48 --engine.device cpu --rewards.workers 1"
     assert (
         main(f"train --model {model_folder()} --data {data} --eval.data {data} --out {tmp_path} {small}".split()) == 0
     )
