@@ -382,3 +382,11 @@ def test_a_problem_without_tests_is_left_out_and_the_others_are_judged(caplog):
         assert scorer.unreadable(problems) == problems[1:]
     assert [(score.reward, score.failure) for score in scores] == [(1, None), (None, "error")]
     assert "1 of 2 problems have no tests" in caplog.text
+
+
+def test_apps_rows_without_tests_do_not_reach_training(caplog):
+    cells = ["", None, "{}", '{"inputs": [], "outputs": []}', '{"inputs": ["1"], "outputs": ["1"]}']
+    rows = [{"question": f"Task {n}", "input_output": cell, "starter_code": ""} for n, cell in enumerate(cells)]
+    rows.append(rows[0] | {"completion": "print(1)"})
+    assert [problem.prompt for problem in load_problems(rows, DataSettings())] == ["Task 4", "Task 0"]
+    assert "Left out 4 of 6 rows" in caplog.text
