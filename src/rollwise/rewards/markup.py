@@ -8,7 +8,6 @@ import unicodedata
 from dataclasses import replace
 
 from rollwise.data.boxes import RESPONSE_BOX, Span, read_box
-from rollwise.data.reasoning import split_reasoning
 
 TEXT_MACRO = re.compile(r"\\(?:text(?:bf|rm|it|normal)?|math(?:rm|bf)|mbox) ?\{([^{}]*)\}")
 _ANSWER = re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.DOTALL)
@@ -24,10 +23,6 @@ _SIGNS = str.maketrans(
     | {"π": r"\pi ", "∞": r"\infty ", "√": r"\sqrt ", "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne "}
     | {"≈": r"\approx ", "°": r"^\circ ", "。": ". "}
 )
-
-
-def conclusion(text: str) -> str:
-    return split_reasoning(text)[1]
 
 
 def answer_tags(text: str) -> list[Span]:
