@@ -85,19 +85,27 @@ def write_auto():
     assert main(["train", "recipe.yaml", "--out", "auto", "--steps", "3", "--method", "auto"]) == 0
 
 
-def write_features():
+def write_recipes(*names):
     looping.write_rows(Path("dialogues.jsonl"), DIALOGUES)
     looping.write_rows(Path("more.jsonl"), looping.ROWS[4:10])
-    for name, recipe in RECIPES.items():
-        Path(f"{name}.yaml").write_text(yaml.dump(recipe))
+    for name in names:
+        Path(f"{name}.yaml").write_text(yaml.dump(RECIPES[name]))
         assert main(["train", f"{name}.yaml", "--out", name, "--steps", "3"]) == 0
+
+
+def write_layouts():
+    write_recipes("sft", "mixture")
+
+
+def write_features():
+    write_recipes("controls", "overlap")
     Path("program.py").write_text(PROGRAM)
     runpy.run_path("program.py")["train"](3)
     Path("shares.yaml").write_text(yaml.dump(SHARES, sort_keys=False))
     assert main(["compare", "shares.yaml", "--out", "shares"]) == 0
 
 
-SETS = {"papers": write_papers, "auto": write_auto, "features": write_features}
+SETS = {"papers": write_papers, "auto": write_auto, "layouts": write_layouts, "features": write_features}
 
 if __name__ == "__main__":
     target = Path(__file__).parent.resolve() / "stored" / sys.argv[1]

@@ -287,7 +287,7 @@ def _cells(row: Mapping[str, Any]) -> Iterator[Any]:
 
 def _out_of_place(run: Path, problems: Sequence[Problem]) -> set[str]:
     """What the run's sample answers were asked, where the problem of that number asks something else."""
-    asked = {(row.get("problem"), _last_words(row["prompt"])) for row in Journal(run / "samples.jsonl", is_sample)}
+    asked = {(row.get("problem", -1), _last_words(row["prompt"])) for row in Journal(run / "samples.jsonl", is_sample)}
     places = range(len(problems))
     return {words for index, words in asked if index not in places or words not in prompt_text(problems[index].prompt)}
 

@@ -159,6 +159,20 @@ def test_state_follows_its_problems_through_a_corrected_reading(model_folder, tm
         assert restored[name].tolist() == [0, *stored[name][2:]] and restored[name].any()
 
 
+def test_a_study_on_data_that_is_read_anew_is_summed_up_and_not_added_to(enter, monkeypatch, capsys):
+    enter("format-1")
+    read_problems = load.load_problems
+
+    def corrected(*args, **kwargs):
+        return [replace(problem, alternatives=("?",)) for problem in read_problems(*args, **kwargs)]
+
+    for reader in ("training.held_out", "migrations"):
+        monkeypatch.setattr(f"rollwise.{reader}.load_problems", corrected)
+    compare = ["compare", "study.yaml", "--out", "study", "--dry-run"]
+    assert main(compare) == 0 and READ_ANEW in capsys.readouterr().err
+    assert main([*compare, "--seeds", "0,1"]) == 2 and "does not compare with new runs" in capsys.readouterr().err
+
+
 def test_a_run_keeps_the_day_that_it_began_on(enter, monkeypatch):
     """First one of format 1, whose files were last written on that day, and then a new one."""
     enter("format-1-ee1cb20")

@@ -45,7 +45,7 @@ def _dry_run(config: Config, ranks: int, gpu_gb: float | None) -> None:
     from rollwise.inference.vllm.placement import memory_share
     from rollwise.models.memory import GIB, Machine
     from rollwise.training.callbacks.base import load_callbacks
-    from rollwise.training.estimate import estimate_memory
+    from rollwise.training.estimate import estimate_memory, other_precision
     from rollwise.training.job import prepare
     from rollwise.training.run.folder import RunFolder
     from rollwise.training.run.record import record_of
@@ -60,6 +60,7 @@ def _dry_run(config: Config, ranks: int, gpu_gb: float | None) -> None:
         machine = Machine.gpu(config.engine, gpu_gb) if gpu_gb else Machine.here(config.engine)
         print(*job.summary(_describe_hardware(machine.kind, ranks, gpu_gb)), sep="\n")
         estimate = estimate_memory(job, machine, ranks)
+        note = other_precision(job, machine, ranks) if gpu_gb else None
     total = machine.total if machine.kind == "cuda" else machine.total / ranks  # without GPUs, ranks share the memory
     print(
         f"Estimated peak memory: {estimate.peak / GIB:.1f} of {total / GIB:.1f} GiB{' for each rank' * (ranks > 1)}. "
@@ -67,6 +68,8 @@ def _dry_run(config: Config, ranks: int, gpu_gb: float | None) -> None:
         f"{estimate.sampling / GIB:.1f} for sampling, {estimate.learning / GIB:.1f} for learning "
         f"and {estimate.loading_or_saving / GIB:.1f} for loading or saving."
     )
+    if note:
+        print(note)
     if misfit := estimate.misfit(total):
         raise RollwiseError(misfit)
     if config.vllm.command and machine.kind == "cuda" and not config.vllm.nccl:

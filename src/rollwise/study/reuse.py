@@ -1,6 +1,7 @@
 """A study reuses the runs in its folder only if they are undamaged and match the runs that it would start."""
 
 import json
+import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ from rollwise.training.run.folder import RunFolder
 from rollwise.training.run.identity import READ_ANEW, differences, same_held_out
 from rollwise.training.run.record import comparable, reading_of, record_of
 
+log = logging.getLogger(__name__)
+
 _MAKER = "made-by.json"
 _MAKER_FORMAT = 1
 
@@ -33,12 +36,13 @@ class Reuse:
 
     def __init__(self, *, is_finished: bool) -> None:
         self._is_finished = is_finished
-        self._expected: dict[str, tuple[Record, Reading]] = {}
+        self._told: set[str] = set()
+        self._expected: dict[str, tuple[Record, Reading, int]] = {}
         self._weights: dict[tuple[str, torch.dtype, Pictures], str] = {}
 
     def remember(self, job: Job) -> None:
         """Keep a prepared job's record and problems, so that `check` need not load them again."""
-        self._expected[_setup(job.config, job.taken_out)] = record_of(job), reading_of(job)
+        self._expected[_setup(job.config, job.taken_out)] = _expectation(job)
 
     def check(self, runs: Iterable[Run], *, with_model: bool = True) -> None:
         """Refuse any change. A single run may resume with another length or rate, but that would bias a study."""
@@ -61,8 +65,8 @@ class Reuse:
         setup = _setup(run.config, stored["taken_out"])
         if setup not in self._expected:
             with prepare(run.config.model_copy(update={"out": str(run.path)})) as job:
-                self._expected[setup] = record_of(job), reading_of(job)
-        record, reading = self._expected[setup]
+                self._expected[setup] = _expectation(job)
+        record, reading, seen = self._expected[setup]
         content = dict(record["content"])
         if with_model:
             content["model"] = self._fingerprint(run.config, record["pictures"])
@@ -71,15 +75,23 @@ class Reuse:
             now["content"] = {key: value for key, value in content.items() if key not in FUNCTIONS}
         then = comparable(stored, now, reading, RunFolder(run.path))
         changes = differences(then, now)
-        if changes == [READ_ANEW]:
-            if self._is_finished:
-                return None
-            raise RollwiseError(
-                f"{run.path} cannot be compared with runs that are still to do: {READ_ANEW}. Choose another --out."
-            )
+        if others := [change for change in changes if change != READ_ANEW]:
+            return others[0]
         if changes:
-            return changes[0]
-        return None if same_held_out(then, now) else "the held-out problems differ"
+            self._allow_if_finished(run, READ_ANEW)
+        elif not same_held_out(then, now):
+            if not seen:
+                return "the held-out problems differ"
+            self._allow_if_finished(run, f"it has trained on {seen} of the held-out problems")
+        return None
+
+    def _allow_if_finished(self, run: Run, flaw: str) -> None:
+        """For what no change to the study can undo."""
+        if not self._is_finished:
+            raise RollwiseError(f"{run.path} does not compare with new runs: {flaw}. Choose another --out.")
+        if flaw not in self._told:
+            self._told.add(flaw)
+            log.warning("%s is summed up as it ran, although %s. Another --out runs the study anew.", run.path, flaw)
 
     def _fingerprint(self, config: Config, pictures: Pictures) -> str:
         """The model loads in the precision that a run loads it in, since merging an adapter rounds."""
@@ -94,6 +106,11 @@ class Reuse:
             )
             self._weights[key] = weights_fingerprint(load_policy(config.model, engine, pictures=pictures))
         return self._weights[key]
+
+
+def _expectation(job: Job) -> tuple[Record, Reading, int]:
+    """With the number of held-out problems that the run has trained on."""
+    return record_of(job), reading_of(job), job.split.seen
 
 
 def note_maker(model: Path, maker: str) -> None:

@@ -43,8 +43,11 @@ def export(
     engine = EngineSettings(device="cpu", dtype="float32", flat=True, trust_remote_code=trust_remote_code)
     name = str(Path(base).resolve()) if base and Path(base).exists() else base or config.model
     pictures = record["pictures"]
+    taught = trained_tokens(checkpoint, "taught")
     try:
-        policy = load_policy(name, engine, lora, config.sampling.stop_tokens, pictures=pictures, chat=chat)
+        policy = load_policy(
+            name, engine, lora, config.sampling.stop_tokens, pictures=pictures, chat=chat, taught=taught
+        )
     except RollwiseError as error:
         raise RollwiseError(f"{error} If the run's initial model has moved, name it with --model.") from error
     if weights_fingerprint(policy) != record["content"]["model"]:

@@ -27,6 +27,7 @@ _DEFAULTS = {
     "stop.epochs": 3,
     "optim.schedule": "linear",
     "credit.average": "token",
+    "loss.router_aux": "model",
     "checkpoint_every": 500,
     "checkpoint.keep": None,
 }
@@ -193,6 +194,7 @@ def _loss(reader: _Reader) -> Translated:
         reader.differs("mask_truncated_completions", "an answer that is cut off also leaves its group's mean")
     return clip | {
         "loss.ratio": ratio,
+        "loss.router_aux": "model" if reader["router_aux_loss_coef"] is None else reader["router_aux_loss_coef"],
         "credit.average": reader.choose("loss_type", _AVERAGES),
         "credit.rule": reader.choose("scale_rewards", {"group": "standard", "none": "centred"}),
         "rewards.truncated": "drop" if reader["mask_truncated_completions"] else None,
@@ -299,13 +301,15 @@ def _checkpoints_kept(reader: _Reader) -> Translated:
 def _steps_between_saves(reader: _Reader, updates: int, steps_per_epoch: float | None) -> int | None:
     """A `save_steps` below 1 is a share of the run."""
     strategy = reader["save_strategy"]
-    every = reader["save_steps"]
+    every: float = reader["save_steps"]
+    most_updates: int = reader["max_steps"]
+    epochs: float = reader["num_train_epochs"]
     if strategy == "steps" and every >= 1:
         return math.ceil(every / updates)
-    if strategy == "steps" and reader["max_steps"] > 0:
-        return math.ceil(every * reader["max_steps"] / updates)
+    if strategy == "steps" and most_updates > 0:
+        return math.ceil(every * most_updates / updates)
     if strategy == "steps" and steps_per_epoch:
-        return math.ceil(every * reader["num_train_epochs"] * steps_per_epoch)
+        return math.ceil(every * epochs * steps_per_epoch)
     if strategy == "epoch" and steps_per_epoch:
         return math.ceil(steps_per_epoch)
     reader.differs("save_steps" if strategy == "steps" else "save_strategy", "checkpoints come by time, and at the end")

@@ -54,7 +54,7 @@ _FREE = (
     "search.retries",
 )
 _SPLIT = ("eval.holdout", "eval.by_wording", "eval.seed")
-_NOTED = ("lr", "optim.", "eval.", "chat.date")
+_NOTED = ("lr", "optim.", "eval.", "chat.date", "loss.router_aux")
 _PROTOCOL = {"eval.temperature", "eval.max_tokens", "eval.protocol"}
 READ_ANEW = "its data is unchanged, and this release reads it in a corrected way"
 
@@ -89,10 +89,10 @@ def same_evaluation(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
 
 
 def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """In words, every change between two records that could move a result."""
+    """In words, every change between two records that could move a result, but for other held-out problems."""
     idle = (*_UNCOMPARED, "eval.data", "chat.date", "checkpoint", "log.", "engine.device", "engine.threads")
     changes = [change for key, change in _changes(then, now).items() if not key.startswith(idle)]
-    return [*changes, *_other_content(then, now).values()]
+    return [*changes, *(change for name, change in _other_content(then, now).items() if name != "eval.data")]
 
 
 def _refused_and_noted(then: Mapping[str, Any], now: Mapping[str, Any]) -> tuple[list[str], list[str]]:

@@ -1,0 +1,2 @@
+def reward(completions, **_):
+    return [float(text[:1].isdigit()) for text in completions]
