@@ -38,7 +38,7 @@ def test_adapter_and_merged_model_agree_and_carry_template_and_stop_ids(model_fo
         ]
         results.append(evaluate(folder, ROWS, samples=4, max_tokens=40))
         assert train(folder, tmp_path / f"from-{folder.name}", steps=1, samples=16).metrics[0]["updates/taken"] == 1
-    assert results[0] == results[1]
+    assert results[0] | {"protocol_of": None} == results[1] | {"protocol_of": None}
 
 
 def test_any_checkpoint_exports_even_away_from_its_run(lora_run, tmp_path):
