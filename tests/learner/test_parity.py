@@ -185,6 +185,8 @@ def test_a_non_finite_gradient_skips_the_update_and_says_so(model_folder, caplog
     learner.learn([[Term(term.segment, float("inf"), 1.0)]], lr=1e-3)
     assert learner.policy.version == 0 and learner.take_metrics()["updates/non_finite"] == 1
     assert "not finite" in caplog.text
+    with pytest.raises(RollwiseError, match="10 updates in a row"):
+        learner.learn([[Term(term.segment, float("inf"), 1.0)]] * 9, lr=1e-3)
     assert all(weight.isfinite().all() for weight in learner.policy.model.parameters())
 
 

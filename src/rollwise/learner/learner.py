@@ -33,6 +33,8 @@ from rollwise.tree import Origin, Segment, Term, is_nonzero
 
 log = logging.getLogger(__name__)
 
+_MOST_SKIPPED = 10
+
 
 def is_out_of_memory(error: Exception) -> bool:
     signs = ("out of memory", "can't allocate memory", "bad_alloc")
@@ -68,6 +70,7 @@ class Learner:
         self._reference = reference or policy  # with LoRA, the same model with its adapter switched off
         if loss.kl and policy.adapter is None and reference is None:
             self._reference = dataclasses.replace(policy, model=copy.deepcopy(policy.model).requires_grad_(False))
+        self._skipped = 0  # updates in a row
         self._own_logprobs: dict[Segment, Tensor] = {}
         self._sums: Counter[str] = Counter()
 
@@ -263,9 +266,16 @@ class Learner:
     def _step(self, lr: float, before_change: Callable[[], None]) -> None:
         norm = self.optimizer.clip()
         if not math.isfinite(norm):
-            log.warning("The gradient is not finite, so this update is skipped. If it recurs, lower lr.")
+            self._skipped += 1
+            if self._skipped >= _MOST_SKIPPED:
+                raise RollwiseError(
+                    f"The gradient was not finite in {self._skipped} updates in a row, so nothing is being learned. "
+                    "Lower lr, or check the rewards and the method's loss."
+                )
+            log.warning("The gradient is not finite, so this update is skipped.")
             self._sums["non_finite"] += 1
         elif norm:
+            self._skipped = 0
             before_change()
             self.optimizer.step(lr)
             self.policy.version += 1
