@@ -111,7 +111,7 @@ def test_methods_replay_resume_export_and_evaluate(folder, tmp_path, family, set
     assert torch.equal(looping.weights(whole.model), looping.weights(resumed.model))
     assert looping.steps(whole)[-1]["tokens/replayed"] > 0
 
-    scored = evaluate(whole.folder, held)
+    scored = evaluate(whole.folder, held, samples=4)
     assert scored["accuracy"] == whole.metrics[-1]["eval/accuracy"]
     if "lora.rank" in settings:
         assert main(["export", str(whole.folder), "--adapter", "--out", str(tmp_path / "adapter")]) == 0

@@ -9,7 +9,9 @@ from typing import Any
 
 import pydantic
 
-from rollwise.evaluation.settings import RunSettings
+from rollwise.errors import RollwiseError
+from rollwise.evaluation.protocol import protocol_of
+from rollwise.evaluation.settings import EvalConfig, RunSettings
 from rollwise.migrations import migrate_run, read_run
 from rollwise.storage.records import damage_in, read_json
 
@@ -23,6 +25,15 @@ class _Record(pydantic.BaseModel):
     content: dict[str, str] = pydantic.Field(min_length=1)
     template: str | None
     given_in_python: list[str]
+
+    @pydantic.field_validator("config")
+    @classmethod
+    def _has_a_protocol(cls, config: dict[str, Any]) -> dict[str, Any]:
+        try:
+            EvalConfig.read({"model": config["model"], "data": "none"}, protocol_of(config))
+        except RollwiseError as error:
+            raise ValueError(str(error).rstrip(".")) from error
+        return config
 
 
 @dataclass(frozen=True)

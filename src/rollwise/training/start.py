@@ -64,7 +64,7 @@ def taken_up(
             state.restore(checkpoint)
             folder.checkpoints.set_aside_after(state.progress.step)
             is_latest = last_step(folder.metrics) <= state.progress.step
-            was_stopped = state.progress.stopped or (is_latest and folder.model.exists())
+            was_stopped = state.progress.stopped or (state.spent < 1 and is_latest and folder.model.exists())
             state.progress.stopped = was_stopped and stop_holds(record_in(checkpoint)["config"], record["config"])
             is_at_its_end = state.has_ended and is_latest
             if not is_at_its_end and (aside := folder.set_model_aside()):
