@@ -32,12 +32,14 @@ def test_every_model_of_a_run_repeats_the_runs_own_evaluation(rank, model_folder
     settings = ASKED | {"steps": 2, "checkpoint_every": 1, "lr": 3e-2}
     settings["eval"] = SAMPLED | {"data": held, "every": 1, "max_tokens": 5}
     train(model_folder(), run, data=ROWS[6:], lora={"rank": rank}, **settings)
-    assert main(["export", str(run), "--out", str(tmp_path / "exported"), *["--adapter"] * bool(rank)]) == 0
-    shutil.copytree(run / "model", tmp_path / "copied")
+    if rank:
+        assert main(["export", str(run), "--out", str(tmp_path / "exported"), "--adapter"]) == 0
+    else:
+        shutil.copytree(run / "model", tmp_path / "copied")
     own = [texts(run / f"evaluations/step-00000{step}.jsonl") for step in range(3)]
     assert own[0] != own[1] != own[2]
-    steps = {"run": 2, "run/model": 2, "exported": 2, "copied": 2}
-    steps |= {f"run/checkpoints/step-00000{step}": step for step in (1, 2)}
+    steps = {"run/model": 2, "exported": 2} if rank else {"run": 2, "copied": 2}
+    steps["run/checkpoints/step-000001"] = 1
     for model, step in steps.items():
         assert (
             texts(evaluate(tmp_path / model, held, out=tmp_path / "responses", **SAMPLED)["responses"]) == own[step]

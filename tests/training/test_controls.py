@@ -163,6 +163,8 @@ def test_controls_and_decodings_sample_on_the_runs_server(rank, model_folder, tm
     assert own[0] != own[1] and [responses(result, name) for name in ("before", "after")] == own
     assert stored_decodings(run).keys() == {"start", "final"}
     assert not rank or "/collective_rpc" not in dict(server.seen)  # its own weights stay as they are
+    monkeypatch.undo()
+    assert rank or main(["controls", str(tmp_path), "--vllm.urls", "null"]) == 0
 
 
 def test_they_run_afterwards_and_leave_the_report_when_the_run_goes_on(model_folder, tmp_path, capfd):

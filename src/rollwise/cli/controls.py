@@ -15,6 +15,8 @@ from rollwise.sandbox.settings import SandboxSettings
 from rollwise.training.config import Config, read_recipe
 from rollwise.training.controls.settings import ControlEffort
 
+_SERVERS = {"vllm.urls", "vllm.command"}
+
 
 class _Flags(ControlEffort):
     engine: EngineSettings = EngineSettings()
@@ -37,7 +39,11 @@ def run(args: argparse.Namespace) -> None:
     if not (args.folder / "run.json").exists():
         raise RollwiseError(f"{args.folder} holds no run: it has no run.json.")
     settings = {key if "." in key else f"controls.{key}": value for key, value in flags.items()}
-    config = Config.build(settings, read_recipe(args.folder / "config.yaml"))
+    recipe = read_recipe(args.folder / "config.yaml")
+    if settings.keys() & _SERVERS:  # other servers than the run's, or with null none
+        recipe.pop("vllm", None)
+        settings = {key: value for key, value in settings.items() if key not in _SERVERS or value}
+    config = Config.build(settings, recipe)
     from rollwise.training.controls.command import control_finished_run
 
     if args.json:

@@ -152,7 +152,7 @@ def _as_one_set(origin: Origin, data: Any, given: Values) -> Values:
 
 
 def _of_part(run: Values, part: Values) -> dict[str, Any]:
-    unweighted = {"rewards.weights": [], "rewards.correct_by": None} if part.get("reward") else {}
+    unweighted: Values = {"rewards.weights": [], "rewards.correct_by": None} if part.get("reward") else {}
     return {**run, **unweighted, **part}
 
 

@@ -24,7 +24,7 @@ def protocol_of(run: Values) -> dict[str, Any]:
     protocol["max_tokens"] = run["eval.max_tokens"] or run["max_tokens"]
     protocol["stop_tokens"] = run["sampling.stop_tokens"]
     protocol["rewards.overlong"] = 0  # it shapes what is learned, and judges nothing
-    return protocol | run["eval.protocol"]
+    return {**protocol, **run["eval.protocol"]}
 
 
 def stated(values: Values) -> dict[str, Any]:

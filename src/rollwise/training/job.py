@@ -139,9 +139,7 @@ def prepare(config: Config) -> Iterator[Job]:
     check_start(config.lora, config.loss.kl)
     split = split_data(config)
     evaluated = _as_evaluated(config)
-    with ExitStack() as stack:
-        scorer = stack.enter_context(_scorer(config))
-        held_scorer = stack.enter_context(_scorer(evaluated, overlong=0))
+    with _scorer(config) as scorer, _scorer(evaluated, overlong=0) as held_scorer, ExitStack() as stack:
         if not config.supervised:
             check_golds(scorer, split.training)
         if split.held_out:

@@ -57,7 +57,7 @@ class Handler(Callbacks):
         for row in folder.metrics:
             self._view.log_history.append(logs_of(row))
             self._note_best(logs_of(row))
-        if earlier_best not in (None, *state.progress.bests):
+        if earlier_best and earlier_best not in state.progress.bests:
             state.progress.former_bests.append(earlier_best)
         self._send("on_init_end")
         stored = checkpoint.state.get("callbacks", {}) if checkpoint else {}
