@@ -140,7 +140,7 @@ def no_gradient_for_keys_and_values():
     [
         ("llama", keys_of_the_chain_alone, "its log-probs differ"),
         ("llama", no_gradient_for_keys_and_values, "its gradients differ"),
-        ("gemma2", nullcontext, "no soft cap"),
+        ("gemma2", nullcontext, "no softcap"),
     ],
 )
 def test_at_start_up_a_fault_leads_to_masked_attention(calls, model_folder, caplog, family, fault, cause):

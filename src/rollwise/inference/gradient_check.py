@@ -6,7 +6,7 @@ mostly in its later layers.
 
 import dataclasses
 import functools
-from collections import Counter
+from collections import defaultdict
 
 import numpy as np
 import torch
@@ -31,8 +31,8 @@ def gradient_mismatch(policy: Policy) -> float:
     weights = policy.trainable()
     if not weights:
         return 0
-    errors: Counter[str] = Counter()
-    lengths: Counter[str] = Counter()
+    errors: dict[str, float] = defaultdict(float)
+    lengths: dict[str, float] = defaultdict(float)
 
     def compare(layer: str, found: Tensor, weight: Tensor) -> None:
         assert weight.grad is not None

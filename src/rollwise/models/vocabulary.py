@@ -38,7 +38,7 @@ def head_weight(head: Any) -> Tensor:
     weight: Tensor = head.weight  # with trained rows in their places
     if hasattr(head, "lora_A") and not head.disable_adapters:
         (name,) = head.active_adapters
-        return weight + head.lora_B[name].weight @ head.lora_A[name].weight * head.scaling[name]
+        weight = weight + head.lora_B[name].weight @ head.lora_A[name].weight * head.scaling[name]
     return weight
 
 
