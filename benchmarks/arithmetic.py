@@ -14,12 +14,14 @@ import types
 
 import numpy as np
 
-from rollwise.algorithms.base import Context
 from rollwise.algorithms.graphpo.merging import State
-from rollwise.algorithms.registry import compose
+from rollwise.algorithms.grpo import Context
+from rollwise.algorithms.registry import assemble
 from rollwise.inference.sampler import Sampler
 from rollwise.ledger import Ledger
+from rollwise.rollout.curriculum import Curriculum, Order
 from rollwise.training.config import Config
+from rollwise.training.loop import roll_out
 from rollwise.tree import Finish, Segment, Tree
 
 rng = np.random.default_rng(0)
@@ -73,9 +75,16 @@ async def score(tree, leaves):
 def seconds(settings):
     config = Config.build({"model": "-", "data": "-"} | settings)
     ledger = Ledger()
-    task = types.SimpleNamespace(new_tree=new_tree, environment=None)
-    method = compose(config)(Context(config, task, None, ledger))
+    task = types.SimpleNamespace(new_tree=new_tree, environment=None, problems=range(config.prompts))
+    method = assemble(Context(config, task, Curriculum(Order(config.prompts, 0, False)), ledger))
     sampler = Instant(types.SimpleNamespace(version=0), None, ledger)
+    state = types.SimpleNamespace(
+        progress=types.SimpleNamespace(drawn=0),
+        draws_left=config.prompts,
+        start_trees=lambda problems: list(map(new_tree, problems)),
+        sampler=sampler,
+        judge=types.SimpleNamespace(score=score),
+    )
     if config.graph.enabled:
         vectors = rng.normal(size=(400, 384)).astype(np.float32)  # about one node in seven finds its like
         pool = [State(0, vector / np.linalg.norm(vector)) for vector in vectors]
@@ -84,12 +93,12 @@ def seconds(settings):
         async def random_states(tree, nodes):
             return list(itertools.islice(states, len(nodes)))
 
-        method.states = random_states
+        method.growth.states = random_states
 
     for step in range(1, 7):
         before = ledger.totals()
         began = time.perf_counter()
-        batch = method.roll_out(sampler, lambda count: [new_tree(index) for index in range(count)], score)
+        batch = roll_out(method, state)
         method.updates(batch, step)
         method.remember(batch)
         method.extra_updates(step)

@@ -32,6 +32,7 @@ from rollwise.models.truncation import Truncation
 from rollwise.rollout.growth import extend, grow
 from rollwise.training.config import Config
 from rollwise.training.job import prepare
+from rollwise.training.loop import roll_out
 from rollwise.training.start import started
 from rollwise.tree import Segment, Term
 
@@ -52,9 +53,13 @@ def sample(state, parents, lengths, stop=()):
     return grow(sampler, [answers()])[0]
 
 
+def next_trees(state):
+    return state.start_trees(range(state.progress.drawn, state.progress.drawn + PROMPTS))
+
+
 def groups(state, lengths):
     """Our side of a round, and its prompts for the other side."""
-    roots = [tree.root for tree in state.draw(PROMPTS)]
+    roots = [tree.root for tree in next_trees(state)]
     sample(state, [root for root in roots for _ in range(SAMPLES)], lengths)
     return [root.tokens.tolist() for root in roots], arithmetic(sum(lengths), sum(len(root.tokens) for root in roots))
 
@@ -103,8 +108,8 @@ def against_flat(job, state, *_):
 
     def ours():
         before = dict(job.ledger.totals())
-        batch = job.algorithm.roll_out(state.sampler, state.draw, state.judge.score)
-        (terms,) = job.algorithm.updates(batch, 1)
+        batch = roll_out(job.method, state)
+        (terms,) = job.method.updates(batch, 1)
         state.engine.learner.learn([terms], LR)
         used = {name.partition("/")[2]: total - before.get(name, 0) for name, total in job.ledger.totals().items()}
         return (batch.trees, terms), arithmetic(**used)
@@ -129,7 +134,7 @@ def against_no_stops(job, state, *_):
         sample(state, [root for root in roots for _ in range(SAMPLES)], [TOKENS] * PROMPTS * SAMPLES, stop)
 
     def ours():
-        prompts = [tree.root.tokens for tree in state.draw(PROMPTS)]
+        prompts = [tree.root.tokens for tree in next_trees(state)]
         answer(prompts, tuple(f"</never>{last}" for last in " e\n."))
         return prompts, arithmetic(PROMPTS * SAMPLES * TOKENS, sum(map(len, prompts)))
 

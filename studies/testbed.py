@@ -52,7 +52,9 @@ def teach(words, texts, folder, steps, *, layers=2, width=64, batch=32, **change
         transformers.LlamaForCausalLM(config).save_pretrained(untrained)
         words.save_pretrained(untrained)
         result = Trainer(untrained, rows, method="sft", out=Path(scratch, "run"), **settings, **QUIETLY).train()
-        shutil.copytree(result.model, folder, ignore=shutil.ignore_patterns("tokenizer*"), dirs_exist_ok=True)
+        shutil.copytree(
+            result.model, folder, ignore=shutil.ignore_patterns("tokenizer*", "trained-by.json"), dirs_exist_ok=True
+        )
     words.save_pretrained(folder)  # with its chat template
 
 

@@ -30,7 +30,10 @@ def measure(config, problems, repeats):
         gradients = []
         for repeat in range(repeats):
             trees = [job.task.new_tree(index, stream("variance", repeat, index)) for index in range(problems)]
-            batch = job.algorithm.roll_out(state.sampler, lambda _, trees=trees: trees, state.judge.score)
+            batch = job.method.new_batch()
+            job.method.grow(trees, state.sampler, state.judge.score)
+            job.method.credit(batch, trees)
+            job.method.filter(batch)
             for group in batch.groups:
                 first = {}  # the first line's advantage, once for each rollout
                 for segment, advantage in group.fresh.items():
@@ -38,7 +41,7 @@ def measure(config, problems, repeats):
                         first.setdefault(job.task.text(segment).partition("\n")[0], advantage)
                 for line, advantage in first.items():
                     advantages[group.tree.problem, line].append(advantage)
-            engine.learner.accumulate(job.algorithm.updates(batch, 0)[0])
+            engine.learner.accumulate(job.method.updates(batch, 0)[0])
             gradients.append(torch.cat([weight.grad.flatten() for weight in state.policy.trainable().values()]))
         tokens = job.ledger["tokens/generated"] / repeats
     recurring = [values for values in advantages.values() if len(values) > 1]

@@ -1,11 +1,11 @@
 import pytest
 
-from rollwise.algorithms.base import Algorithm
+from rollwise.training import loop
 
 
 @pytest.fixture
 def batches(monkeypatch):
     """A list that receives the batch of every step of the real loop."""
-    seen, roll_out = [], Algorithm.roll_out
-    monkeypatch.setattr(Algorithm, "roll_out", lambda self, *args: seen.append(roll_out(self, *args)) or seen[-1])
+    seen, roll_out = [], loop.roll_out
+    monkeypatch.setattr(loop, "roll_out", lambda *args: seen.append(roll_out(*args)) or seen[-1])
     return seen

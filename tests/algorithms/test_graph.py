@@ -9,11 +9,11 @@ import tiny
 import torch
 from looping import ROWS, never, steps, train, weights
 
-from rollwise.algorithms.base import Algorithm
 from rollwise.algorithms.graphpo import advantages as credit
 from rollwise.algorithms.graphpo.embedding import Embedder, numbers
 from rollwise.algorithms.graphpo.merging import Classes, State
 from rollwise.algorithms.graphpo.schedule import default_schedule, share_out
+from rollwise.algorithms.method import Method
 from rollwise.algorithms.settings import GraphSettings
 from rollwise.cli import main
 from rollwise.ledger import Ledger
@@ -153,8 +153,8 @@ def test_the_default_schedule_costs_about_what_chains_do(samples):
 
 
 def test_each_token_is_sampled_once_and_trained_once_at_the_edge_mean(model_folder, tmp_path, batches, monkeypatch):
-    seen, updates = [], Algorithm.updates
-    monkeypatch.setattr(Algorithm, "updates", lambda self, *args: seen.append(updates(self, *args)) or seen[-1])
+    seen, updates = [], Method.updates
+    monkeypatch.setattr(Method, "updates", lambda self, *args: seen.append(updates(self, *args)) or seen[-1])
     graph = {"schedule": [3, 2, 2], "state": letter_count}
     (row,) = steps(
         train(model_folder(), tmp_path, ends_in_letter, steps=1, method="graphpo", max_tokens=10, graph=graph)

@@ -6,10 +6,11 @@ import pytest
 import tiny
 
 from rollwise import GRPO
-from rollwise.algorithms.base import Context
 from rollwise.algorithms.batch import ScoredGroup, weighted_terms
+from rollwise.algorithms.grpo import Context
 from rollwise.algorithms.rules import centred, standard
 from rollwise.algorithms.settings import AlgorithmSettings
+from rollwise.algorithms.stages import Growth
 from rollwise.inference.startup import load_policy
 from rollwise.learner.learner import Learner
 from rollwise.learner.settings import LossSettings, OptimSettings
@@ -25,7 +26,7 @@ def leaves(*rewards, length=1):
 
 def advantages(answers, rule):
     context = Context(AlgorithmSettings(credit={"rule": rule}), SimpleNamespace(environment=None), None, Ledger())
-    return GRPO(context).group_advantages(None, answers)
+    return Growth(GRPO(context)).group_advantages(None, answers)
 
 
 @pytest.mark.parametrize("rule", [standard, centred])

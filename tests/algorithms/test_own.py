@@ -133,7 +133,7 @@ async def forgets_to_score(self, tree, score):
 
 def hides_a_hook(self, context):
     GRPO.__init__(self, context)
-    self.updates = 0
+    self.keep = 0
 
 
 class CountsEarly(GRPO):
@@ -182,7 +182,7 @@ def own(**hooks):
         ({"method": own(keep=lambda self, advantages: dict.fromkeys(advantages, np.nan))}, "a finite number"),
         ({"method": own(advantages=penalises_in_place)}, "changed an answer's `reward`"),
         ({"method": own(grow=forgets_to_score)}, "await score"),
-        ({"method": own(__init__=hides_a_hook)}, "`self.updates`, which hides a hook"),
+        ({"method": own(__init__=hides_a_hook)}, "`self.keep`, which hides a hook"),
         ({"method": SavesEarly}, "changed 'seen' before `remember`"),
         ({"method": EXAMPLE, "samples": 1, "resample.enabled": True}, "samples is 1"),
         ({"method": own(revise=lambda self, batch: sys.exit())}, "called sys.exit"),

@@ -1,75 +1,73 @@
 """Our `auto`: sample a group only where a first answer fails, and review the successes that were hard to find.
 
-Each part can be switched on alone, so each is a class.
+Each part can be switched on alone.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from rollwise.algorithms.backoff import Backoff
-from rollwise.algorithms.base import Context, Updates
-from rollwise.algorithms.batch import Advantages, Batch
+from rollwise.algorithms.batch import Advantages, Batch, Updates
 from rollwise.algorithms.grpo import GRPO
 from rollwise.algorithms.imitation import likelihood_terms
 from rollwise.algorithms.replay.buffer import Buffer
 from rollwise.algorithms.replay.records import Record
-from rollwise.algorithms.replay.storing import Storing
 from rollwise.algorithms.rules import all_equal
+from rollwise.algorithms.stages import Growth, Storing
 from rollwise.rollout.judge import Score
 from rollwise.tree import Origin, Segment, Tree, stream
-
-if TYPE_CHECKING:
-    from rollwise.inference.sampler import Sampler
 
 _CONTROL_EVERY = 8  # one problem in so many is never reviewed
 _LEAST_NEED = 0.005  # so that answers which are known by heart still come up now and then
 
 
-class AdaptiveGroups(GRPO):
+class Auto(GRPO):
+    defaults = {"adaptive.enabled": True, "review.enabled": True}
+
+
+class AdaptiveGroups(Growth):
     """One answer for each prompt, and the rest of its group only if that one could have been better."""
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    replaces = ("grow",)
+
+    def __init__(self, algorithm: GRPO) -> None:
+        super().__init__(algorithm)
         self._best_reward = -math.inf  # of any correct answer so far
 
     async def grow(self, tree: Tree, score: Score) -> None:
-        (first,) = await self.writer.answers(tree, [tree.root], self.request)
+        (first,) = await self.algorithm.writer.answers(tree, [tree.root], self.algorithm.request)
         await score(tree, [first])
         if first.correct and first.reward is not None and first.reward >= self._best_reward:
             return
         # Only hard prompts get these, so they must not count towards `reward` and `accuracy`.
-        request = replace(self.request, origin=Origin.ADDED)
-        await score(tree, await self.writer.answers(tree, [tree.root] * (self.config.group_size - 1), request))
+        request = replace(self.algorithm.request, origin=Origin.ADDED)
+        await score(
+            tree, await self.algorithm.writer.answers(tree, [tree.root] * (self.config.group_size - 1), request)
+        )
 
-    def tree_advantages(self, tree: Tree) -> Advantages:
+    def advantages(self, tree: Tree) -> Advantages:
         return self.group_advantages(tree, tree.group())
 
-    def roll_out(self, sampler: Sampler, draw: Callable[[int], list[Tree]], score: Score) -> Batch:
-        batch = super().roll_out(sampler, draw, score)
+    def describe(self, batch: Batch) -> dict[str, float]:
         groups = [[answer.reward for answer in _answers(tree) if answer.reward is not None] for tree in batch.trees]
-        batch.metrics["frac_reward_zero_std"] = fmean(map(all_equal, groups))
-        return batch
+        return super().describe(batch) | {"frac_reward_zero_std": fmean(map(all_equal, groups))}
 
     def remember(self, batch: Batch) -> None:
-        super().remember(batch)
         rewards = [answer.reward or 0 for tree in batch.trees for answer in _successes(tree)]
         self._best_reward = max([self._best_reward, *rewards])
 
     def metrics(self, batch: Batch) -> dict[str, float]:
-        return super().metrics(batch) | {"adaptive/answers": fmean(len(_answers(tree)) for tree in batch.trees)}
+        return {"adaptive/answers": fmean(len(_answers(tree)) for tree in batch.trees)}
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"adaptive/best_reward": np.array([self._best_reward], np.float64)}
+        return {"adaptive/best_reward": np.array([self._best_reward], np.float64)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
         (self._best_reward,) = state["adaptive/best_reward"].tolist()
 
 
@@ -79,10 +77,12 @@ class Review(Storing):
     Only new successes earn reviews. So where nothing new is found, nothing is imitated and no time is spent.
     """
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    name = "review"
+
+    def __init__(self, algorithm: GRPO) -> None:
+        super().__init__(algorithm)
         count = len(self.task.problems)
-        self.buffers["review"] = Buffer(1, self.config.review.max_gb, per_problem=True)
+        self.buffer = Buffer(1, self.config.review.max_gb, per_problem=True)
         self._answers_per_update = self.config.review.answers or self.config.prompts
         self._needs = np.zeros(count)
         self._reviews = np.zeros(count, np.int64)  # of the answer that is stored now
@@ -92,7 +92,6 @@ class Review(Storing):
         self._is_control = (places < count // _CONTROL_EVERY) & self.config.review.backoff
 
     def remember(self, batch: Batch) -> None:
-        super().remember(batch)
         for tree in batch.trees:
             is_unreviewed = tree.visit == 1 or self._is_control[tree.problem]
             rewards = [answer.reward for answer in tree.leaves() if answer.reward is not None]
@@ -107,8 +106,7 @@ class Review(Storing):
         count = min(int(self._earned / size), math.ceil(most))
         self._earned = min(self._earned - count * size, most * size + size)
         rng = np.random.default_rng(stream(self.config.seed, "review", step))
-        own = [likelihood_terms(self.task, self._choose(size, rng), 1 / size) for _ in range(count)]
-        return super().extra_updates(step) + own
+        return [likelihood_terms(self.task, self._choose(size, rng), 1 / size) for _ in range(count)]
 
     def metrics(self, batch: Batch) -> dict[str, float]:
         return super().metrics(batch) | {"review/volume": self._backoff.volume}
@@ -116,39 +114,34 @@ class Review(Storing):
     def state_dict(self) -> dict[str, Any]:
         own = {"needs": self._needs, "reviews": self._reviews, "earned": np.array([self._earned])}
         own |= self._backoff.state()
-        return super().state_dict() | {f"review/{key}": value for key, value in own.items()}
+        return super().state_dict() | self._named(own)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
-        own = {key.removeprefix("review/"): value for key, value in state.items() if key.startswith("review/")}
+        own = self._own(state)
         self._needs = own["needs"].copy()
         self._reviews = own["reviews"].copy()
         (self._earned,) = own["earned"].tolist()
         self._backoff.restore(own)
 
     def _store(self, tree: Tree, answer: Segment) -> None:
-        self.buffers["review"].add(Record.of(tree.problem, {answer: 1.0}))
+        self.buffer.add(Record.of(tree.problem, {answer: 1.0}))
         self._needs[tree.problem] = need(answer, _answers(tree))
         self._reviews[tree.problem] = 0
         self._earned += self.config.review.rate * self._backoff.volume * self._needs[tree.problem]
 
     def _choose(self, count: int, rng: np.random.Generator) -> list[Record]:
         """Of different problems. Each review makes the next one of that answer less likely."""
-        buffer = self.buffers["review"]
-        solved = np.array(buffer.problems(), np.int64)
+        solved = np.array(self.buffer.problems(), np.int64)
         if not len(solved):
             return []
         weights = (self._needs[solved] + _LEAST_NEED) / (1 + self._reviews[solved])
         chosen = rng.choice(solved, min(count, len(solved)), replace=False, p=weights / weights.sum())
         self._reviews[chosen] += 1
-        records = [buffer.records(problem)[0] for problem in chosen.tolist()]
+        records = [self.buffer.records(problem)[0] for problem in chosen.tolist()]
         for record in records:
             record.used = True
         return records
-
-
-class Auto(Review, AdaptiveGroups):
-    defaults = {"adaptive.enabled": True, "review.enabled": True}
 
 
 def need(answer: Segment, group: Sequence[Segment]) -> float:

@@ -8,6 +8,7 @@ import numpy as np
 from rollwise.tree import Advantage, Segment, Term, Tree, is_nonzero
 
 Advantages = dict[Segment, Advantage]
+Updates = list[list[Term]]  # the terms of each optimiser step
 TrainedSpan = Callable[[Segment], list[Segment]]
 
 

@@ -2,6 +2,7 @@
 
 from rollwise.algorithms.batch import ScoredGroup, has_signal
 from rollwise.algorithms.grpo import GRPO
+from rollwise.algorithms.stages import Stage
 
 
 class DAPO(GRPO):
@@ -12,7 +13,9 @@ class DAPO(GRPO):
         "rewards.overlong": 0.2,  # a soft length limit
     }
 
+
+class Resampling(Stage):
     def accepts(self, group: ScoredGroup) -> bool:
         # The length penalty alone does not make a group mixed.
         verdicts = {(answer.correct, *answer.parts.values()) for answer in group.fresh}
-        return has_signal(group.fresh) and len(verdicts) > 1 and super().accepts(group)
+        return has_signal(group.fresh) and len(verdicts) > 1

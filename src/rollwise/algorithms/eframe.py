@@ -1,6 +1,6 @@
 """EFRame (arXiv 2506.22200): explore where all answers failed, filter what was found, and rehearse the best of it.
 
-Each of its three parts can be switched on alone, so each is a class.
+Each of its three parts can be switched on alone.
 """
 
 import math
@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from rollwise.algorithms.base import Context, Updates
-from rollwise.algorithms.batch import Advantages, Batch, ScoredGroup, token_mean
+from rollwise.algorithms.batch import Advantages, Batch, ScoredGroup, Updates, token_mean
 from rollwise.algorithms.entropy_control import EntropyController
 from rollwise.algorithms.grpo import GRPO
 from rollwise.algorithms.replay.buffer import Buffer
 from rollwise.algorithms.replay.records import Record
-from rollwise.algorithms.replay.storing import Storing
+from rollwise.algorithms.stages import Growth, Stage, Storing
 from rollwise.errors import RollwiseError
 from rollwise.rollout.judge import Score
 from rollwise.tree import Advantage, Finish, Origin, Segment, Tree, is_nonzero, stream
@@ -42,15 +41,18 @@ def filtered(advantages: Advantages, rule: str) -> Advantages:
     return {answer: value for answer, value in advantages.items() if category(answer, value, rule) in KEPT}
 
 
-class _Part(GRPO):
-    """What the parts share: the count of each category, and the entropy controller."""
+class EFRame(GRPO):
+    defaults = {"explore.enabled": True, "filter.enabled": True, "rehearse.enabled": True, "credit.average": "token"}
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+
+class Monitor(Stage):
+    """It comes with any of the three: it counts each category, and feeds the entropy controller."""
+
+    def __init__(self, algorithm: GRPO) -> None:
+        super().__init__(algorithm)
         self.controller = EntropyController(self.config.entropy, self.config.explore.temperature)
 
     def remember(self, batch: Batch) -> None:
-        super().remember(batch)
         self.controller.observe(batch.metrics["entropy"])
 
     def metrics(self, batch: Batch) -> dict[str, float]:
@@ -59,62 +61,66 @@ class _Part(GRPO):
         own: dict[str, float] = {f"samples/{name}": counts[name] for name in CATEGORIES}
         own["prompts/hard"] = sum(group.tree.is_hard for group in batch.groups)
         own["prompts/rescued"] = sum(_is_rescued(group.tree) for group in batch.groups)
-        return super().metrics(batch) | own | self.controller.metrics()
+        return own | self.controller.metrics()
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"controller": np.array([self.controller.integral, self.controller.level])}
+        return {"controller": np.array([self.controller.integral, self.controller.level])}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
         self.controller.integral, self.controller.level = state["controller"].tolist()
 
 
-class Exploration(_Part):
+class Exploration(Stage):
     """A second, larger and hotter group for a prompt that has no correct answer, whatever its rewards."""
 
-    async def grow(self, tree: Tree, score: Score) -> None:
-        await super().grow(tree, score)
+    def __init__(self, algorithm: GRPO, controller: EntropyController) -> None:
+        super().__init__(algorithm)
+        self.controller = controller
+
+    async def grow_more(self, tree: Tree, score: Score) -> None:
         if not tree.is_hard:
             return
         # Scored at their own temperature, hot samples would not move entropy, and the controller needs them to.
-        scored_at = self.request.temperature if self.config.entropy.target else None
+        scored_at = self.algorithm.request.temperature if self.config.entropy.target else None
         temperature = self.controller.temperature
-        hot = replace(self.request, temperature=temperature, origin=Origin.EXPLORED, scored_at=scored_at)
+        hot = replace(self.algorithm.request, temperature=temperature, origin=Origin.EXPLORED, scored_at=scored_at)
         count = self.config.explore.samples or 4 * self.config.samples
-        await score(tree, await self.writer.answers(tree, [tree.root] * count, hot))
+        await score(tree, await self.algorithm.writer.answers(tree, [tree.root] * count, hot))
 
-    def tree_advantages(self, tree: Tree) -> Advantages:
-        return super().tree_advantages(tree) | self.group_advantages(tree, tree.leaves(Origin.EXPLORED))
+    def more_advantages(self, tree: Tree) -> Advantages:
+        return self.group_advantages(tree, tree.leaves(Origin.EXPLORED))
 
 
-class Filter(_Part):
+class Filter(Stage):
     """Of the explored answers, only those of high quality are trained."""
 
     def keep(self, advantages: Advantages) -> Advantages:
-        return filtered(super().keep(advantages), self.config.filter.rule)
+        return filtered(advantages, self.config.filter.rule)
 
 
-class Rehearsal(Storing, _Part):
+class Rehearsal(Storing):
     """Periodic updates on one queue of high-quality answers, whose advantages and log-probs are frozen."""
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    name = "rehearse"
+
+    def __init__(self, algorithm: GRPO, growth: Growth, controller: EntropyController) -> None:
+        super().__init__(algorithm)
+        self._growth = growth
+        self.controller = controller
         capacity = self.config.rehearse.capacity or 2 * self.config.prompts * self.config.samples
-        self.buffers["rehearse"] = Buffer(capacity, self.config.rehearse.max_gb, per_problem=False)
+        self.buffer = Buffer(capacity, self.config.rehearse.max_gb, per_problem=False)
 
     def remember(self, batch: Batch) -> None:
-        super().remember(batch)
         for group in batch.groups:
             worthy = [pair for pair in group.storable.items() if self._is_worth_rehearsing(*pair)]
-            self.buffers["rehearse"].extend([Record.of(group.tree.problem, dict([pair])) for pair in worthy])
+            self.buffer.extend([Record.of(group.tree.problem, dict([pair])) for pair in worthy])
 
     def extra_updates(self, step: int) -> Updates:
         """Each is as large as a mini-batch of fresh answers."""
         config = self.config
         records = self._due(step)
         count = math.ceil(len(records) * config.optim.mini_batches / (config.prompts * config.samples))
-        own = [self.loss_terms(self._as_groups(records[first::count])) for first in range(count)]
-        return super().extra_updates(step) + own
+        return [self._growth.terms(self._as_groups(records[first::count])) for first in range(count)]
 
     def _is_worth_rehearsing(self, answer: Segment, advantage: Advantage) -> bool:
         if isinstance(advantage, np.ndarray):
@@ -128,7 +134,7 @@ class Rehearsal(Storing, _Part):
 
     def _due(self, step: int) -> list[Record]:
         """The shuffled records of this step's rehearsal, if it has one. The controller may ask for repeats."""
-        stored = self.buffers["rehearse"].records()
+        stored = self.buffer.records()
         if step % self.config.rehearse.every or not stored:
             return []
         count = min(round(self.controller.volume * len(stored)), self.config.rehearse.limit or math.inf)
@@ -141,10 +147,6 @@ class Rehearsal(Storing, _Part):
         for record in records:
             record.used = True
         return [ScoredGroup(trees[r.problem], replayed=r.graft(trees[r.problem].root)) for r in records]
-
-
-class EFRame(Rehearsal, Filter, Exploration):
-    defaults = {"explore.enabled": True, "filter.enabled": True, "rehearse.enabled": True, "credit.average": "token"}
 
 
 def _is_rescued(tree: Tree) -> bool:

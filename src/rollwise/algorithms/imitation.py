@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rollwise.algorithms.base import Context, Updates
 from rollwise.algorithms.batch import Batch, ScoredGroup
+from rollwise.algorithms.grpo import GRPO
 from rollwise.algorithms.replay.buffer import Buffer
 from rollwise.algorithms.replay.records import Record
-from rollwise.algorithms.replay.storing import Storing
+from rollwise.algorithms.stages import Storing
 from rollwise.rollout.task import Task
 from rollwise.tree import Term, stream
 
@@ -24,43 +24,37 @@ def likelihood_terms(task: Task, records: Sequence[Record], weight: float) -> li
 class Imitation(Storing):
     """Keeps each problem's different right answers. A rare one is drawn as often as a common one."""
 
-    defaults = {"imitate.enabled": True}
+    name = "imitate"
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+    def __init__(self, algorithm: GRPO) -> None:
+        super().__init__(algorithm)
         imitate = self.config.imitate
         self._imitated_per_step = imitate.answers or _PER_PROMPT * self.config.prompts
         self._imitated: list[Record] = []
-        self.buffers["imitate"] = Buffer(imitate.capacity, imitate.max_gb, per_problem=True)
+        self.buffer = Buffer(imitate.capacity, imitate.max_gb, per_problem=True)
 
     def recall(self, batch: Batch) -> None:
         """One answer each for some of the problems that have been solved."""
-        super().recall(batch)
-        buffer = self.buffers["imitate"]
-        solved = buffer.problems()
+        solved = self.buffer.problems()
         rng = np.random.default_rng(stream(batch.trees[0].root.key, "imitate"))
         chosen = rng.choice(len(solved), min(self._imitated_per_step, len(solved)), replace=False)
-        stored = [buffer.records(solved[index]) for index in chosen]
+        stored = [self.buffer.records(solved[index]) for index in chosen]
         self._imitated = [records[rng.integers(len(records))] for records in stored]
 
-    def updates(self, batch: Batch, step: int) -> Updates:
+    def more_terms(self, update: int) -> list[Term]:
         """While few problems are solved, each weighs no more than it will later."""
         parts = self.config.optim.mini_batches
         weight = parts / self._imitated_per_step
-        return [
-            terms + likelihood_terms(self.task, self._imitated[index % parts :: parts], weight)
-            for index, terms in enumerate(super().updates(batch, step))
-        ]
+        return likelihood_terms(self.task, self._imitated[update % parts :: parts], weight)
 
     def remember(self, batch: Batch) -> None:
-        super().remember(batch)
         for record in self._imitated:
             record.used = True
-        self.buffers["imitate"].extend([record for group in batch.groups for record in self._new_solutions(group)])
+        self.buffer.extend([record for group in batch.groups for record in self._new_solutions(group)])
 
     def _new_solutions(self, group: ScoredGroup) -> list[Record]:
         problem = group.tree.problem
-        known = {record.tokens.tobytes() for record in self.buffers["imitate"].records(problem)}
+        known = {record.tokens.tobytes() for record in self.buffer.records(problem)}
         records = [Record.of(problem, {answer: 1.0}) for answer in group.storable if answer.correct]
         distinct = {record.tokens.tobytes(): record for record in records}
         return [record for tokens, record in distinct.items() if tokens not in known]

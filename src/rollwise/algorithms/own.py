@@ -48,10 +48,9 @@ def warn_of_likely_mistakes(method: type[GRPO]) -> None:
 class StateWatch:
     """Checks in each step that the state which a checkpoint would hold is that of whole steps."""
 
-    def __init__(self, algorithm: GRPO, method: type[GRPO]) -> None:
-        """`method` is the user's class, without the stages that `algorithm` adds to it."""
+    def __init__(self, algorithm: GRPO) -> None:
         self._algorithm = algorithm
-        self._method = method
+        method = type(algorithm)
         self._saves = "state_dict" in overridden(method)
         self._warned = "remember" in overridden(method)
         if hidden := [hook for hook in HOOKS if hook in vars(algorithm)]:
@@ -65,7 +64,7 @@ class StateWatch:
         """Call it just before `remember`."""
         now = self._snapshot()
         changed = [key for key in now if not np.array_equal(now[key], self._before.get(key, []), equal_nan=True)]
-        name = self._method.__name__
+        name = type(self._algorithm).__name__
         if changed and self._saves:
             raise RollwiseError(
                 f"{name} changed '{changed[0]}' before `remember`. A step may be abandoned until then, and would count "
@@ -77,7 +76,7 @@ class StateWatch:
 
     def _snapshot(self) -> dict[str, NDArray[Any]]:
         if self._saves:
-            state = checked_state(self._method.state_dict(self._algorithm))
+            state = checked_state(self._algorithm.state_dict())
         else:
             state = {name: value for name, value in vars(self._algorithm).items() if _is_numeric(value)}
         return {name: np.array(value) for name, value in state.items()}

@@ -1,4 +1,4 @@
-"""From `method` and the stages' switches to one class."""
+"""From `method` and the stages' switches to the objects that a method consists of."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,19 +7,21 @@ from pydantic import SecretStr
 
 from rollwise.algorithms.auto import AdaptiveGroups, Auto, Review
 from rollwise.algorithms.cispo import CISPO
-from rollwise.algorithms.dapo import DAPO
+from rollwise.algorithms.dapo import DAPO, Resampling
 from rollwise.algorithms.dr_grpo import DrGRPO
-from rollwise.algorithms.eframe import EFRame, Exploration, Filter, Rehearsal
-from rollwise.algorithms.graphpo.algorithm import GraphPO, UnmergedTree
-from rollwise.algorithms.grpo import GRPO
+from rollwise.algorithms.eframe import EFRame, Exploration, Filter, Monitor, Rehearsal
+from rollwise.algorithms.graphpo.algorithm import Graph, GraphPO, UnmergedTree
+from rollwise.algorithms.grpo import GRPO, Context
 from rollwise.algorithms.gspo import GSPO
 from rollwise.algorithms.imitation import Imitation
 from rollwise.algorithms.maxrl import MaxRL
+from rollwise.algorithms.method import Method
 from rollwise.algorithms.own import check_class, overridden
-from rollwise.algorithms.repo import RePO
+from rollwise.algorithms.repo import Replay, RePO
 from rollwise.algorithms.rloo import RLOO
 from rollwise.algorithms.settings import AlgorithmSettings
-from rollwise.algorithms.sft import SFT
+from rollwise.algorithms.sft import SFT, Demonstrations
+from rollwise.algorithms.stages import Growth, Stage
 from rollwise.errors import RollwiseError, blamed, suggest
 from rollwise.plugins import load_function
 from rollwise.settings import Settings
@@ -39,23 +41,6 @@ METHODS: dict[str, type[GRPO]] = {
     "tree": UnmergedTree,
     "auto": Auto,
     "sft": SFT,
-}
-# What `NAME.enabled` adds to any method. Each passes its hooks on to those after it, and last to the method's own.
-STAGES: dict[str, type[GRPO]] = {
-    "resample": DAPO,
-    "review": Review,
-    "imitate": Imitation,
-    "replay": RePO,
-    "rehearse": Rehearsal,
-    "filter": Filter,
-    "explore": Exploration,
-    "adaptive": AdaptiveGroups,
-    "graph": GraphPO,
-}
-# The hooks that a stage does not pass on.
-_REPLACED = {
-    "graph": ("grow", "advantages", "tree_advantages", "trained_span"),
-    "adaptive": ("grow", "tree_advantages"),
 }
 
 
@@ -78,12 +63,6 @@ def defaults_of(method: Any, settings: type[Settings] = AlgorithmSettings) -> di
     return dotted(settings, *(vars(kind).get("defaults", {}) for kind in reversed(find(method).__mro__)))
 
 
-def without_stages(method: Any) -> type[GRPO]:
-    """A built-in method that is made of stages has them through its `defaults`, so that each can be switched off."""
-    found = find(method)
-    return GRPO if found in METHODS.values() and issubclass(found, tuple(STAGES.values())) else found
-
-
 def own_settings(method: Any, *layers: Mapping[str, Any]) -> dict[str, Any]:
     """Layers of `algorithm.*`, checked against the method's own `Settings`, and with their defaults."""
     kind = find(method)
@@ -93,19 +72,46 @@ def own_settings(method: Any, *layers: Mapping[str, Any]) -> dict[str, Any]:
     return nested(kind.Settings, settings.model_dump(mode="json"), secrets)  # the dump has stars for those
 
 
-def compose(config: AlgorithmSettings) -> type[GRPO]:
-    """A class that derives from every stage that is switched on, and last from the method."""
-    own = without_stages(config.method)
-    stages = []
-    for name, stage in STAGES.items():
-        enabled = getattr(config, name).enabled
-        if issubclass(own, stage) and not enabled:
-            raise RollwiseError(f"{own.__name__} derives from {stage.__name__}, so {name}.enabled must be true.")
-        if enabled and not issubclass(own, stage):
-            stages.append(stage)
-    for name, hooks in _REPLACED.items():
-        if STAGES[name] in stages and (lost := [hook for hook in hooks if hook in overridden(own)]):
-            raise RollwiseError(f"{name}.enabled would replace `{lost[0]}` of {own.__name__}. Unset it.")
-    if DAPO in stages and config.samples == 1 and config.method not in METHODS:
+def check_combination(config: AlgorithmSettings) -> None:
+    """Raise where a stage or a growth would undo a user's own algorithm."""
+    own = find(config.method)
+    growth = _growth(config)
+    if lost := [hook for hook in growth.replaces if hook in overridden(own)]:
+        switch = "graph" if growth is Graph else "adaptive"
+        raise RollwiseError(f"{switch}.enabled would replace `{lost[0]}` of {own.__name__}. Unset it.")
+    if config.resample.enabled and config.samples == 1 and config.method not in METHODS:
         raise RollwiseError("resample.enabled accepts only groups with different rewards, and samples is 1. Unset it.")
-    return type(own.__name__, (*stages, own), {})
+
+
+def assemble(context: Context) -> Method:
+    """A built-in method has its parts through its `defaults`, so each can be switched off, or added to another."""
+    config = context.config
+    algorithm = find(config.method)(context)
+    growth = _growth(config)(algorithm)
+    monitor = Monitor(algorithm)
+    stages: list[Stage] = []
+    if config.explore.enabled or config.filter.enabled or config.rehearse.enabled:
+        stages.append(monitor)
+    if config.explore.enabled:
+        stages.append(Exploration(algorithm, monitor.controller))
+    if config.filter.enabled:
+        stages.append(Filter(algorithm))
+    if config.rehearse.enabled:
+        stages.append(Rehearsal(algorithm, growth, monitor.controller))
+    if config.replay.enabled:
+        stages.append(Replay(algorithm))
+    if config.imitate.enabled:
+        stages.append(Imitation(algorithm))
+    if config.review.enabled:
+        stages.append(Review(algorithm))
+    if config.resample.enabled:
+        stages.append(Resampling(algorithm))
+    return Method(algorithm, growth, stages)
+
+
+def _growth(config: AlgorithmSettings) -> type[Growth]:
+    if config.supervised:
+        return Demonstrations
+    if config.graph.enabled:
+        return Graph
+    return AdaptiveGroups if config.adaptive.enabled else Growth

@@ -2,24 +2,28 @@
 
 import numpy as np
 
-from rollwise.algorithms.base import Context
 from rollwise.algorithms.batch import Batch, ScoredGroup
+from rollwise.algorithms.grpo import GRPO
 from rollwise.algorithms.replay.buffer import Buffer
 from rollwise.algorithms.replay.records import Record
 from rollwise.algorithms.replay.retrieval import STRATEGIES
-from rollwise.algorithms.replay.storing import Storing
+from rollwise.algorithms.stages import Storing
 from rollwise.errors import RollwiseError
 from rollwise.plugins import guarded, resolve
 from rollwise.tree import Origin, Tree
 
 
-class RePO(Storing):
-    """A record is one answer. For a graph it is a whole tree, whose advantages stay as they were."""
-
+class RePO(GRPO):
     defaults = {"replay.enabled": True}
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+
+class Replay(Storing):
+    """A record is one answer. For a graph it is a whole tree, whose advantages stay as they were."""
+
+    name = "replay"
+
+    def __init__(self, algorithm: GRPO) -> None:
+        super().__init__(algorithm)
         replay = self.config.replay
         self._whole_trees = self.config.graph.enabled
         per_visit = 1 if self._whole_trees else self.config.samples
@@ -27,10 +31,9 @@ class RePO(Storing):
         self._strategy = guarded(resolve(replay.strategy, STRATEGIES), "replay.strategy")
         self._recalled: list[Record] = []
         capacity = replay.capacity or 2 * max(per_visit, self._retrieved)
-        self.buffers["replay"] = Buffer(capacity, replay.max_gb, per_problem=True)
+        self.buffer = Buffer(capacity, replay.max_gb, per_problem=True)
 
     def recall(self, batch: Batch) -> None:
-        super().recall(batch)
         self._recalled = []
         for group in batch.groups:
             records = self._retrieve(group.tree)
@@ -38,13 +41,12 @@ class RePO(Storing):
             self._graft(group, records)
 
     def remember(self, batch: Batch) -> None:
-        super().remember(batch)
         for record in self._recalled:
             record.used = True
-        self.buffers["replay"].extend([record for group in batch.groups for record in self._to_replay(group)])
+        self.buffer.extend([record for group in batch.groups for record in self._to_replay(group)])
 
     def _retrieve(self, tree: Tree) -> list[Record]:
-        stored = self.buffers["replay"].records(tree.problem)
+        stored = self.buffer.records(tree.problem)
         if not stored or tree.visit < self.config.replay.start_epoch:
             return []
         rewards = np.array([record.reward for record in stored])

@@ -24,6 +24,7 @@ from rollwise.tree import Observation
 Tool = Callable[..., Any]
 
 _MOST_CALLS = 16  # in one turn; a model that loops must not queue hundreds
+_TOO_MANY = Call("too_many", None)
 
 
 class Tools(Stateless):
@@ -63,8 +64,10 @@ class Toolbox:
         in_order: Callable[[Callable[[], Any]], Future[Any]] | None = None,
     ) -> Observation | None:
         """`functions` are in the order of the schemas. Calls run side by side, unless `in_order` submits them."""
-        if not (calls := self._reader.read(turn, self._opens_reasoning, self.schemas).calls[:_MOST_CALLS]):
+        if not (calls := list(self._reader.read(turn, self._opens_reasoning, self.schemas).calls)):
             return None
+        if len(calls) > _MOST_CALLS:
+            calls[_MOST_CALLS:] = [_TOO_MANY]
         named = dict(zip(self._names, functions, strict=True))
         jobs = [functools.partial(_run, named, call) for call in calls]
         futures: Iterable[Future[Any]] = map(in_order, jobs) if in_order else list(map(self._calls.submit, jobs))
@@ -86,6 +89,8 @@ class Toolbox:
 
 
 def _run(functions: Mapping[str, Tool], call: Call) -> Any:
+    if call is _TOO_MANY:
+        raise ValueError(f"only the first {_MOST_CALLS} calls of a turn are run")
     if call.arguments is None:
         raise ValueError("a call needs a name and an object of arguments, in valid JSON or the form that was shown")
     if call.name not in functions:

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rollwise.algorithms.base import Algorithm, Context
-from rollwise.algorithms.graphpo.algorithm import GraphPO
-from rollwise.algorithms.own import StateWatch, overridden, warn_of_likely_mistakes
-from rollwise.algorithms.registry import METHODS, compose, without_stages
+from rollwise.algorithms.graphpo.algorithm import Graph
+from rollwise.algorithms.grpo import Context
+from rollwise.algorithms.method import Method
+from rollwise.algorithms.own import overridden, warn_of_likely_mistakes
+from rollwise.algorithms.registry import METHODS, assemble, check_combination, find
 from rollwise.algorithms.settings import AlgorithmSettings
 from rollwise.data.chat import find_template
 from rollwise.data.problem import Problem
@@ -52,8 +53,7 @@ class Job:
     held_out: Task | None
     curriculum: Curriculum
     budget: Budget
-    algorithm: Algorithm
-    watch: StateWatch
+    method: Method
     ledger: Ledger
     split: Split
 
@@ -110,9 +110,9 @@ class Job:
             f"on {where or choose_device(config.engine)}."
         )
         if config.method not in METHODS:
-            yield f"Its own hooks are: {', '.join(overridden(without_stages(config.method))) or 'none'}."
-        if isinstance(self.algorithm, GraphPO):
-            layers = self.algorithm.layers
+            yield f"Its own hooks are: {', '.join(overridden(find(config.method))) or 'none'}."
+        if isinstance(self.method.growth, Graph):
+            layers = self.method.growth.layers
             edges = f"{layers.edge.tokens} tokens" if layers.edge.tokens else f"text up to {config.graph.delimiter!r}"
             edges = "one turn" if self.task.environment else edges
             yield f"Graphs branch by {', '.join(map(str, layers.schedule))}, with edges of {edges}."
@@ -126,8 +126,8 @@ class Job:
 def prepare(config: Config) -> Iterator[Job]:
     warn_of_idle_settings(config)
     warn_of_backslashes(config.values())
-    kind = compose(config)
-    warn_of_likely_mistakes(without_stages(config.method))
+    check_combination(config)
+    warn_of_likely_mistakes(find(config.method))
     check_loggers(config.log.to)
     choose_device(config.engine)
     if config.lora.rank and config.vllm.used and Path(config.model, "adapter_config.json").exists():
@@ -163,10 +163,9 @@ def prepare(config: Config) -> Iterator[Job]:
             check_tools(held_out)
         curriculum = Curriculum(_order(config, task.problems))
         ledger = Ledger()
-        algorithm = kind(Context(AlgorithmSettings.part_of(config), task, curriculum, ledger))
-        watch = StateWatch(algorithm, without_stages(config.method))
+        method = assemble(Context(AlgorithmSettings.part_of(config), task, curriculum, ledger))
         budget = Budget.of(config, curriculum.order)
-        yield Job(config, model_config, task, held_out, curriculum, budget, algorithm, watch, ledger, split)
+        yield Job(config, model_config, task, held_out, curriculum, budget, method, ledger, split)
 
 
 def _as_evaluated(config: Config) -> Config:

@@ -8,7 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
-from rollwise.algorithms.base import Algorithm
+from rollwise.algorithms.grpo import GRPO
 from rollwise.algorithms.registry import find
 from rollwise.errors import RollwiseError
 from rollwise.rollout.curriculum import Order
@@ -64,7 +64,7 @@ def _starts(config: Config, order: Order, budget: Budget) -> Iterator[_Start]:
     if config.rehearse.enabled:
         step = config.rehearse.every
         yield _Start("rehearse", step, "Lower rehearse.every.", _longest_answers(config, budget, step))
-    if config.replay.enabled and find(config.method).draw is Algorithm.draw:  # or else the order is not known
+    if config.replay.enabled and find(config.method).draw is GRPO.draw:  # or else the order is not known
         most_per_step = config.problems_per_step * (config.resample.limit if config.resample.enabled else 1)
         first = _first_draw(order, _replayed_visit(config))
         step = max(int(first / most_per_step) + 1, 2)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rollwise.algorithms.graphpo.algorithm import GraphPO
+from rollwise.algorithms.graphpo.algorithm import Graph
 from rollwise.algorithms.graphpo.probe import THRESHOLDS, StateRecorder, agreement, merged
 from rollwise.errors import RollwiseError
 from rollwise.inference.startup import load_policy, sampler_for
@@ -17,8 +17,8 @@ from rollwise.tree import stream
 
 def probe(config: Config) -> dict[str, Any]:
     with prepare(config) as job:
-        graph = job.algorithm
-        if not isinstance(graph, GraphPO) or config.graph.state == "none":
+        graph = job.method.growth
+        if not isinstance(graph, Graph) or config.graph.state == "none":
             raise RollwiseError("There are no states to probe. Use --method graphpo with a --graph.state.")
 
         judge = Judge(job.task, job.ledger, TrainerState, overlap=False)

@@ -13,6 +13,7 @@ from rollwise.evaluation.evaluator import Evaluator, UnjudgedError
 from rollwise.evaluation.measure import report, units
 from rollwise.evaluation.origin import write_origin
 from rollwise.evaluation.statistics import Outcomes
+from rollwise.plugins import exit_as_error
 from rollwise.storage.files import Journal, atomically
 from rollwise.training.advice import Advisor
 from rollwise.training.best import better_models, note_best
@@ -20,6 +21,7 @@ from rollwise.training.callbacks.base import Callbacks
 from rollwise.training.display import Display
 from rollwise.training.job import Job
 from rollwise.training.loggers import Logger, loggers
+from rollwise.training.mixture.parts import part_metrics
 from rollwise.training.report.graph import describe, most_telling
 from rollwise.training.report.run import write_run_report
 from rollwise.training.run.folder import RunFolder
@@ -79,9 +81,30 @@ class Recorder:
     def is_over(self) -> bool:
         return self._state.has_ended or self._callbacks.asks("should_training_stop")
 
+    @contextmanager
+    def saving_on_failure(self) -> Iterator[None]:
+        """Signals are taken over meanwhile. A state that is half changed is not saved."""
+        interrupts = self._state.interrupts
+        with interrupts.installed():
+            try:
+                yield
+            except BaseException:
+                if not interrupts.held or self._callbacks.has_failed:
+                    interrupts.hold()
+                    self._save_if_possible()
+                self._say_what_is_saved()
+                raise
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        self._callbacks.begin_step()
+        with self._state.attempt(), exit_as_error("The method"):
+            yield
+
     def log_step(self, metrics: Mapping[str, Any]) -> None:
         job = self._job
         state = self._state
+        metrics = {**metrics, **part_metrics(state.batch.trees, job.task.problems)}
         row = {"step": state.progress.step, "epoch": state.for_rewards.epoch, **metrics, **job.ledger.totals()}
         row |= {name: value for name, value in job.task.scorer.take_metrics().items() if name not in row}
         self._write(row)
@@ -104,7 +127,12 @@ class Recorder:
         wanted = scheduled or self._callbacks.asks("should_evaluate")
         return self._job.held_out is not None and wanted and progress.step not in (progress.evaluated, self._unjudged)
 
-    def evaluate(self) -> Outcomes | None:
+    def evaluate(self) -> None:
+        outcomes = self._held_out_outcomes()
+        with self._state.changing():
+            self._log_evaluation(outcomes)
+
+    def _held_out_outcomes(self) -> Outcomes | None:
         """None where the reward failed too often for a figure."""
         task = self._job.held_out
         state = self._state
@@ -126,7 +154,7 @@ class Recorder:
         finally:
             self._display.doing("")
 
-    def log_evaluation(self, outcomes: Outcomes | None) -> None:
+    def _log_evaluation(self, outcomes: Outcomes | None) -> None:
         progress = self._state.progress
         if outcomes is None:
             self._unjudged = progress.step
@@ -154,18 +182,22 @@ class Recorder:
         return bool(by_steps or progress.step in progress.bests or self._callbacks.asks("should_save"))
 
     def checkpoint(self) -> None:
+        with self._state.changing():
+            self._save_and_tell()
+
+    def _save_and_tell(self) -> None:
         if self._save():
             self._callbacks.saved(self._folder.checkpoints.path(self._state.progress.step))
             self._save()  # a callback may have stopped the run on hearing of it
 
-    def checkpoint_if_possible(self) -> None:
+    def _save_if_possible(self) -> None:
         """On the way out after a failure, which must stay the one that is reported."""
         try:
             self._save()
         except RollwiseError as error:
             log.warning("%s", error)
 
-    def say_what_is_saved(self) -> None:
+    def _say_what_is_saved(self) -> None:
         step = self._state.progress.step
         saved = self._saved["progress"]["step"] if self._saved else 0
         lost = f"Step {step} was left half done and cannot be saved. " if self._saved != self._state.numbers() else ""
@@ -173,7 +205,9 @@ class Recorder:
         log.warning("%sThe run continues from step %d with the same settings and resume: %s", lost, saved, command)
 
     def finish(self) -> None:
-        self.checkpoint()
+        """A signal comes too late to stop it."""
+        self._state.interrupts.hold()
+        self._save_and_tell()
         if not self._folder.model.exists():  # or it is this step's, with whatever the user has put there
             with atomically(self._folder.model) as partial:
                 self._state.engine.save_model(partial, self._record["template"])

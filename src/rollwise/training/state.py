@@ -6,7 +6,7 @@ import logging
 import math
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,16 +15,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from rollwise.algorithms.base import Updates
-from rollwise.algorithms.batch import Batch
-from rollwise.algorithms.checks import checked_problems, checked_state
+from rollwise.algorithms.batch import Batch, Updates
+from rollwise.algorithms.checks import checked_state
 from rollwise.inference.sampler import Samplers
 from rollwise.learner.checkpoints import Checkpoint
 from rollwise.learner.engine import Engine
+from rollwise.learner.optimizer import lr_factor
 from rollwise.migrations import migrate_arrays
 from rollwise.models.truncation import Truncation
 from rollwise.rewards.scorer import TrainerState
 from rollwise.rollout.judge import Judge
+from rollwise.signals import Interrupts
 from rollwise.training.job import Job
 from rollwise.training.progress import Progress
 from rollwise.training.run.folder import record_in
@@ -39,6 +40,8 @@ class State:
 
     def __init__(self, job: Job, engine: Engine, samplers: Samplers) -> None:
         self._job = job
+        self.ledger = job.ledger
+        self.interrupts = Interrupts()
         self.engine = engine
         self.samplers = samplers
         self.policy = engine.policy
@@ -52,15 +55,16 @@ class State:
 
     @property
     def spent(self) -> float:
-        return self._job.budget.spent(self.progress, self._job.ledger)
+        return self._job.budget.spent(self.progress, self.ledger)
 
     @property
     def has_ended(self) -> bool:
         return self.spent >= 1 or self.progress.stopped
 
-    def spent_after(self, seconds: float) -> float:
-        """The share of the run that is done, with the seconds of the step in hand."""
-        return max(self.spent, (self.progress.seconds + seconds) / self._job.budget.seconds)
+    @property
+    def draws_left(self) -> float:
+        """Before the run's last epoch ends."""
+        return self._job.budget.draws - self.progress.drawn
 
     @property
     def for_rewards(self) -> TrainerState:
@@ -82,10 +86,17 @@ class State:
         return math.ceil(tokens / (config.prompts * config.samples * config.max_tokens)) if tokens < math.inf else 1
 
     @contextmanager
-    def attempt(self, committed: Callable[[], bool]) -> Iterator[None]:
-        """One step. If it fails before it is committed, it is as if it had never begun."""
+    def changing(self) -> Iterator[None]:
+        """A signal waits until the change is whole. After a failure within it, the state is not saved."""
+        self.interrupts.hold()
+        yield
+        self.interrupts.release()
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """One step. If it fails before `learn` has changed anything, it is as if it had never begun."""
         progress = dataclasses.replace(self.progress)
-        totals = self._job.ledger.totals()
+        totals = self.ledger.totals()
         self.judge = self._new_judge()
         self._drawn_in_step.clear()
         self._spent_before_step = self.spent
@@ -93,12 +104,13 @@ class State:
         try:
             yield
         except BaseException:
-            if not committed():
+            if not self.interrupts.held:
                 self.progress = progress
-                self._job.ledger.restore(totals)
+                self.ledger.restore(totals)
             raise
         finally:
             self._spent_before_step = None
+        self.interrupts.release()
 
     def seed_globals(self, purpose: str) -> None:
         """rollwise draws on no global generator, but users' functions may, and should repeat on resume."""
@@ -107,14 +119,8 @@ class State:
         np.random.seed(seed)
         torch.manual_seed(seed)
 
-    def draw(self, count: int) -> list[Tree]:
-        """The next problems' trees; fewer where the run's last epoch ends."""
-        job = self._job
-        count = int(min(count, job.budget.draws - self.progress.drawn))
-        if count <= 0:
-            return []
-        problems = checked_problems(job.algorithm.draw(self.progress.drawn, count), count, len(job.task.problems))
-        self.progress.drawn += count
+    def start_trees(self, problems: Sequence[int]) -> list[Tree]:
+        self.progress.drawn += len(problems)
         return [self._new_tree(problem) for problem in problems]
 
     def _new_tree(self, problem: int) -> Tree:
@@ -127,12 +133,23 @@ class State:
         job = self._job
         return Judge(job.task, job.ledger, lambda: self.for_rewards, job.config.sampling.overlap_scoring)
 
-    def learn(self, updates: Updates, lr: float, before_change: Callable[[], None]) -> None:
-        self.engine.learn([terms for terms in updates if terms], lr, before_change)
+    def advance(self, batch: Batch, seconds: float) -> tuple[int, float]:
+        """Count the step that has taken this long to roll out. Returns its number and its learning rate."""
+        config = self._job.config
+        self.batch = batch
+        self.progress.step += 1
+        spent = max(self.spent, (self.progress.seconds + seconds) / self._job.budget.seconds)
+        factor = lr_factor(config.optim, self.progress.step, self._spent_before_step or 0, spent)
+        return self.progress.step, config.learning_rate * factor
+
+    def learn(self, updates: Updates, lr: float) -> None:
+        """It commits the step, at the first change of the weights or else at its end."""
+        self.engine.learn([terms for terms in updates if terms], lr, before_change=self.interrupts.hold)
+        self.interrupts.hold()
 
     def numbers(self) -> dict[str, Any]:
         progress = dataclasses.asdict(self.progress)
-        ledger = self._job.ledger.totals()
+        ledger = self.ledger.totals()
         return {"progress": progress, "ledger": ledger, "version": self.policy.version}
 
     def tensors(self, folder: Path) -> dict[str, Mapping[str, torch.Tensor]]:
@@ -147,10 +164,10 @@ class State:
         stored = self._stored_arrays(checkpoint)
         job.curriculum.load_state_dict(stored)
         own = {name: array for name, array in stored.items() if name not in job.curriculum.state_dict()}
-        job.algorithm.load_state_dict({name: each if each.ndim else each.item() for name, each in own.items()})
+        job.method.load_state_dict({name: each if each.ndim else each.item() for name, each in own.items()})
 
     def _arrays(self) -> dict[str, NDArray[Any]]:
-        return checked_state(self._job.algorithm.state_dict()) | self._job.curriculum.state_dict()
+        return checked_state(self._job.method.state_dict()) | self._job.curriculum.state_dict()
 
     @functools.cached_property
     def _keys(self) -> NDArray[np.int64]:

@@ -17,14 +17,13 @@ from rollwise.distributed.process_group import ProcessGroup, join_process_group
 from rollwise.errors import RollwiseError
 from rollwise.learner.settings import WorkerSettings
 from rollwise.settings import Function
-from rollwise.signals import Interrupts
 from rollwise.training.callbacks.base import Callbacks, load_callbacks
 from rollwise.training.config import Config, read_recipe
 from rollwise.training.controls.command import conclude
 from rollwise.training.display import Display
 from rollwise.training.from_trl import translate_call
 from rollwise.training.hub.push import check_replaceable, create_repo, push
-from rollwise.training.job import Job, prepare
+from rollwise.training.job import prepare
 from rollwise.training.loop import run_steps
 from rollwise.training.objects.given import Objects, take_objects
 from rollwise.training.objects.in_place import parked, take_trained_weights
@@ -146,7 +145,8 @@ def _lead(config: Config, process_group: ProcessGroup | None, callbacks: Callbac
         if repo:
             check_replaceable(repo, RunFolder(Path(config.out)) if config.out else None)
         folder = RunFolder(Path(config.out) if config.out else new_folder())
-        _run(job, folder, process_group, callbacks)
+        with open_run(job, folder, process_group, callbacks) as (state, recorder):
+            run_steps(job.method, state, recorder)
         result = Result(folder.path, folder.model, folder.metrics.read())
         if process_group:
             process_group.release(result)
@@ -156,16 +156,3 @@ def _lead(config: Config, process_group: ProcessGroup | None, callbacks: Callbac
     if repo:
         Display(config.log.quiet).say(f"The model is pushed: {push(folder, repo)}")
     return result
-
-
-def _run(job: Job, folder: RunFolder, process_group: ProcessGroup | None, callbacks: Callbacks) -> None:
-    interrupts = Interrupts()
-    with open_run(job, folder, process_group, callbacks) as (state, recorder), interrupts.installed():
-        try:
-            run_steps(job, state, recorder, callbacks, interrupts)
-        except BaseException:
-            if not interrupts.held or callbacks.has_failed:
-                interrupts.hold()
-                recorder.checkpoint_if_possible()
-            recorder.say_what_is_saved()
-            raise

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rollwise.algorithms.base import Context
 from rollwise.algorithms.batch import Advantages, Batch
 from rollwise.algorithms.graphpo.advantages import graph_advantages
 from rollwise.algorithms.graphpo.merging import Classes
@@ -11,6 +10,7 @@ from rollwise.algorithms.graphpo.metrics import graph_metrics
 from rollwise.algorithms.graphpo.schedule import Layers, share_out
 from rollwise.algorithms.graphpo.states import state_function
 from rollwise.algorithms.grpo import GRPO
+from rollwise.algorithms.stages import Growth
 from rollwise.rollout.judge import Score
 from rollwise.tree import Segment, Tree
 
@@ -18,41 +18,45 @@ from rollwise.tree import Segment, Tree
 class GraphPO(GRPO):
     defaults = {"graph.enabled": True}
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+
+class UnmergedTree(GRPO):
+    """The method `tree`: the same growth, where no states merge."""
+
+    defaults = {"graph.enabled": True, "graph.state": "none"}
+
+
+class Graph(Growth):
+    replaces = ("grow", "advantages")
+
+    def __init__(self, algorithm: GRPO) -> None:
+        super().__init__(algorithm)
         environment = self.task.environment
-        self.states = state_function(self.config.graph, self.task, self.config.engine, self.ledger)
+        self.states = state_function(self.config.graph, self.task, self.config.engine, algorithm.ledger)
         self.layers = Layers.of(self.config, environment.settings.turns if environment else None)
 
     async def grow(self, tree: Tree, score: Score) -> None:
         """Extend the live nodes, merge their children by state, and give the novel ones more children."""
         *inner_layers, last_layer = self.layers.schedule
-        one_edge = replace(self.request, edge=self.layers.edge)
+        one_edge = replace(self.algorithm.request, edge=self.layers.edge)
         classes = Classes(tree, self.config.graph.threshold)
         live = [tree.root]
         novel = [True]
         for children in inner_layers:
-            live = await self.writer.edges(tree, _parents(tree, live, novel, children), one_edge)
+            live = await self.algorithm.writer.edges(tree, _parents(tree, live, novel, children), one_edge)
             states = await self.states(tree, live)
-            with self.ledger.timed("credit"):
+            with self.algorithm.ledger.timed("credit"):
                 novel = list(map(classes.place, live, states))
-        await self.writer.answers(tree, _parents(tree, live, novel, last_layer), self.request)
+        await self.algorithm.writer.answers(tree, _parents(tree, live, novel, last_layer), self.algorithm.request)
         await score(tree, tree.leaves())
 
-    def tree_advantages(self, tree: Tree) -> Advantages:
+    def advantages(self, tree: Tree) -> Advantages:
         return dict(graph_advantages(tree, self.config.graph))
 
     def trained_span(self, segment: Segment) -> list[Segment]:
         return [segment]  # every edge has its own advantage
 
     def metrics(self, batch: Batch) -> dict[str, float]:
-        return super().metrics(batch) | graph_metrics(batch.trees)
-
-
-class UnmergedTree(GraphPO):
-    """The method `tree`: the same growth, where no states merge."""
-
-    defaults = {"graph.enabled": True, "graph.state": "none"}
+        return graph_metrics(batch.trees)
 
 
 def _parents(tree: Tree, live: Sequence[Segment], novel: Sequence[bool], children: int) -> list[Segment]:
