@@ -19,6 +19,7 @@ from rollwise.training.config import Config
 pytestmark = pytest.mark.usefixtures("no_report")
 
 ASKED = {"chat.template": "none", "dataset.template": "{prompt}=", "sampling.stop": ["x"], "max_tokens": 3}
+PLAIN = {"engine.kernels": "torch"}  # which starts soonest
 SAMPLED = {"samples": 2, "temperature": 1}
 
 
@@ -29,7 +30,7 @@ def texts(path):
 @pytest.mark.parametrize("rank", [0, 2])
 def test_every_model_of_a_run_repeats_the_runs_own_evaluation(rank, model_folder, tmp_path, capsys):
     run, held = tmp_path / "run", write_rows(tmp_path / "held.jsonl", ROWS[:6])
-    settings = ASKED | {"steps": 2, "checkpoint_every": 1, "lr": 3e-2}
+    settings = ASKED | PLAIN | {"steps": 2, "checkpoint_every": 1, "lr": 3e-2}
     settings["eval"] = SAMPLED | {"data": held, "every": 1, "max_tokens": 5}
     train(model_folder(), run, data=ROWS[6:], lora={"rank": rank}, **settings)
     if rank:
@@ -42,7 +43,8 @@ def test_every_model_of_a_run_repeats_the_runs_own_evaluation(rank, model_folder
     steps["run/checkpoints/step-000001"] = 1
     for model, step in steps.items():
         assert (
-            texts(evaluate(tmp_path / model, held, out=tmp_path / "responses", **SAMPLED)["responses"]) == own[step]
+            texts(evaluate(tmp_path / model, held, out=tmp_path / "responses", **SAMPLED, **PLAIN)["responses"])
+            == own[step]
         ), model
 
     capsys.readouterr()
@@ -58,7 +60,7 @@ def test_equal_weights_do_not_differ_on_either_side(way, model_folder, tmp_path)
     settings = {"chat.template": "none"} if way == "setting" else {"tokenizer": tokenizer}
     train(model_folder(), tmp_path / "run", never, steps=1, **settings)
     for model, other in [(tmp_path / "run", model_folder()), (model_folder(), tmp_path / "run")]:
-        found = evaluate(model, ROWS, starts_in_hex, against=other, out=tmp_path / "responses")
+        found = evaluate(model, ROWS, starts_in_hex, against=other, out=tmp_path / "responses", **PLAIN)
         assert found["against"]["difference"] == 0 and found["protocol"]["max_tokens"] == 8
     assert len(list(tmp_path.glob("responses/*.jsonl"))) == 1  # the same weights on the same prompts
 

@@ -145,7 +145,7 @@ def test_an_agent_has_no_examples_and_is_told_so(model_folder, tmp_path):
 
 @pytest.mark.parametrize("rank", [0, 2])
 def test_controls_and_decodings_sample_on_the_runs_server(rank, model_folder, tmp_path, monkeypatch):
-    settings = {"steps": 1, "lr": 3e-2, "max_tokens": 2, "lora.rank": rank, "eval.holdout": 4}
+    settings = {"steps": 1, "lr": 3e-2, "max_tokens": 2, "lora.rank": rank, "eval.holdout": 2, "prompts": 2}
     settings["controls"] = {"enabled": True, "samples": 0, "examples": 0, "max_tokens": 2}
     monkeypatch.setattr("rollwise.inference.vllm.server._PAUSE", 0.01)
     monkeypatch.delattr("rollwise.inference.scheduler.TreeSampler.step")

@@ -183,7 +183,7 @@ def _check_functions(origin: Origin, inherited: Values) -> None:
     """Another reward or environment in place of one that cannot be loaded would give a false figure."""
     for key in (key for key in _FUNCTIONS if inherited.get(key)):
         specs = listed(inherited[key])
-        if key in origin.record["given_in_python"]:
+        if key in origin.record["given_in_python"] and any(":" in spec for spec in specs):  # or another part did
             raise RollwiseError(
                 f"{origin.folder} got its {key} from Python ({', '.join(specs)}), so it cannot be loaded again. "
                 f"Give it to rollwise.evaluate, or name it with {_flag(key)}."

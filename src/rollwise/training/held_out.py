@@ -41,6 +41,8 @@ def split_data(config: Config) -> Split:
         problems, held = _as_first_split(folder, problems, candidates, held)
     taken_out = folder.record()["taken_out"] if folder else _to_take_out(config, problems, candidates, held)
     training = _without(problems, taken_out)
+    if not training:
+        raise RollwiseError(f"{config.out} holds a run on other data. Choose another --out.")
     if taken_out:
         log.warning(
             "%d of the %d training problems are held out too, and are not trained on.", len(taken_out), len(problems)

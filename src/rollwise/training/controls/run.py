@@ -10,6 +10,7 @@ from rollwise.evaluation.evaluator import Evaluator, UnjudgedError
 from rollwise.evaluation.measure import Decoding, subset, units
 from rollwise.evaluation.protocol import in_words, stated
 from rollwise.evaluation.statistics import LEAST_JUDGED, Outcomes, paired, shares, summarise
+from rollwise.plugins import plain_value
 from rollwise.rewards.scorer import TrainerState
 from rollwise.rollout.assembly import context_length
 from rollwise.rollout.task import Task
@@ -47,7 +48,7 @@ def run_controls(job: Job, folder: RunFolder, say: Callable[[str], None], reuse:
 
 
 def _stated_protocol(job: Job) -> dict[str, Any]:
-    return stated(job.protocol | {"reward": list(dict.fromkeys(job.config.all_rewards))})
+    return stated(job.protocol | {"reward": list(dict.fromkeys(plain_value(job.config.all_rewards)))})
 
 
 class _Trial:
