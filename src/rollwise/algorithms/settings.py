@@ -10,7 +10,19 @@ from rollwise.errors import suggest
 from rollwise.learner.settings import LossSettings, OptimSettings
 from rollwise.models.settings import EngineSettings, SamplingSettings
 from rollwise.settings import Function, Place, Settings
-from rollwise.settings.limits import GROUP, STEP, check_limit, check_limits
+from rollwise.settings.limits import (
+    AMOUNT,
+    GROUP,
+    PROCESSES,
+    PROMPTS,
+    SEEDS,
+    STEP,
+    TOKENS,
+    Limit,
+    check_limit,
+    check_limits,
+)
+from rollwise.settings.marks import OnResume
 
 _EXACT_STATES = ("observations", "countdown", "routes", "maze")
 
@@ -39,7 +51,7 @@ class CreditSettings(Settings):
 
 
 class ResampleSettings(Stage):
-    limit: float = Field(4, gt=1)
+    limit: Annotated[float, Limit(PROMPTS)] = Field(4, gt=1)
     """Draw new prompts in place of those without signal, up to this many times `prompts` in all."""
 
 
@@ -54,12 +66,12 @@ class ReplaySettings(Stage):
     """Normalise fresh and retrieved rewards apart, or together."""
     start_epoch: PositiveInt = 1
     """Replay from this visit to a prompt on. Earlier visits only fill the buffer."""
-    max_gb: float = Field(2, gt=0)
+    max_gb: Annotated[float, Limit(AMOUNT)] = Field(2, gt=0)
     """The bound on the buffers' memory, in GiB. The oldest records go first."""
 
 
 class ExploreSettings(Stage):
-    samples: int | None = Field(None, ge=2)
+    samples: Annotated[int | None, Limit(GROUP)] = Field(None, ge=2)
     """More answers for a prompt with no correct one; by default four times `samples`."""
     temperature: float = Field(1.2, gt=0)
     """Their temperature."""
@@ -77,7 +89,7 @@ class RehearseSettings(Stage):
     """Samples stored; by default twice prompts x samples."""
     limit: PositiveInt | None = None
     """The most samples in one rehearsal; by default all."""
-    max_gb: float = Field(2, gt=0)
+    max_gb: Annotated[float, Limit(AMOUNT)] = Field(2, gt=0)
     """The bound on the buffer's memory, in GiB."""
 
 
@@ -86,12 +98,12 @@ class ImitateSettings(Stage):
     """Stored right answers in each step, one for a problem; by default six times `prompts`."""
     capacity: PositiveInt = 16
     """Different right answers kept for each problem."""
-    max_gb: float = Field(2, gt=0)
+    max_gb: Annotated[float, Limit(AMOUNT)] = Field(2, gt=0)
     """The bound on the buffer's memory, in GiB."""
 
 
 class AdaptiveSettings(Stage):
-    breadth: PositiveInt = 2
+    breadth: Annotated[PositiveInt, Limit(PROCESSES)] = 2
     """A step draws this many times `prompts`, and a group has at most `samples` over this, but at least 2."""
 
 
@@ -100,11 +112,11 @@ class ReviewSettings(Stage):
     """Reviews that a right answer earns, times its need, which is from 0 to 1."""
     answers: PositiveInt | None = None
     """Stored answers in one update; by default `prompts`."""
-    updates: PositiveInt = 4
+    updates: Annotated[PositiveInt, Limit(PROCESSES)] = 4
     """The most updates on stored answers in one step."""
     backoff: bool = True
     """Review less while the reward falls on problems that were never reviewed. One in eight is kept for that."""
-    max_gb: float = Field(2, gt=0)
+    max_gb: Annotated[float, Limit(AMOUNT)] = Field(2, gt=0)
     """The bound on the buffer's memory, in GiB."""
 
 
@@ -113,7 +125,7 @@ class EntropySettings(Settings):
     """Hold this entropy, in nats a token, by exploration temperature and rehearsal volume."""
     temperatures: tuple[float, float] = (0.5, 1.5)
     """The bounds on the exploration temperature. Much hotter, it finds nothing correct to learn from."""
-    max_volume: float = Field(4, ge=1)
+    max_volume: Annotated[float, Limit(PROCESSES)] = Field(4, ge=1)
     """The most that a rehearsal is scaled up by."""
     gain: float = Field(5, gt=0)
     """The controller goes to a bound at once when the relative error is 1 / gain."""
@@ -128,7 +140,7 @@ class EntropySettings(Settings):
 class GraphSettings(Stage):
     schedule: list[PositiveInt] | None = Field(None, min_length=1)
     """Children of each node, layer by layer; by default what `samples` chains would cost."""
-    edge_tokens: PositiveInt | None = None
+    edge_tokens: Annotated[PositiveInt | None, Limit(TOKENS)] = None
     """Tokens in an edge; by default max_tokens over the layers, unless there is a delimiter."""
     delimiter: str | None = Field(None, min_length=1)
     r"""An edge ends where this text does; \n is a line break."""
@@ -143,7 +155,7 @@ class GraphSettings(Stage):
     """A frozen model that writes the summaries; by default the policy does."""
     summary_prompt: str = "State in one short sentence where this unfinished solution has got to.\n\n{path}"
     """The request for a summary, with {path} in it."""
-    summary_tokens: PositiveInt = 48
+    summary_tokens: Annotated[PositiveInt, Limit(TOKENS)] = 48
     """The length limit of a summary."""
     pooling: float = Field(0.7, ge=0, le=1)
     """The weight of other members of a class in a node's value."""
@@ -169,18 +181,18 @@ class AlgorithmSettings(Settings):
     your own as FILE.py:CLASS."""
     algorithm: dict[str, Any] = Field({})
     """The settings that your own method declares, each given as algorithm.NAME."""
-    seed: int = Field(0, ge=0)
+    seed: Annotated[int, Limit(SEEDS)] = Field(0, ge=0)
     """Seeds the order of problems, the samples and the adapter."""
-    prompts: PositiveInt = 8
+    prompts: Annotated[PositiveInt, Limit(PROMPTS)] = 8
     """Prompts in a step."""
-    samples: PositiveInt = 8
+    samples: Annotated[PositiveInt, Limit(GROUP)] = 8
     """Answers for each prompt."""
-    max_tokens: PositiveInt = 512
+    max_tokens: Annotated[PositiveInt, Limit(TOKENS)] = 512
     """The length limit of an answer."""
     sampling: SamplingSettings = SamplingSettings()
     loss: LossSettings = LossSettings()
-    optim: OptimSettings = OptimSettings()
-    engine: EngineSettings = EngineSettings()
+    optim: Annotated[OptimSettings, OnResume.NOTED] = OptimSettings()
+    engine: Annotated[EngineSettings, OnResume.FREE] = EngineSettings()
     credit: CreditSettings = CreditSettings()
     resample: ResampleSettings = ResampleSettings()
     replay: ReplaySettings = ReplaySettings()
@@ -216,7 +228,7 @@ class AlgorithmSettings(Settings):
 
     def within_limits(self) -> Self:
         """For a run that is to start. Stored settings are read whatever their size."""
-        check_limits(self.values())
+        check_limits(self)
         check_limit("The product of graph.schedule", math.prod(self.graph.schedule or ()), GROUP)
         answers = self.problems_per_step * self.most_answers
         check_limit("The number of answers in a step, prompts times samples,", answers, STEP)

@@ -3,12 +3,13 @@
 import datetime
 import io
 import logging
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
 from rollwise.data.nesting import check_row
 from rollwise.settings import Place, Settings
+from rollwise.settings.marks import OnResume
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +29,9 @@ class DataSettings(Settings):
     """For the method sft, the column that holds what the assistant writes, where it is not `completion`."""
     ignore: tuple[str, ...] = ()
     """Columns, such as `system` or `tools`, and keys of messages that are to stay out of the conversation."""
-    gold_is: Reading | None = None
+    gold_is: Annotated[Reading | None, OnResume.FREE] = None
     """How a multiple-choice gold names its option: by label, by text, or by place. By default the rows decide."""
-    gold_lists: bool | None = None
+    gold_lists: Annotated[bool | None, OnResume.FREE] = None
     """Whether a gold spelled ['a', 'b'] is a list of right answers. By default it is if all of a CSV file's are."""
     template: str | None = None
     """A prompt made of columns, such as '{context} {question}'."""
@@ -38,11 +39,11 @@ class DataSettings(Settings):
     """The column that holds pictures, where it is neither `images` nor `image`; or none, to leave them out."""
     databases: Place | None = None
     """The folder of the SQLite files that the column `db_id` names; by default `database`, beside the data."""
-    max_pixels: pydantic.PositiveInt = 40_000_000
+    max_pixels: Annotated[pydantic.PositiveInt, OnResume.FREE] = 40_000_000
     """Refuse a picture with more pixels than this. vision.shrink_to scales pictures down instead."""
     encoding: str | None = None
     """The encoding of a text file that is not Unicode, such as cp1252."""
-    max_row_chars: pydantic.PositiveInt = 1_000_000
+    max_row_chars: Annotated[pydantic.PositiveInt, OnResume.FREE] = 1_000_000
     """Refuse a row with more characters than this."""
     max_prompt_tokens: pydantic.PositiveInt | None = None
     """The longest prompt allowed, under sft with its completion. The model's context is a limit in any case."""
@@ -74,9 +75,9 @@ class DataSettings(Settings):
 class ChatSettings(Settings):
     args: dict[str, Any] = pydantic.Field(default_factory=dict)
     """Arguments for the chat template, such as enable_thinking=false."""
-    template: str | None = None
+    template: Place | None = None
     """A Jinja file or text to use in place of the model's chat template, or `none` for raw text."""
-    date: str | None = None
+    date: Annotated[str | None, OnResume.NOTED] = None
     """The day that a template takes for today, as 2026-01-31. A run keeps the day on which it began."""
 
     @pydantic.field_validator("date", mode="before")

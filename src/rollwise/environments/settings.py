@@ -1,13 +1,15 @@
 """Settings of agents. One of `ENVIRONMENTS` makes a run an agent's."""
 
 import operator
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rollwise.sandbox.settings import SandboxSettings
 from rollwise.settings import Function, Functions, Place, Settings
 from rollwise.settings.backslashes import with_line_breaks
+from rollwise.settings.limits import AMOUNT, GROUP, TOKENS, Limit
+from rollwise.settings.marks import OnResume
 from rollwise.settings.secrets import Address
 
 _STATEFUL = ("agent.factory", "agent.dialogue", "agent.openenv")
@@ -24,19 +26,19 @@ class AgentSettings(Settings):
     """FILE.py:CLASS, as TRL's environment_factory. Each episode has an instance, whose public methods are tools."""
     dialogue: Function | None = None
     """FILE.py:CLASS with reset(**row) and step(turn). Each episode has an instance, which answers in messages."""
-    openenv: Address | None = None
+    openenv: Annotated[Address | None, OnResume.FREE] = None
     """The address of an OpenEnv server. Each episode has a session."""
     branch: Literal["replay", "copy"] = "replay"
     """How an episode's state reaches a second branch of a graph: by repeating its turns, or by copy.deepcopy."""
     stop: str | None = Field(None, min_length=1)
     """Text that ends a turn for agent.environment, .dialogue or .openenv, besides the model's stop token."""
-    turns: PositiveInt = 4
+    turns: Annotated[PositiveInt, Limit(GROUP)] = 4
     """The most turns in an episode. max_tokens limits all that the policy writes in them together."""
-    observation_tokens: PositiveInt = 500
+    observation_tokens: Annotated[PositiveInt, Limit(TOKENS)] = 500
     """What is appended after a turn is cut to this length."""
-    timeout: PositiveFloat = 30
+    timeout: Annotated[PositiveFloat, Limit(AMOUNT), OnResume.FREE] = 30
     """Seconds for one call of a tool, the environment or the retriever."""
-    concurrency: PositiveInt = 16
+    concurrency: Annotated[PositiveInt, Limit(GROUP), OnResume.FREE] = 16
     """Calls that may run at once, each in a thread. With state, also the episodes that are evaluated at once."""
 
     @property
@@ -57,13 +59,13 @@ class AgentSettings(Settings):
 class SearchSettings(Settings):
     corpus: Place | None = None
     """A file of passages, which BM25 searches."""
-    url: Address | None = None
+    url: Annotated[Address | None, OnResume.FREE] = None
     """Or the address of a Search-R1 retriever, ending in /retrieve."""
-    top_k: NonNegativeInt = 3
+    top_k: Annotated[NonNegativeInt, Limit(GROUP)] = 3
     """Passages for each search. 0 finds nothing, which shows how much the model knows without."""
-    batch: PositiveInt = 64
+    batch: Annotated[PositiveInt, OnResume.FREE] = 64
     """The most queries in one request to search.url."""
-    retries: NonNegativeInt = 3
+    retries: Annotated[NonNegativeInt, OnResume.FREE] = 3
     """How often a failed request is repeated."""
     instruction: str = (
         "Answer the question. You may reason between <think> and </think>. To look something up, write "
@@ -84,7 +86,7 @@ class EnvironmentSettings(Settings):
 
     agent: AgentSettings = AgentSettings()
     search: SearchSettings = SearchSettings()
-    sandbox: SandboxSettings = SandboxSettings()
+    sandbox: Annotated[SandboxSettings, OnResume.FREE] = SandboxSettings()
 
     @property
     def environments(self) -> list[str]:

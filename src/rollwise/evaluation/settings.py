@@ -1,6 +1,6 @@
 """Settings of evaluation during training, and of `rollwise eval`."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
@@ -14,7 +14,8 @@ from rollwise.rewards.settings import RewardSettings
 from rollwise.sandbox.settings import SandboxSettings
 from rollwise.settings import Data, Functions, Place, Settings
 from rollwise.settings.keys import dotted
-from rollwise.settings.limits import check_limits
+from rollwise.settings.limits import GROUP, SEEDS, TOKENS, Limit, check_limits
+from rollwise.settings.marks import OnResume
 
 
 class OwnProtocol(Settings):
@@ -43,21 +44,21 @@ class HeldOutSettings(Settings):
     """Or set aside this many of the training problems; below 1, this share."""
     by_wording: bool = False
     """In that split, and in eval.half, keep problems that differ only in their numbers on one side."""
-    seed: int = Field(0, ge=0)
+    seed: Annotated[int, Limit(SEEDS)] = Field(0, ge=0)
     """Seeds that choice and the samples, so that runs with different seeds share them."""
     limit: PositiveInt | None = None
     """Use only this many held-out problems, chosen at random."""
-    every: PositiveInt | None = None
+    every: Annotated[PositiveInt | None, OnResume.FREE] = None
     """Steps between evaluations. There is always one at the start and one at the end."""
-    points: PositiveInt | None = None
+    points: Annotated[PositiveInt | None, OnResume.FREE] = None
     """Or evaluate this many times, at even shares of the run."""
     half: Literal["validation", "test"] | None = None
     """Use one half of the held-out problems, so that tuning and reporting share none."""
-    samples: PositiveInt = 1
+    samples: Annotated[PositiveInt, Limit(GROUP)] = 1
     """Answers for each held-out problem."""
     temperature: float = Field(0, ge=0)
     """Their temperature; 0 is greedy."""
-    max_tokens: PositiveInt | None = None
+    max_tokens: Annotated[PositiveInt | None, Limit(TOKENS)] = None
     """Their length limit; by default that of training."""
     protocol: dict[str, Any] = Field({})
     """What evaluation has in place of training's system, chat.args, sampling.stop or rewards.*, under those keys."""
@@ -116,19 +117,19 @@ class EvalConfig(EnvironmentSettings):
     """A file, a Hub data set, generated:TASK, or benchmarks and suites by name, separated by commas."""
     reward: Functions | None = None
     """A built-in's name or FILE.py:FUNCTION; repeat it for several. By default a benchmark's, the run's, or math."""
-    samples: PositiveInt | None = None
+    samples: Annotated[PositiveInt | None, Limit(GROUP)] = None
     """Answers for each problem; by default 1, or a benchmark's own number."""
     temperature: float | None = Field(None, ge=0)
     """By default 0 (greedy) for one sample and 1 for several, or a benchmark's own."""
     top_p: float | None = Field(None, gt=0, le=1)
     """By default 1, or a benchmark's own."""
-    max_tokens: PositiveInt = 1024
+    max_tokens: Annotated[PositiveInt, Limit(TOKENS)] = 1024
     """The length limit of an answer."""
     system: str | None = None
     """A system prompt."""
     stop_tokens: list[str] = Field([])
     """A token that ends an answer, besides the model's own; repeat it for several."""
-    seed: int = Field(0, ge=0)
+    seed: Annotated[int, Limit(SEEDS)] = Field(0, ge=0)
     """Seeds the samples, and the choice that `limit` makes."""
     limit: PositiveInt | None = None
     """Use only this many problems of each set, chosen at random."""
@@ -150,5 +151,5 @@ class EvalConfig(EnvironmentSettings):
     def _only_samples(self) -> Self:
         if idle := self.engine.model_dump(exclude_defaults=True).keys() & {"shard", "batch_tokens", "checkpointing"}:
             raise ValueError(f"engine.{min(idle)} is for learning, and an evaluation only samples.")
-        check_limits(self.values())
+        check_limits(self)
         return self

@@ -8,6 +8,8 @@ from rollwise.data.settings import ChatSettings, VisionSettings
 from rollwise.inference.vllm.settings import VllmSettings
 from rollwise.models.settings import EngineSettings, LoraSettings, SamplingSettings
 from rollwise.settings import Settings
+from rollwise.settings.limits import PROCESSES, Limit
+from rollwise.settings.marks import OnResume
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -23,7 +25,7 @@ class LossSettings(Settings):
     """Caps the ratio where the advantage is negative."""
     kl: float = Field(0, ge=0)
     """The weight of the KL divergence from the initial model."""
-    router_aux: Annotated[float, Field(ge=0)] | Literal["model"] | None = None
+    router_aux: Annotated[Annotated[float, Field(ge=0)] | Literal["model"] | None, OnResume.NOTED] = None
     """The weight of experts' load-balancing loss, or `model` for the model's own; by default that, if it asks."""
     mismatch_cap: float = Field(2, ge=1)
     """Caps the token weight that corrects for a sampler in lower precision."""
@@ -38,7 +40,7 @@ class OptimSettings(Settings):
     """Or the number of steps over which it rises."""
     mini_batches: int = Field(1, ge=1)
     """Optimiser steps in one pass over a rollout."""
-    passes: int = Field(1, ge=1)
+    passes: Annotated[int, Limit(PROCESSES)] = Field(1, ge=1)
     """Passes over each rollout."""
     norm_boost: float = Field(1, gt=0)
     """Multiplies the learning rate of the last norm's weights, which set how sharp the policy is."""

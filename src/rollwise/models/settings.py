@@ -6,6 +6,8 @@ from pydantic import Field, field_validator
 
 from rollwise.settings import Place, Settings
 from rollwise.settings.backslashes import with_line_breaks
+from rollwise.settings.limits import AMOUNT, GROUP, PROCESSES, Limit
+from rollwise.settings.marks import OnResume
 
 
 class EngineSettings(Settings):
@@ -27,7 +29,7 @@ class EngineSettings(Settings):
         "torch",
     ] = "auto"
     """What the model runs on. On a CPU auto measures them at the first start; on CUDA it is the best that passes."""
-    cache_gb: float | None = Field(None, gt=0)
+    cache_gb: Annotated[float | None, Limit(AMOUNT)] = Field(None, gt=0)
     """The sampler's cache, in GiB. By default a quarter of the memory, or most of what is free on CUDA."""
     max_rows: int = Field(256, ge=1)
     """The most answers that are sampled at once."""
@@ -43,14 +45,14 @@ class EngineSettings(Settings):
     """Run plain sequences through the stock model, sharing nothing."""
     largest_gap: float | None = Field(None, gt=0)
     """The mean difference in log-probs that the checks put down to rounding; by default, what was measured."""
-    threads: int | None = Field(None, ge=1)
+    threads: Annotated[int | None, Limit(PROCESSES)] = Field(None, ge=1)
     """CPU threads; by default PyTorch's choice."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
 
 
 class LoraSettings(Settings):
-    rank: int = Field(0, ge=0)
+    rank: Annotated[int, Limit(GROUP)] = Field(0, ge=0)
     """Train a LoRA adapter of this rank; 0 trains all weights."""
     alpha: float = Field(32, gt=0)
     """The adapter's output is scaled by alpha / rank."""
@@ -82,7 +84,7 @@ class SamplingSettings(StopStrings):
     """Keep the likeliest tokens up to this mass. The learner then truncates in the same way."""
     top_k: int | None = Field(None, ge=2)
     """Keep this many of the likeliest tokens. The learner then truncates in the same way."""
-    overlap_scoring: bool = False
+    overlap_scoring: Annotated[bool, OnResume.FREE] = False
     """Score each finished group in a thread while others are sampled. A reward then sees one group a call."""
     stop_tokens: list[str] = Field([])
     """A token that ends an answer, besides the model's own; repeat it for several."""

@@ -1,10 +1,12 @@
 """How rewards are combined, and the limits that they run under."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
 from rollwise.settings import Settings
+from rollwise.settings.limits import AMOUNT, GROUP, PROCESSES, Limit
+from rollwise.settings.marks import OnResume
 
 
 class RewardSettings(Settings):
@@ -22,24 +24,24 @@ class RewardSettings(Settings):
     """DAPO's soft penalty: the last share of the length limit, over which it falls from 0 to -1."""
     with_prompt: bool = False
     """Give verl functions the prompt before the response, as TinyZero's and Search-R1's expect."""
-    timeout: float | None = Field(None, gt=0)
+    timeout: Annotated[float | None, Limit(AMOUNT), OnResume.FREE] = Field(None, gt=0)
     """Seconds for one call of your own function: a batch in TRL's style, a response in verl's."""
-    concurrency: int | None = Field(None, ge=1)
+    concurrency: Annotated[int | None, Limit(GROUP), OnResume.FREE] = Field(None, ge=1)
     """Calls of your own function in flight at once. By default 1 if it is plain and 32 if it is async."""
-    retries: int = Field(3, ge=0, le=20)
+    retries: Annotated[int, OnResume.FREE] = Field(3, ge=0, le=20)
     """How often a call is repeated that met an outage or a time-out, after pauses that double."""
     failed: Literal["auto", "drop", "lowest"] = "auto"
     """What an answer gets whose reward failed: no part in its group, or the lowest score. By default no part
     after an outage or a time-out, and the lowest score after any other error."""
-    failure_share: float = Field(0.5, ge=0, le=1)
+    failure_share: Annotated[float, OnResume.FREE] = Field(0.5, ge=0, le=1)
     """A reward fails a batch when it raises or times out on more than this share of it."""
-    patience: int = Field(3, ge=1)
+    patience: Annotated[int, OnResume.FREE] = Field(3, ge=1)
     """The run stops when a reward has failed this many batches in a row, or half of four times as many."""
-    workers: int = Field(2, ge=1)
+    workers: Annotated[int, Limit(PROCESSES), OnResume.FREE] = Field(2, ge=1)
     """The most processes that check symbolic math. They start when an answer needs them."""
-    worker_seconds: float = Field(5.0, gt=0)
+    worker_seconds: Annotated[float, Limit(AMOUNT), OnResume.FREE] = Field(5.0, gt=0)
     """CPU seconds for one symbolic check, after which its process is killed and replaced."""
-    worker_gb: float = Field(1.0, ge=0.25)
+    worker_gb: Annotated[float, Limit(AMOUNT), OnResume.FREE] = Field(1.0, ge=0.25)
     """GiB of memory for each of those processes."""
 
     @field_validator("correct_by")

@@ -19,6 +19,7 @@ from pydantic_core import ErrorDetails
 
 from rollwise.errors import RollwiseError, suggest
 from rollwise.settings.keys import nested
+from rollwise.settings.marks import Names
 from rollwise.settings.secrets import MayHoldSecret, with_addresses_hidden, without_secrets
 
 Mark = TypeVar("Mark")
@@ -122,9 +123,9 @@ def listed(value: Any) -> Any:
     return [_place(item) for item in (value if isinstance(value, list | tuple) else [value])]
 
 
-Place = Annotated[str, pydantic.BeforeValidator(_place), pydantic.Field(min_length=1)]
-Data = Annotated[Any, pydantic.PlainValidator(_data)]
-Function = str | Callable[..., Any]
+Place = Annotated[str, pydantic.BeforeValidator(_place), pydantic.Field(min_length=1), Names.PLACE]
+Data = Annotated[Any, pydantic.PlainValidator(_data), Names.PLACE]
+Function = Annotated[str | Callable[..., Any], Names.FUNCTION]
 Functions = Annotated[list[Function], pydantic.BeforeValidator(listed)]
 
 
@@ -173,9 +174,17 @@ class Settings(pydantic.BaseModel):
 
     @classmethod
     def marked(cls, kind: type[Mark]) -> dict[str, Mark]:
-        """The settings whose types are annotated with a mark of this kind, under their dotted keys."""
-        marks = ((key, mark) for key, field in cls.leaves() for mark in (*field.metadata, *_metadata(field.annotation)))
-        return {key: mark for key, mark in marks if isinstance(mark, kind)}
+        """The settings that have a mark of this kind, under their dotted keys. A field's own goes over its group's."""
+        found: dict[str, Mark] = {}
+        for name, field in cls.model_fields.items():
+            own = [mark for mark in (*field.metadata, *_metadata(field.annotation)) if isinstance(mark, kind)]
+            group = field.annotation
+            if isinstance(group, type) and issubclass(group, Settings):
+                members = {key: own[0] for key, _ in group.leaves() if own} | group.marked(kind)
+                found |= {f"{name}.{key}": mark for key, mark in members.items()}
+            elif own:
+                found[name] = own[0]
+        return found
 
     def __repr_args__(self) -> Iterable[tuple[str, Any]]:
         """Test runners and error trackers print local variables."""

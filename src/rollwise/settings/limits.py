@@ -1,36 +1,36 @@
 """Upper limits on settings, far above real use. Beyond them a run would only exhaust memory or overflow."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
 
 from rollwise.errors import RollwiseError
+from rollwise.settings import Settings
 
 GROUP = 2**16  # answers to one prompt
 STEP = 2**22  # answers in one step
 PROCESSES = 2**10
 PROBLEMS = 10**7  # that are generated
+PROMPTS = 2**20
+TOKENS = 2**24
+SEEDS = 2**64 - 1
+AMOUNT = 10**9  # of time, memory or epochs
 
-_TOKENS = 2**24
-# By the end of a setting's key. The first that fits applies.
-_LIMITS: dict[tuple[str, ...], int] = {
-    ("stop.tokens", "batch_tokens", "max_prompt_tokens", "log.samples", "replay.samples"): 10**18,  # only caps
-    ("seed",): 2**64 - 1,
-    ("samples", "concurrency", "turns", "search.top_k", "rank"): GROUP,
-    ("prompts", "resample.limit"): 2**20,
-    ("tokens",): _TOKENS,
-    ("passes", "breadth", "review.updates", "threads", "workers", "max_volume"): PROCESSES,
-    ("_gb", "timeout", "seconds", "minutes", "epochs"): 10**9,
-}
 _ANY_COUNT = 10**18
 
 
-def check_limits(settings: Mapping[str, Any]) -> None:
-    """Of settings under their dotted keys."""
-    for key, value in settings.items():
+@dataclass(frozen=True)
+class Limit:
+    """A field's mark. It is no constraint of its type, since stored settings are read whatever their size."""
+
+    most: int
+
+
+def check_limits(settings: Settings) -> None:
+    limits = settings.marked(Limit)
+    for key, value in settings.values().items():
         if isinstance(value, int | float):
             otherwise = _ANY_COUNT if isinstance(value, int) else math.inf
-            check_limit(key, value, next((most for ends, most in _LIMITS.items() if key.endswith(ends)), otherwise))
+            check_limit(key, value, limits[key].most if key in limits else otherwise)
 
 
 def check_limit(name: str, value: float, most: float) -> None:

@@ -24,6 +24,7 @@ from rollwise.plugins import plain_value
 from rollwise.rewards.settings import RewardSettings
 from rollwise.settings import Data, Function, Functions, Place, listed
 from rollwise.settings.keys import dotted, nested
+from rollwise.settings.marks import Names, OnResume
 from rollwise.settings.recipes import read_yaml, write_yaml
 from rollwise.settings.secrets import check_secrets, without_secrets
 from rollwise.training.controls.settings import ControlSettings
@@ -31,30 +32,6 @@ from rollwise.training.hub.settings import HubSettings
 from rollwise.training.mixture.settings import Mixture, with_gym_rewards
 from rollwise.training.settings import CheckpointSettings, LogSettings, OrderSettings, StopSettings
 
-PLACES = (
-    "model",
-    "data",
-    "out",
-    "eval.data",
-    "eval.benchmark_dir",
-    "chat.template",
-    "lora.start",
-    "graph.embedder",
-    "graph.summariser",
-    "search.corpus",
-    "dataset.databases",
-)
-FUNCTIONS = (
-    "method",
-    "reward",
-    "credit.rule",
-    "replay.strategy",
-    "graph.state",
-    "agent.tools",
-    "agent.environment",
-    "agent.factory",
-    "agent.dialogue",
-)
 _MOST_TYPED = 80  # settings in a recipe; a run of format 1 stored more than a hundred
 
 
@@ -69,31 +46,31 @@ class Config(EnvironmentSettings, AlgorithmSettings):
     """The run folder; by default a new one under runs/."""
     reward: Functions = Field(["math"])
     """A built-in's name or FILE.py:FUNCTION; repeat it for several."""
-    steps: PositiveInt | None = None
+    steps: Annotated[PositiveInt | None, OnResume.FREE] = None
     """Stop after this many steps; see also stop.*. The first rule that is met ends the run."""
-    lr: PositiveFloat | None = None
+    lr: Annotated[PositiveFloat | None, OnResume.NOTED] = None
     """The peak learning rate; by default 1e-6, or 1e-5 with LoRA."""
     system: str | None = None
     """A system prompt, for training and evaluation alike."""
-    checkpoint_every: PositiveInt | None = None
+    checkpoint_every: Annotated[PositiveInt | None, OnResume.FREE] = None
     """Steps between checkpoints. There is always one at the end."""
     resume: bool = False
     """Continue the run in `out`, or start it if there is none."""
-    callbacks: Annotated[list[Any], BeforeValidator(lambda given: listed(given or []))] = Field([])
+    callbacks: Annotated[list[Any], BeforeValidator(lambda given: listed(given or [])), OnResume.FREE] = Field([])
     """transformers' TrainerCallbacks: in Python as they are, and elsewhere as FILE.py:CLASS."""
     dataset: DataSettings = DataSettings()
     chat: ChatSettings = ChatSettings()
     vision: TrainedVisionSettings = TrainedVisionSettings()
     rewards: RewardSettings = RewardSettings()
-    eval: HeldOutSettings = HeldOutSettings()
-    controls: ControlSettings = ControlSettings()
+    eval: Annotated[HeldOutSettings, OnResume.NOTED] = HeldOutSettings()
+    controls: Annotated[ControlSettings, OnResume.FREE] = ControlSettings()
     lora: LoraSettings = LoraSettings()
-    stop: StopSettings = StopSettings()
+    stop: Annotated[StopSettings, OnResume.FREE] = StopSettings()
     order: OrderSettings = OrderSettings()
-    checkpoint: CheckpointSettings = CheckpointSettings()
-    log: LogSettings = LogSettings()
-    hub: HubSettings = HubSettings()
-    vllm: VllmSettings = VllmSettings()
+    checkpoint: Annotated[CheckpointSettings, OnResume.FREE] = CheckpointSettings()
+    log: Annotated[LogSettings, OnResume.FREE] = LogSettings()
+    hub: Annotated[HubSettings, OnResume.FREE] = HubSettings()
+    vllm: Annotated[VllmSettings, OnResume.FREE] = VllmSettings()
 
     @classmethod
     def build(cls, given: Mapping[str, Any], recipe: Mapping[str, Any] | None = None) -> Self:
@@ -200,6 +177,10 @@ class Config(EnvironmentSettings, AlgorithmSettings):
         if self.resume and self.out is None:
             raise ValueError("resume needs `out`, the run folder.")
         return self
+
+
+PLACES = tuple(key for key, names in Config.marked(Names).items() if names is Names.PLACE)
+FUNCTIONS = tuple(key for key, names in Config.marked(Names).items() if names is Names.FUNCTION)
 
 
 class _Document(Config):

@@ -1,20 +1,21 @@
 """Settings of a run's length, order, checkpoints and logs."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from rollwise.settings import Settings
+from rollwise.settings.limits import AMOUNT, Limit
 
 
 class StopSettings(Settings):
-    epochs: PositiveFloat | None = None
+    epochs: Annotated[PositiveFloat | None, Limit(AMOUNT)] = None
     """Stop after drawing this many times the number of problems. With no rule at all, one sweep of the data."""
     tokens: PositiveInt | None = None
     """Stop after generating this many tokens, discarded ones and summaries included."""
     compute: PositiveInt | None = None
     """Stop after this many tokens through the model, where a backward pass counts as two more."""
-    minutes: PositiveFloat | None = None
+    minutes: Annotated[PositiveFloat | None, Limit(AMOUNT)] = None
     """Stop after this much training time, without evaluation and saving."""
 
 
@@ -28,7 +29,7 @@ class OrderSettings(Settings):
 
 
 class CheckpointSettings(Settings):
-    minutes: PositiveFloat | None = 15
+    minutes: Annotated[PositiveFloat | None, Limit(AMOUNT)] = 15
     """Also save when this much time has passed since the last checkpoint."""
     keep: PositiveInt | None = 2
     """How many of the latest stay, besides the best. With null all stay, but those of checkpoint.minutes."""

@@ -1,10 +1,11 @@
 """Settings of sampling on vLLM."""
 
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rollwise.settings import Place, Settings
+from rollwise.settings.limits import AMOUNT, GROUP, Limit
 from rollwise.settings.secrets import Address, Command
 
 
@@ -15,9 +16,9 @@ class ServerSettings(Settings):
     """Or start one on loopback with this command, such as 'vllm serve --max-model-len 4096', and stop it after."""
     folder: Place | None = None
     """Where weights are handed over. The servers must see it under the same path; by default `out`."""
-    concurrency: PositiveInt = 256
+    concurrency: Annotated[PositiveInt, Limit(GROUP)] = 256
     """Requests in flight on each server."""
-    timeout: PositiveFloat = 600
+    timeout: Annotated[PositiveFloat, Limit(AMOUNT)] = 600
     """Seconds for one request; and for a server to start, or to come back."""
     retries: NonNegativeInt = 3
     """How often a failed request is repeated."""

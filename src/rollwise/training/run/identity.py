@@ -7,7 +7,8 @@ from pathlib import PurePath
 from typing import Any
 
 from rollwise.errors import RollwiseError
-from rollwise.training.config import FUNCTIONS, PLACES
+from rollwise.settings.marks import OnResume
+from rollwise.training.config import FUNCTIONS, PLACES, Config
 
 log = logging.getLogger(__name__)
 
@@ -23,38 +24,9 @@ _BY_CONTENT = {
     "graph.summariser": "the summariser's files",
 }
 _UNCOMPARED = ("model", "data", "out", "chat.template")
-_FREE = (
-    "steps",
-    "stop.",
-    "checkpoint",
-    "controls.",
-    "log.",
-    "hub.",
-    "callbacks",
-    "engine.",
-    "vllm.",
-    "sampling.overlap_scoring",
-    "eval.every",
-    "eval.points",
-    "dataset.max_row_chars",
-    "rewards.timeout",
-    "rewards.retries",
-    "rewards.concurrency",
-    "rewards.failure_share",
-    "rewards.patience",
-    "rewards.worker",
-    "dataset.max_pixels",
-    "dataset.gold_",  # the problems' fingerprint covers the golds
-    "agent.timeout",
-    "agent.concurrency",
-    "agent.openenv",
-    "sandbox.",
-    "search.url",
-    "search.batch",
-    "search.retries",
-)
+_ON_RESUME = Config.marked(OnResume)
+_FREE = {key for key, mark in _ON_RESUME.items() if mark is OnResume.FREE}
 _SPLIT = ("eval.holdout", "eval.by_wording", "eval.seed")
-_NOTED = ("lr", "optim.", "eval.", "chat.date", "loss.router_aux")
 _PROTOCOL = {"eval.temperature", "eval.max_tokens", "eval.protocol"}
 READ_ANEW = "its data is unchanged, and this release reads it in a corrected way"
 
@@ -98,10 +70,10 @@ def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 def _refused_and_noted(then: Mapping[str, Any], now: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     """In words, the changes that would make it another run, and all that deserve a warning."""
     changed = _changes(then, now)
-    noted = {key: change for key, change in changed.items() if key not in _UNCOMPARED and not key.startswith(_FREE)}
+    noted = {key: change for key, change in changed.items() if key not in _UNCOMPARED and key not in _FREE}
     split = _SPLIT if then["config"]["eval.holdout"] or now["config"]["eval.holdout"] else ()
     moments = ("optim.state",) if "8bit" in (record["config"]["optim.state"] for record in (then, now)) else ()
-    refused = [change for key, change in noted.items() if key in split + moments or not key.startswith(_NOTED)]
+    refused = [change for key, change in noted.items() if key in split + moments or key not in _ON_RESUME]
     for name, change in _other_content(then, now).items():
         if name in ("eval.data", *FUNCTIONS) or change == READ_ANEW:
             noted[name] = change
@@ -160,4 +132,4 @@ def _comparable(key: str, value: Any) -> Any:
 
 
 def _comparable_part(part: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: _comparable(key, value) for key, value in part.items() if key != "data" and not key.startswith(_FREE)}
+    return {key: _comparable(key, value) for key, value in part.items() if key != "data" and key not in _FREE}
