@@ -17,10 +17,10 @@ import numpy as np
 from rollwise.algorithms.graphpo.merging import State
 from rollwise.algorithms.grpo import Context
 from rollwise.algorithms.registry import assemble
+from rollwise.config.config import Config
 from rollwise.inference.sampler import Sampler
 from rollwise.ledger import Ledger
 from rollwise.rollout.curriculum import Curriculum, Order
-from rollwise.training.config import Config
 from rollwise.training.loop import roll_out
 from rollwise.tree import Finish, Segment, Tree
 

@@ -22,6 +22,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import Qwen3Config, Qwen3ForCausalLM
 from workloads import LR, QWEN3, SAMPLES
 
+from rollwise.config.config import Config
 from rollwise.inference.kv_cache import bytes_per_token
 from rollwise.inference.request import Request
 from rollwise.inference.startup import load_policy, sampler_for
@@ -34,11 +35,10 @@ from rollwise.models.settings import EngineSettings, LoraSettings
 from rollwise.models.tolerances import sampled_tolerance
 from rollwise.models.truncation import Truncation
 from rollwise.rollout.growth import extend, grow
-from rollwise.training.config import Config
+from rollwise.trainer import Trainer
 from rollwise.training.estimate import estimate_memory
 from rollwise.training.job import prepare
 from rollwise.training.recorder import Recorder
-from rollwise.training.trainer import Trainer
 from rollwise.tree import Author, Segment, Term
 
 TESTS = Path(__file__).parent.parent / "tests"

@@ -14,15 +14,15 @@ from pathlib import Path
 from statistics import fmean
 
 from rollwise.cli.demo import SETTINGS
+from rollwise.config.config import Config, read_recipe
 from rollwise.evaluation.evaluator import Weights, load_evaluator
 from rollwise.evaluation.measure import units
 from rollwise.evaluation.statistics import paired, shares
 from rollwise.rewards.calculator import calculator
 from rollwise.rollout.settings import TaskSettings
-from rollwise.training.config import Config, read_recipe
+from rollwise.runs.curves import training_rows
+from rollwise.trainer import train
 from rollwise.training.job import prepare
-from rollwise.training.run.curves import training_rows
-from rollwise.training.trainer import train
 
 MAWPS = Path(__file__).parents[1] / "recipes/grpo-mawps.yaml"
 

@@ -18,9 +18,9 @@ from pathlib import Path
 import transformers
 from workloads import MODEL, QWEN, QWEN3_4B
 
+from rollwise.config.config import Config, read_recipe
 from rollwise.models.loading import outline
 from rollwise.models.memory import GIB, Machine
-from rollwise.training.config import Config, read_recipe
 from rollwise.training.estimate import estimate, estimate_memory
 from rollwise.training.job import prepare
 

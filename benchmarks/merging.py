@@ -15,11 +15,11 @@ import numpy as np
 from rollwise.algorithms.graphpo.merging import State
 from rollwise.algorithms.graphpo.probe import THRESHOLDS, merged
 from rollwise.algorithms.graphpo.states import state_function
+from rollwise.config.config import Config
 from rollwise.data.generated import countdown, lines
 from rollwise.inference.startup import load_policy, sampler_for
 from rollwise.models.truncation import Truncation
 from rollwise.rollout.growth import grow
-from rollwise.training.config import Config
 from rollwise.training.job import prepare
 from rollwise.tree import Author, Segment
 

@@ -10,8 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from rollwise.runs.curves import training_rows
 from rollwise.storage.files import Journal
-from rollwise.training.run.curves import training_rows
 
 RECIPES = Path(__file__).parent.parent / "recipes"
 STAGES = ("sample", "embed", "score", "learn", "credit")

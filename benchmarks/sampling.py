@@ -22,6 +22,7 @@ import transformers
 from step import arithmetic, matmul_rate
 from workloads import LR, MODEL, SAMPLES, WORKLOADS, coin, rows
 
+from rollwise.config.config import Config
 from rollwise.inference.request import Request
 from rollwise.inference.startup import sampler_for
 from rollwise.inference.vllm.sampler import sampling
@@ -30,7 +31,6 @@ from rollwise.inference.vllm.settings import VllmSettings
 from rollwise.ledger import Ledger
 from rollwise.models.truncation import Truncation
 from rollwise.rollout.growth import extend, grow
-from rollwise.training.config import Config
 from rollwise.training.job import prepare
 from rollwise.training.loop import roll_out
 from rollwise.training.start import started

@@ -11,9 +11,9 @@ import sys
 from rollwise.data.load import load_problems
 from rollwise.data.problem import Problem
 from rollwise.data.settings import DataSettings
+from rollwise.execution.sandbox.settings import SandboxSettings
 from rollwise.rewards.scorer import Response, Scorer
 from rollwise.rewards.settings import RewardSettings
-from rollwise.sandbox.settings import SandboxSettings
 
 COUNT = 100
 PROGRAM = "def double(n):\n    return 2 * n\nif __name__ == '__main__':\n    print(double(int(input())))\n"

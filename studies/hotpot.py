@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from rollwise import Trainer
-from rollwise.training.config import Config
+from rollwise.config.config import Config
 from rollwise.training.job import prepare
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

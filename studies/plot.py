@@ -12,10 +12,10 @@ from statistics import fmean
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
+from rollwise.runs.curves import held_out_curve
+from rollwise.runs.folder import RunFolder
+from rollwise.runs.report.charts import Chart, Line
 from rollwise.study.report import curve_line
-from rollwise.training.report.charts import Chart, Line
-from rollwise.training.run.curves import held_out_curve
-from rollwise.training.run.folder import RunFolder
 
 ARMS = ("grpo", "auto", "grpo-4-passes", "eframe", "repo", "graphpo")
 

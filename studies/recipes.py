@@ -12,9 +12,9 @@ import json
 from pathlib import Path
 
 from rollwise import Trainer, evaluate
+from rollwise.config.config import read_recipe
 from rollwise.data.generated import generate
 from rollwise.data.settings import DataSettings
-from rollwise.training.config import read_recipe
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 ARMS = {

@@ -14,8 +14,8 @@ import torch
 from testbed import warm_start
 
 from rollwise import Trainer
+from rollwise.runs.folder import RunFolder
 from rollwise.storage.files import Journal
-from rollwise.training.run.folder import RunFolder
 
 COMMON = {"resume": True, "log.quiet": True, "engine.device": "cpu", "engine.threads": 1}
 

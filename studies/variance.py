@@ -13,10 +13,10 @@ from collections import defaultdict
 import numpy as np
 import torch
 
+from rollwise.config.config import Config
 from rollwise.learner.engine import Engine
 from rollwise.learner.settings import WorkerSettings
 from rollwise.study.settings import Study
-from rollwise.training.config import Config
 from rollwise.training.job import prepare
 from rollwise.training.state import State
 from rollwise.tree import stream

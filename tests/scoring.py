@@ -1,9 +1,9 @@
 """Scoring a few texts."""
 
 from rollwise.data.problem import Problem
+from rollwise.execution.sandbox.settings import SandboxSettings
 from rollwise.rewards.scorer import Response, Scorer
 from rollwise.rewards.settings import RewardSettings
-from rollwise.sandbox.settings import SandboxSettings
 
 SUM = Problem("12 + 7?", "19", where="sums.jsonl, line 1")
 CHAT = [{"role": "user", "content": "12 + 7?"}]

@@ -7,7 +7,7 @@ import generate
 import pytest
 from looping import write_rows
 
-from rollwise.training.config import Config
+from rollwise.config.config import Config
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]

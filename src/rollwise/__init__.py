@@ -8,14 +8,14 @@ from rollwise.errors import RollwiseError
 if TYPE_CHECKING:
     from rollwise.algorithms.grpo import GRPO
     from rollwise.evaluation.command import evaluate
-    from rollwise.training.trainer import Trainer
+    from rollwise.trainer import Trainer
 
 __all__ = ["GRPO", "RollwiseError", "Trainer", "evaluate"]
 
 # Importing these takes up to seconds. The command line and the reward workers should not pay for that.
 _LAZY = {
     "GRPO": "rollwise.algorithms.grpo",
-    "Trainer": "rollwise.training.trainer",
+    "Trainer": "rollwise.trainer",
     "evaluate": "rollwise.evaluation.command",
 }
 

@@ -10,7 +10,7 @@ from looping import weights, write_rows
 
 from rollwise.algorithms.registry import METHODS
 from rollwise.cli import COMMANDS, demo, main
-from rollwise.training.config import Config, read_recipe
+from rollwise.config.config import Config, read_recipe
 
 ROOT = Path(__file__).parents[2]
 REWARD = "tests/looping.py:starts_in_hex"

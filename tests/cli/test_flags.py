@@ -4,7 +4,7 @@ import pytest
 
 from rollwise.cli import normalise
 from rollwise.cli.flags import add_flags, given
-from rollwise.training.config import Config
+from rollwise.config.config import Config
 
 
 @pytest.mark.parametrize(

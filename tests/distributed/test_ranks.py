@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from rollwise import RollwiseError
 from rollwise.cli import main
 from rollwise.distributed.scatter import scatter
-from rollwise.training.run.folder import RunFolder
+from rollwise.runs.folder import RunFolder
 
 CASES = {
     "grpo": "--loss.kl 0.1 --optim.mini-batches 2 --engine.batch-tokens 30 --eval.holdout 2",

@@ -12,8 +12,8 @@ import tiny
 import torch
 
 from rollwise import RollwiseError, evaluate
+from rollwise.config.config import Config
 from rollwise.learner.learner import Learner
-from rollwise.training.config import Config
 from rollwise.tree import Author, Origin
 
 AGENT = {"stop": "a", "turns": 3, "concurrency": 1}

@@ -11,10 +11,10 @@ from looping import ROWS, never, starts_in_hex, train, write_rows
 
 from rollwise import RollwiseError, evaluate
 from rollwise.cli import main
+from rollwise.config.config import Config
 from rollwise.evaluation.inherit import plan_evaluation
 from rollwise.evaluation.origin import RECORD_FILE
 from rollwise.storage.files import Journal
-from rollwise.training.config import Config
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

@@ -14,12 +14,12 @@ from safetensors.torch import load_file
 
 from rollwise import RollwiseError
 from rollwise.cli import main
+from rollwise.config.config import Config
 from rollwise.data.settings import ChatSettings
 from rollwise.inference.startup import load_policy
 from rollwise.learner.engine import Engine
 from rollwise.ledger import Ledger
 from rollwise.models.settings import EngineSettings, LoraSettings
-from rollwise.training.config import Config
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

@@ -14,12 +14,12 @@ import pytest
 from rollwise import RollwiseError, migrations
 from rollwise.algorithms.replay.records import from_arrays
 from rollwise.cli import main
+from rollwise.config.config import Config, read_recipe
 from rollwise.data import load
 from rollwise.data.problem import Problem
 from rollwise.data.prompts import Prompter
 from rollwise.data.sets import fingerprint, split_problems
-from rollwise.training.config import Config, read_recipe
-from rollwise.training.run.folder import RunFolder
+from rollwise.runs.folder import RunFolder
 from rollwise.training.state import State
 
 STORED = Path(__file__).parents[1] / "stored"

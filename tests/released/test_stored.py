@@ -13,8 +13,8 @@ from rollwise import migrations
 from rollwise.cli import main
 from rollwise.evaluation import measure
 from rollwise.learner import checkpoints
+from rollwise.runs.folder import RunFolder
 from rollwise.study import summary
-from rollwise.training.run.folder import RunFolder
 from rollwise.training.state import State
 
 STORED = Path(__file__).parents[1] / "stored"

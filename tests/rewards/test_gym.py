@@ -10,11 +10,11 @@ import reasoning_gym
 
 from rollwise import RollwiseError
 from rollwise.cli import main
+from rollwise.config.config import Config
 from rollwise.data.load import load_problems, overlap
 from rollwise.data.settings import DataSettings
 from rollwise.rewards.scorer import Response, Scorer
 from rollwise.rewards.settings import RewardSettings
-from rollwise.training.config import Config
 
 
 def load(spec, split="train"):

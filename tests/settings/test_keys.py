@@ -9,7 +9,7 @@ import pytest
 from rollwise import GRPO
 from rollwise.cli import main, normalise
 from rollwise.cli.flags import add_flags, given
-from rollwise.training.config import Config, read_recipe, to_yaml
+from rollwise.config.config import Config, read_recipe, to_yaml
 
 DOCS = {"a-b.txt": {"c-d": 1}, "a_b": 2, 3: "x"}
 BASE = {"model": "m", "data": "d"}

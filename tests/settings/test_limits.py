@@ -8,8 +8,8 @@ from looping import write_rows
 
 from rollwise import RollwiseError
 from rollwise.cli import main
+from rollwise.config.config import Config, read_recipe
 from rollwise.evaluation.settings import EvalConfig
-from rollwise.training.config import Config, read_recipe
 
 PLACES = {"model": "never-read", "data": "never-read"}
 NEEDS = {

@@ -9,12 +9,12 @@ import yaml
 
 from rollwise.cli import main
 from rollwise.cli.flags import add_flags, given
+from rollwise.config.config import Config, read_recipe, to_yaml
 from rollwise.errors import RollwiseError
 from rollwise.migrations import migrate_recipe
 from rollwise.settings.keys import dotted
 from rollwise.settings.recipes import read_yaml, write_yaml
 from rollwise.study.settings import Study
-from rollwise.training.config import Config, read_recipe, to_yaml
 
 ROOT = Path(__file__).parents[2]
 LATEX = r"\frac \text{a} \times \right \neq \alpha \sqrt \xi \( \rank \thinspace \b \0 \_"

@@ -15,10 +15,10 @@ import yaml
 
 from rollwise import GRPO, RollwiseError, Trainer
 from rollwise.cli import main
+from rollwise.config.config import Config, to_yaml
+from rollwise.integrations.hub.card import model_card
+from rollwise.runs.folder import RunFolder
 from rollwise.settings.secrets import Secret, secret_flags, with_route
-from rollwise.training.config import Config, to_yaml
-from rollwise.training.hub.card import model_card
-from rollwise.training.run.folder import RunFolder
 
 KEY = "sk-9Zq7madeUp41"
 STORED = Path(__file__).parents[1] / "stored"
@@ -198,7 +198,7 @@ def test_the_flags_of_secrets_complete_a_stored_configuration(tmp_path, monkeypa
     config = Config.build(settings | {"vllm.urls": ["http://a", f"http://b?k={KEY}"], "sandbox.url": "http://c"})
     (tmp_path / "recipe.yaml").write_text(to_yaml(config.plain()))
     started = []
-    monkeypatch.setattr("rollwise.training.trainer.train", started.append)
+    monkeypatch.setattr("rollwise.trainer.train", started.append)
     assert main(["train", str(tmp_path / "recipe.yaml"), *secret_flags(config)]) == 0
     assert (started[0].vllm, started[0].algorithm) == (config.vllm, config.algorithm)
     assert KEY not in repr(config) + str(config)

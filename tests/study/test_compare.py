@@ -9,9 +9,9 @@ from looping import write_rows
 
 from rollwise import evaluate
 from rollwise.cli import main
+from rollwise.runs.curves import held_out_curve
 from rollwise.storage.files import Journal
 from rollwise.study.settings import Study
-from rollwise.training.run.curves import held_out_curve
 
 ROOT = Path(__file__).parents[2]
 REWARD = "def reward(completions, **_): return [float(text[:1].isdigit()) for text in completions]"

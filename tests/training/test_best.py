@@ -7,10 +7,9 @@ import pytest
 from looping import ROWS, SMALL, starts_in_hex, train, weights
 from transformers import EarlyStoppingCallback
 
-from rollwise import RollwiseError, evaluate
+from rollwise import RollwiseError, evaluate, trainer
 from rollwise.cli import main
-from rollwise.training import trainer
-from rollwise.training.config import Config
+from rollwise.config.config import Config
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

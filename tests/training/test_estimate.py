@@ -13,6 +13,7 @@ import tiny
 import torch
 
 from rollwise.cli import main
+from rollwise.config.config import Config
 from rollwise.inference.startup import load_policy
 from rollwise.learner.learner import Learner
 from rollwise.models.loading import outline
@@ -20,7 +21,6 @@ from rollwise.models.memory import GIB, Machine, activation_bytes
 from rollwise.models.packed import Packed
 from rollwise.models.settings import EngineSettings, LoraSettings
 from rollwise.models.sources import load_config
-from rollwise.training.config import Config
 from rollwise.training.estimate import estimate
 from rollwise.training.footprint import footprint
 from rollwise.tree import Segment

@@ -5,11 +5,11 @@ import pytest
 from looping import train
 
 from rollwise import RollwiseError
+from rollwise.config.config import Config
+from rollwise.runs.folder import RunFolder
 from rollwise.storage.files import Journal
-from rollwise.training.config import Config
 from rollwise.training.held_out import split_data
 from rollwise.training.job import prepare
-from rollwise.training.run.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

@@ -11,10 +11,10 @@ from looping import ROWS, SMALL, always, never, starts_in_hex, steps, timeless, 
 
 from rollwise import RollwiseError
 from rollwise.cli import main
+from rollwise.config.config import Config, read_recipe
 from rollwise.rollout.curriculum import Order
 from rollwise.rollout.mixed_order import MixedOrder
 from rollwise.storage.files import Journal
-from rollwise.training.config import Config, read_recipe
 
 WORDS = [{"word": word, "target": word[0]} for word in ("cat", "dog", "eel", "fox", "gnu", "hen")]
 LAYOUT = {"template": "say {word}", "answer": "target"}

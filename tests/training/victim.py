@@ -13,7 +13,7 @@ from pathlib import Path
 
 import transformers
 
-import rollwise.training.trainer  # noqa: F401
+import rollwise.trainer  # noqa: F401
 from rollwise.cli import main
 
 transformers.LlamaForCausalLM, transformers.PreTrainedTokenizerFast  # noqa: B018 (imported on first use)

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from rollwise.cli.flags import add_flags, given
 from rollwise.cli.output import prints_to_stderr
+from rollwise.config.config import Config, read_recipe
+from rollwise.config.controls import ControlEffort
 from rollwise.data.settings import DataSettings
 from rollwise.environments.settings import AgentSettings, SearchSettings
 from rollwise.errors import RollwiseError
+from rollwise.execution.sandbox.settings import SandboxSettings
 from rollwise.inference.vllm.settings import VllmSettings
 from rollwise.models.settings import EngineSettings
-from rollwise.sandbox.settings import SandboxSettings
-from rollwise.training.config import Config, read_recipe
-from rollwise.training.controls.settings import ControlEffort
 
 _SERVERS = {"vllm.urls", "vllm.command"}
 
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
         recipe.pop("vllm", None)
         settings = {key: value for key, value in settings.items() if key not in _SERVERS or value}
     config = Config.build(settings, recipe)
-    from rollwise.training.controls.command import control_finished_run
+    from rollwise.controls.command import control_finished_run
 
     if args.json:
         with prints_to_stderr():

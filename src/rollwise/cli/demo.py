@@ -43,13 +43,13 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _demonstrate(out: Path | None, seed: int) -> dict[str, Any]:
+    from rollwise.config.config import Config
+    from rollwise.controls.command import conclude
+    from rollwise.runs.curves import training_rows
+    from rollwise.runs.folder import RunFolder
     from rollwise.storage.files import Journal
-    from rollwise.training.config import Config
-    from rollwise.training.controls.command import conclude
+    from rollwise.trainer import train
     from rollwise.training.job import prepare
-    from rollwise.training.run.curves import training_rows
-    from rollwise.training.run.folder import RunFolder
-    from rollwise.training.trainer import train
 
     began = time.perf_counter()
     config = Config.build(SETTINGS | {"out": out, "seed": seed})

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from rollwise.training.export import export
+    from rollwise.runs.export import export
 
     checkpoint, gap = export(
         args.source, args.out, adapter=args.adapter, best=args.best, base=args.model, trust_remote_code=args.trust

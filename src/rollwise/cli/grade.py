@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from rollwise.cli.flags import add_flags, given
 from rollwise.cli.output import prints_to_stderr
 from rollwise.data.settings import DataSettings
+from rollwise.execution.sandbox.settings import SandboxSettings
 from rollwise.rewards.settings import RewardSettings
-from rollwise.sandbox.settings import SandboxSettings
 from rollwise.settings import Settings
 from rollwise.tables import table_lines
 

@@ -5,9 +5,9 @@ import json
 
 from rollwise.cli.flags import add_flags, given
 from rollwise.cli.output import prints_to_stderr
+from rollwise.config.config import Config, read_recipe
 from rollwise.errors import RollwiseError
 from rollwise.tables import table_lines
-from rollwise.training.config import Config, read_recipe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

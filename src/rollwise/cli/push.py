@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from rollwise.cli.flags import add_flags, given
+from rollwise.config.hub import HubSettings
 from rollwise.errors import RollwiseError
 from rollwise.settings import Settings
-from rollwise.training.hub.settings import HubSettings
 
 
 class _Flags(Settings):
@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     flags = given(args)
     _Flags.read(flags)
-    from rollwise.training.hub.push import create_repo, push
-    from rollwise.training.run.folder import RunFolder
+    from rollwise.integrations.hub.push import create_repo, push
+    from rollwise.runs.folder import RunFolder
 
     folder = RunFolder(args.folder)
     if not folder.model.exists():

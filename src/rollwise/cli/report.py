@@ -12,8 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     if (args.folder / "run.json").exists():
-        from rollwise.training.report.run import write_run_report
-        from rollwise.training.run.folder import RunFolder
+        from rollwise.runs.folder import RunFolder
+        from rollwise.runs.report.run import write_run_report
 
         print(write_run_report(RunFolder(args.folder)))
     elif (args.folder / "summary.json").exists():

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from rollwise.cli.flags import add_flags, given
+from rollwise.config.config import Config, read_recipe
 from rollwise.errors import RollwiseError
 from rollwise.settings.limits import GROUP
-from rollwise.training.config import Config, read_recipe
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
             "--ranks is for --dry-run. Start several with: torchrun --nproc-per-node N -m rollwise train"
         )
     else:
-        from rollwise.training.trainer import train
+        from rollwise.trainer import train
 
         train(config)
 
@@ -44,11 +44,11 @@ def _dry_run(config: Config, ranks: int, gpu_gb: float | None) -> None:
         raise RollwiseError(f"--gpu-gb cannot be {gpu_gb:g}: it should be above 0, and at most {GROUP:,}.")
     from rollwise.inference.vllm.placement import memory_share
     from rollwise.models.memory import GIB, Machine
-    from rollwise.training.callbacks.base import load_callbacks
+    from rollwise.runs.folder import RunFolder
+    from rollwise.trainer import load_callbacks
     from rollwise.training.estimate import estimate_memory, other_precision
     from rollwise.training.job import prepare
-    from rollwise.training.run.folder import RunFolder
-    from rollwise.training.run.record import record_of
+    from rollwise.training.record import record_of
     from rollwise.training.start import find_earlier
 
     if gpu_gb:  # the GPUs need not be here

@@ -5,10 +5,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollwise.calls.executor import Executor
-from rollwise.calls.faults import Failure
 from rollwise.environments.settings import AgentSettings
 from rollwise.errors import RollwiseError
+from rollwise.execution.executor import Executor
+from rollwise.execution.faults import Failure
 
 log = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ from rollwise.environments.remote import RemoteRetriever
 from rollwise.environments.search import Search
 from rollwise.environments.settings import EnvironmentSettings
 from rollwise.environments.tools import Tools
+from rollwise.execution.sandbox.base import Sandbox
+from rollwise.execution.sandbox.choice import choose_sandbox
 from rollwise.plugins import resolve
-from rollwise.sandbox.base import Sandbox
-from rollwise.sandbox.choice import choose_sandbox
 
 
 @contextmanager

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from rollwise.calls.faults import Failure
 from rollwise.data.settings import ChatSettings
 from rollwise.environments.base import waited
 from rollwise.environments.messages import Messenger, read_messages
 from rollwise.environments.settings import AgentSettings
 from rollwise.environments.stateful import Episode, Stateful
+from rollwise.execution.faults import Failure
 from rollwise.tree import Observation
 
 

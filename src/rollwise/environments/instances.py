@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from rollwise.calls.executor import Executor
-from rollwise.calls.faults import Failure, Overrun
-from rollwise.calls.jobs import Lane
+from rollwise.execution.executor import Executor
+from rollwise.execution.faults import Failure, Overrun
+from rollwise.execution.jobs import Lane
 
 log = logging.getLogger(__name__)
 

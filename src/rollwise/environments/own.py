@@ -5,7 +5,6 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-from rollwise.calls.faults import Failure
 from rollwise.data.problem import Problem
 from rollwise.data.settings import ChatSettings
 from rollwise.environments.base import Stateless, waited
@@ -13,6 +12,7 @@ from rollwise.environments.encoding import Encoder
 from rollwise.environments.messages import Messenger, read_messages
 from rollwise.environments.settings import AgentSettings
 from rollwise.errors import RollwiseError
+from rollwise.execution.faults import Failure
 from rollwise.plugins import resolve
 from rollwise.tree import Observation
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from rollwise.sandbox.base import Sandbox
+from rollwise.execution.sandbox.base import Sandbox
 
 # As at Python's own prompt, a last line that is an expression shows its value.
 _SHOW_LAST = """\

@@ -11,12 +11,12 @@ from typing import Any
 import httpx
 from tenacity import stop_after_attempt, wait_exponential
 
-from rollwise.calls.executor import Executor
-from rollwise.calls.faults import Failure
-from rollwise.calls.retries import retrying
 from rollwise.environments.retriever import Document, Retriever, SearchFailed
 from rollwise.environments.settings import AgentSettings, SearchSettings
 from rollwise.errors import RollwiseError
+from rollwise.execution.executor import Executor
+from rollwise.execution.faults import Failure
+from rollwise.execution.retries import retrying
 from rollwise.settings.secrets import Secret
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from rollwise.sandbox.settings import SandboxSettings
+from rollwise.execution.sandbox.settings import SandboxSettings
 from rollwise.settings import Function, Functions, Place, Settings
 from rollwise.settings.backslashes import with_line_breaks
 from rollwise.settings.limits import AMOUNT, GROUP, TOKENS, Limit

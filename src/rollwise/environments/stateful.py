@@ -9,7 +9,6 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rollwise.calls.faults import Failure
 from rollwise.data.messages import content_parts, is_picture, part_text
 from rollwise.data.problem import Problem
 from rollwise.environments.base import Environment, waited
@@ -17,6 +16,7 @@ from rollwise.environments.instances import Instance, Instances
 from rollwise.environments.messages import read_messages
 from rollwise.environments.settings import AgentSettings
 from rollwise.errors import RollwiseError
+from rollwise.execution.faults import Failure
 from rollwise.tree import Observation, Segment
 
 

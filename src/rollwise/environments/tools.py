@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from rollwise.calls.faults import Failure
 from rollwise.data.chat import find_template
 from rollwise.data.problem import Problem
 from rollwise.data.reasoning import opens_reasoning
@@ -18,6 +17,7 @@ from rollwise.environments.encoding import Encoder
 from rollwise.environments.framing import Framing
 from rollwise.environments.settings import AgentSettings
 from rollwise.errors import RollwiseError
+from rollwise.execution.faults import Failure
 from rollwise.plugins import describe, resolve
 from rollwise.tree import Observation
 

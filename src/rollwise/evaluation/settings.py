@@ -7,11 +7,11 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 from rollwise.data.settings import ChatSettings, DataSettings, VisionSettings
 from rollwise.environments.settings import EnvironmentSettings
 from rollwise.errors import RollwiseError
+from rollwise.execution.sandbox.settings import SandboxSettings
 from rollwise.inference.vllm.settings import ServerSettings
 from rollwise.models.settings import EngineSettings, LoraSettings, SamplingSettings, StopStrings
 from rollwise.plugins import plain_value
 from rollwise.rewards.settings import RewardSettings
-from rollwise.sandbox.settings import SandboxSettings
 from rollwise.settings import Data, Functions, Place, Settings
 from rollwise.settings.keys import dotted
 from rollwise.settings.limits import GROUP, SEEDS, TOKENS, Limit, check_limits

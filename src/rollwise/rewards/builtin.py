@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from rollwise.data.generated import countdown, maze, routes
 from rollwise.data.problem import Problem
 from rollwise.errors import RollwiseError
+from rollwise.execution.sandbox.base import Sandbox
 from rollwise.rewards import calculator, text
 from rollwise.rewards.base import Outcome, Response, Reward, TrainerState, require_golds
 from rollwise.rewards.choice import Choice
@@ -16,7 +17,6 @@ from rollwise.rewards.maths import Math
 from rollwise.rewards.normalise import normalise, normalise_as_squad
 from rollwise.rewards.pool import Pool
 from rollwise.rewards.sql.reward import Sql
-from rollwise.sandbox.base import Sandbox
 
 
 @dataclass(frozen=True, slots=True)

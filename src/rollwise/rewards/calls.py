@@ -7,9 +7,9 @@ from typing import Any
 
 import tenacity
 
-from rollwise.calls import jobs
-from rollwise.calls.executor import Call, Executor
-from rollwise.calls.faults import Failure, Overrun
+from rollwise.execution import jobs
+from rollwise.execution.executor import Call, Executor
+from rollwise.execution.faults import Failure, Overrun
 from rollwise.rewards.base import Failed
 from rollwise.rewards.settings import RewardSettings
 

@@ -4,8 +4,8 @@ import math
 import numbers
 from collections.abc import Sequence
 
-from rollwise.calls.faults import Failure
 from rollwise.data.problem import Problem
+from rollwise.execution.faults import Failure
 from rollwise.rewards.base import Outcome, Response, RewardError, TrainerState
 from rollwise.rewards.calls import as_failed
 

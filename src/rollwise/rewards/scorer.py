@@ -11,6 +11,8 @@ from typing import Any, Self
 from rollwise.data.problem import Problem
 from rollwise.data.reasoning import reasoning_marks
 from rollwise.errors import RollwiseError, suggest
+from rollwise.execution.sandbox.choice import choose_sandbox
+from rollwise.execution.sandbox.settings import SandboxSettings
 from rollwise.plugins import load_function
 from rollwise.rewards.adapters import Function, VerlFunction, adapt
 from rollwise.rewards.base import Log, Outcome, Response, Reward, RewardError, Score, TrainerState
@@ -20,8 +22,6 @@ from rollwise.rewards.correctness import Correctness
 from rollwise.rewards.health import Health
 from rollwise.rewards.pool import Pool
 from rollwise.rewards.settings import RewardSettings
-from rollwise.sandbox.choice import choose_sandbox
-from rollwise.sandbox.settings import SandboxSettings
 
 __all__ = ["Response", "RewardError", "Score", "Scorer", "TrainerState"]
 

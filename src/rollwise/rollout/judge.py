@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 
-from rollwise.calls.threads import in_daemon_thread
+from rollwise.execution.threads import in_daemon_thread
 from rollwise.ledger import Ledger
 from rollwise.rewards.base import TrainerState
 from rollwise.rollout.growth import batched

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from rollwise.config.config import Config
 from rollwise.errors import RollwiseError, blamed
 from rollwise.migrations import pinned_settings
 from rollwise.models.memory import Machine
 from rollwise.plugins import guarded, load_function
+from rollwise.runs.report.page import check_page
 from rollwise.settings.keys import dotted, nested
 from rollwise.signals import Interrupts
 from rollwise.storage.files import atomically, locked
@@ -22,11 +24,9 @@ from rollwise.study.runner import Run, find_slots, run_all
 from rollwise.study.search import Search, best
 from rollwise.study.settings import Study
 from rollwise.study.summary import summarise
-from rollwise.training.config import Config
 from rollwise.training.estimate import estimate_memory
 from rollwise.training.job import prepare
 from rollwise.training.outlook import check_arm
-from rollwise.training.report.page import check_page
 
 log = logging.getLogger(__name__)
 

@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 
 import pydantic
 
+from rollwise.config.config import Config
 from rollwise.errors import blamed
 from rollwise.evaluation.measure import Decoding, report
 from rollwise.rewards.scorer import TrainerState
+from rollwise.runs.curves import last_step
+from rollwise.runs.folder import RunFolder
 from rollwise.storage.files import atomically
 from rollwise.storage.records import read_record
 from rollwise.study.runner import Run
-from rollwise.training.config import Config
 from rollwise.training.evaluators import final_evaluator, initial_evaluator
 from rollwise.training.job import Job, prepare
-from rollwise.training.run.curves import last_step
-from rollwise.training.run.folder import RunFolder
 
 FORMAT = 1
 _FILE = "decodings.json"

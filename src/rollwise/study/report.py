@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
+from rollwise.runs.curves import COST_LABELS
+from rollwise.runs.report.charts import Chart, Line
+from rollwise.runs.report.page import write_page
 from rollwise.storage.records import read_record
 from rollwise.study.findings import findings, verdict
 from rollwise.study.summary import FORMAT, StoredSummary
-from rollwise.training.report.charts import Chart, Line
-from rollwise.training.report.page import write_page
-from rollwise.training.run.curves import COST_LABELS
 
 
 def write_study_report(folder: Path) -> Path:

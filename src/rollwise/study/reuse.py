@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from rollwise.config.config import FUNCTIONS, Config
 from rollwise.errors import RollwiseError
 from rollwise.inference.startup import load_policy
 from rollwise.migrations import Reading, Record
@@ -15,15 +16,14 @@ from rollwise.models.loading import Pictures
 from rollwise.models.memory import choose_device, choose_dtype
 from rollwise.models.saving import weights_fingerprint
 from rollwise.models.settings import EngineSettings
+from rollwise.runs.fingerprints import code_fingerprint
+from rollwise.runs.folder import RunFolder
+from rollwise.runs.identity import READ_ANEW, differences, same_held_out
 from rollwise.storage.records import read_record
 from rollwise.storage.rows import is_evaluation
 from rollwise.study.runner import Run
-from rollwise.training.config import FUNCTIONS, Config
 from rollwise.training.job import Job, prepare
-from rollwise.training.run.fingerprints import code_fingerprint
-from rollwise.training.run.folder import RunFolder
-from rollwise.training.run.identity import READ_ANEW, differences, same_held_out
-from rollwise.training.run.record import comparable, reading_of, record_of
+from rollwise.training.record import comparable, reading_of, record_of
 
 log = logging.getLogger(__name__)
 

@@ -15,13 +15,13 @@ from pathlib import Path
 
 import torch
 
+from rollwise.config.config import Config, to_yaml
 from rollwise.errors import RollwiseError
 from rollwise.models.memory import choose_device, total_bytes
+from rollwise.runs.folder import RunFolder
 from rollwise.settings.secrets import secret_flags
 from rollwise.storage.files import atomically
 from rollwise.study.settings import BudgetSettings
-from rollwise.training.config import Config, to_yaml
-from rollwise.training.run.folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Run:
         arguments += secret_flags(self.config)  # the recipe hides them, and these reach the run through a pipe
         # Importing torch and transformers takes as long as a small run, so runs fork from a process that has.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["rollwise.training.trainer", "transformers.modeling_utils"])
+        context.set_forkserver_preload(["rollwise.trainer", "transformers.modeling_utils"])
         process = context.Process(target=_run_command, args=(arguments, self.log, dict(os.environ)))
         process.start()
         return process

@@ -6,11 +6,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from rollwise.config.config import Config, read_recipe
 from rollwise.errors import RollwiseError, blamed, suggest
 from rollwise.evaluation.settings import OWN_PROTOCOL
 from rollwise.settings import Settings
 from rollwise.settings.keys import dotted, nested
-from rollwise.training.config import Config, read_recipe
 
 # An arm with its own problems, evaluation or stopping rule would not compare with the others.
 _SHARED = {"data", "dataset.", "eval.", "reward", "rewards.threshold", "rewards.correct_by", "search.", "agent."}

@@ -10,12 +10,12 @@ import pydantic
 
 from rollwise.errors import RollwiseError
 from rollwise.ledger import spending
+from rollwise.runs.curves import held_out_curve, training_rows
+from rollwise.runs.folder import RunFolder
 from rollwise.study.decodings import Decodings, stored_decodings
 from rollwise.study.runner import Run
 from rollwise.study.settings import Study
 from rollwise.study.statistics import Curves, Estimate, Floats, beyond_noise, cost_to_target, estimate, margin
-from rollwise.training.run.curves import held_out_curve, training_rows
-from rollwise.training.run.folder import RunFolder
 
 FORMAT = 1
 COSTS = {"token": "tokens", "time": "seconds"}

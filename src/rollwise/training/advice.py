@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import Any
 
+from rollwise.config.config import Config
 from rollwise.rewards.mixed import AnyScorer
-from rollwise.training.config import Config
-from rollwise.training.run.curves import Rows
+from rollwise.runs.curves import Rows
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from statistics import fmean
 
 from rollwise.evaluation.measure import saved_outcomes
 from rollwise.evaluation.statistics import Outcomes, paired, shares
+from rollwise.runs.folder import RunFolder
 from rollwise.storage.files import Journal
 from rollwise.training.progress import Progress
-from rollwise.training.run.folder import RunFolder
 
 
 def note_best(progress: Progress, outcomes: Outcomes) -> None:

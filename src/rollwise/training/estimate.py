@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoModel
 
+from rollwise.config.config import Config
 from rollwise.distributed.process_group import ranks_in_shard
 from rollwise.errors import RollwiseError
 from rollwise.learner.recomputing import extent
@@ -16,7 +17,6 @@ from rollwise.models.head import CHUNK_LOGITS
 from rollwise.models.loading import outline
 from rollwise.models.memory import GIB, Machine, activation_bytes, batch_tokens, cache_bytes, layer_configs
 from rollwise.models.sources import load_config
-from rollwise.training.config import Config
 from rollwise.training.footprint import footprint
 from rollwise.training.job import Job
 

@@ -4,8 +4,8 @@ from contextlib import AbstractContextManager
 
 from rollwise.evaluation.evaluator import Evaluator, Weights, load_evaluator
 from rollwise.rollout.settings import TaskSettings
+from rollwise.runs.folder import RunFolder
 from rollwise.training.job import Job
-from rollwise.training.run.folder import RunFolder
 
 
 def initial_evaluator(job: Job, folder: RunFolder) -> AbstractContextManager[Evaluator]:

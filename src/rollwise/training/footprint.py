@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rollwise.config.config import Config
 from rollwise.learner.optimizer import has_8bit_moments
 from rollwise.models import four_bit
 from rollwise.models.adapter_names import is_adapters
@@ -17,7 +18,6 @@ from rollwise.models.lora import add_adapter
 from rollwise.models.memory import Machine
 from rollwise.models.settings import LoraSettings
 from rollwise.models.vision import tower
-from rollwise.training.config import Config
 
 _8BIT_MOMENTS = 2 * (1 + 4 / 256)  # bytes for a weight, with the scales of its blocks
 

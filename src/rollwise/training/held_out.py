@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rollwise.config.config import Config
 from rollwise.data.benchmarks import Benchmark, load_benchmark, named_benchmarks
 from rollwise.data.load import load_problems
 from rollwise.data.problem import Problem
@@ -13,11 +14,10 @@ from rollwise.errors import RollwiseError, blamed
 from rollwise.evaluation.layout import UnfitTemplateError, load_alike
 from rollwise.evaluation.measure import subset
 from rollwise.rewards.builtin import NAMES
+from rollwise.runs.folder import RunFolder
 from rollwise.storage.files import Journal
 from rollwise.storage.rows import is_response
-from rollwise.training.config import Config
-from rollwise.training.mixture.parts import mixed_problems
-from rollwise.training.run.folder import RunFolder
+from rollwise.training.parts import mixed_problems
 
 log = logging.getLogger(__name__)
 

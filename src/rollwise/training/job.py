@@ -13,6 +13,8 @@ from rollwise.algorithms.method import Method
 from rollwise.algorithms.own import overridden, warn_of_likely_mistakes
 from rollwise.algorithms.registry import METHODS, assemble, check_combination, find
 from rollwise.algorithms.settings import AlgorithmSettings
+from rollwise.config.config import Config
+from rollwise.config.idle import warn_of_idle_settings
 from rollwise.data.chat import find_template
 from rollwise.data.problem import Problem
 from rollwise.errors import RollwiseError, import_extra
@@ -34,12 +36,9 @@ from rollwise.rollout.settings import TaskSettings
 from rollwise.rollout.task import Task, check_golds, check_tools
 from rollwise.settings.backslashes import warn_of_backslashes
 from rollwise.settings.keys import nested
-from rollwise.training.config import Config
 from rollwise.training.held_out import Split, split_data
-from rollwise.training.idle_settings import warn_of_idle_settings
-from rollwise.training.loggers import check_loggers
-from rollwise.training.mixture.parts import describe_parts, mixed_order, mixed_scorer
 from rollwise.training.outlook import replay_outlook
+from rollwise.training.parts import describe_parts, mixed_order, mixed_scorer
 from rollwise.training.progress import Budget
 
 log = logging.getLogger(__name__)
@@ -128,7 +127,8 @@ def prepare(config: Config) -> Iterator[Job]:
     warn_of_backslashes(config.values())
     check_combination(config)
     warn_of_likely_mistakes(find(config.method))
-    check_loggers(config.log.to)
+    for logger in config.log.to:
+        import_extra(logger, logger)
     choose_device(config.engine)
     if config.lora.rank and config.vllm.used and Path(config.model, "adapter_config.json").exists():
         raise RollwiseError("vLLM takes one adapter, and the model is one already. Export its run without --adapter.")

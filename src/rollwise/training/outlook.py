@@ -10,10 +10,10 @@ import numpy as np
 
 from rollwise.algorithms.grpo import GRPO
 from rollwise.algorithms.registry import find
+from rollwise.config.config import Config
 from rollwise.errors import RollwiseError
 from rollwise.rollout.curriculum import Order
 from rollwise.rollout.mixed_order import MixedOrder
-from rollwise.training.config import Config
 from rollwise.training.progress import Budget
 
 log = logging.getLogger(__name__)

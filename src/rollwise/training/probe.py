@@ -4,13 +4,13 @@ from typing import Any
 
 from rollwise.algorithms.graphpo.algorithm import Graph
 from rollwise.algorithms.graphpo.probe import THRESHOLDS, StateRecorder, agreement, merged
+from rollwise.config.config import Config
 from rollwise.errors import RollwiseError
 from rollwise.inference.startup import load_policy, sampler_for
 from rollwise.models.truncation import Truncation
 from rollwise.rewards.scorer import TrainerState
 from rollwise.rollout.growth import grow
 from rollwise.rollout.judge import Judge
-from rollwise.training.config import Config
 from rollwise.training.job import prepare
 from rollwise.tree import stream
 

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass, field
 
+from rollwise.config.config import Config
 from rollwise.ledger import Ledger, compute, generated
 from rollwise.rollout.curriculum import Order
-from rollwise.training.config import Config
 
 
 @dataclass

@@ -14,18 +14,17 @@ from rollwise.evaluation.measure import report, units
 from rollwise.evaluation.origin import write_origin
 from rollwise.evaluation.statistics import Outcomes
 from rollwise.plugins import exit_as_error
+from rollwise.runs.folder import RunFolder
+from rollwise.runs.origin import how_to_resume
+from rollwise.runs.report.graph import describe, most_telling
+from rollwise.runs.report.run import write_run_report
 from rollwise.storage.files import Journal, atomically
 from rollwise.training.advice import Advisor
 from rollwise.training.best import better_models, note_best
-from rollwise.training.callbacks.base import Callbacks
 from rollwise.training.display import Display
+from rollwise.training.events import Callbacks, Logger, OpenLoggers
 from rollwise.training.job import Job
-from rollwise.training.loggers import Logger, loggers
-from rollwise.training.mixture.parts import part_metrics
-from rollwise.training.report.graph import describe, most_telling
-from rollwise.training.report.run import write_run_report
-from rollwise.training.run.folder import RunFolder
-from rollwise.training.run.origin import how_to_resume
+from rollwise.training.parts import part_metrics
 from rollwise.training.start import taken_up
 from rollwise.training.state import State
 
@@ -36,7 +35,7 @@ _OF_EACH_SET = ("low", "high", "problems", "reward")
 
 @contextmanager
 def open_run(
-    job: Job, folder: RunFolder, process_group: ProcessGroup | None, callbacks: Callbacks
+    job: Job, folder: RunFolder, process_group: ProcessGroup | None, callbacks: Callbacks, loggers: OpenLoggers
 ) -> Iterator[tuple[State, "Recorder"]]:
     """Start the run in its folder, or bring both back to the latest checkpoint."""
     display = Display(job.config.log.quiet)

@@ -22,17 +22,17 @@ from rollwise.ledger import Ledger
 from rollwise.migrations import Record
 from rollwise.models.memory import Machine
 from rollwise.models.saving import weights_fingerprint
+from rollwise.runs.curves import last_step
+from rollwise.runs.folder import RunFolder, record_in
+from rollwise.runs.identity import check_same_run, same_evaluation
+from rollwise.runs.report.page import check_page
 from rollwise.storage.files import locked
-from rollwise.training.callbacks.stop import stop_holds
 from rollwise.training.display import Display
 from rollwise.training.estimate import estimate_memory
 from rollwise.training.job import Job
-from rollwise.training.report.page import check_page
-from rollwise.training.run.curves import last_step
-from rollwise.training.run.folder import RunFolder, record_in
-from rollwise.training.run.identity import check_same_run, same_evaluation
-from rollwise.training.run.record import comparable, reading_of, record_of
+from rollwise.training.record import comparable, reading_of, record_of
 from rollwise.training.state import State
+from rollwise.training.stops import stop_holds
 from rollwise.training.taught import taught_tokens
 
 log = logging.getLogger(__name__)

@@ -25,11 +25,11 @@ from rollwise.migrations import migrate_arrays
 from rollwise.models.truncation import Truncation
 from rollwise.rewards.scorer import TrainerState
 from rollwise.rollout.judge import Judge
+from rollwise.runs.folder import record_in
+from rollwise.runs.renumbering import new_places, problem_keys, renumbered
 from rollwise.signals import Interrupts
 from rollwise.training.job import Job
 from rollwise.training.progress import Progress
-from rollwise.training.run.folder import record_in
-from rollwise.training.run.renumbering import new_places, problem_keys, renumbered
 from rollwise.tree import Tree, stream
 
 log = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from typing import Any
 import httpx
 from tenacity import stop_after_attempt, stop_after_delay, wait_exponential, wait_fixed
 
-from rollwise.calls.retries import retrying
 from rollwise.errors import RollwiseError
+from rollwise.execution.retries import retrying
 from rollwise.inference.vllm.connections import SPARE, is_out_of_files
 from rollwise.inference.vllm.settings import VllmSettings
 from rollwise.settings.secrets import Secret, argument_of, with_route

@@ -11,11 +11,11 @@ from typing import Any
 from rollwise.data.messages import prompt_text
 from rollwise.data.problem import Problem
 from rollwise.errors import RollwiseError
+from rollwise.execution.sandbox.base import Run, Sandbox, SandboxUnavailable
 from rollwise.rewards.base import Failed, Outcome, Response, TrainerState
 from rollwise.rewards.code import bridge, driver
 from rollwise.rewards.code.extract import extract_program
 from rollwise.rewards.code.suites import Assertions, Calls, Suite, read_suite, readings
-from rollwise.sandbox.base import Run, Sandbox, SandboxUnavailable
 
 log = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from rollwise.data.problem import Problem
 from rollwise.errors import RollwiseError
+from rollwise.execution.sandbox.base import Run
+from rollwise.execution.sandbox.settings import SandboxSettings
+from rollwise.execution.sandbox.unconfined import Unconfined
 from rollwise.rewards.base import Failed, Outcome, Response, TrainerState, require_golds
 from rollwise.rewards.sql import query
 from rollwise.rewards.sql.extract import extract_query
 from rollwise.rewards.sql.results import Expected, ordering
-from rollwise.sandbox.base import Run
-from rollwise.sandbox.settings import SandboxSettings
-from rollwise.sandbox.unconfined import Unconfined
 
 Query = tuple[Path | None, str]
 

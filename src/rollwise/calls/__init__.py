@@ -1,1 +1,0 @@
-"""Calling users' functions, for rewards and environments alike."""

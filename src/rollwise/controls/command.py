@@ -1,0 +1,55 @@
+"""The controls as the end of a run, or afterwards."""
+
+from pathlib import Path
+from typing import Any
+
+from rollwise.config.config import Config
+from rollwise.controls.run import run_controls
+from rollwise.errors import RollwiseError
+from rollwise.runs.folder import RunFolder
+from rollwise.runs.identity import check_as_it_ran, same_evaluation
+from rollwise.runs.report.run import write_run_report
+from rollwise.runs.verdict import HEADLINES, explanation, table
+from rollwise.storage.files import locked
+from rollwise.training.display import Display
+from rollwise.training.job import Job, prepare
+from rollwise.training.record import comparable, reading_of, record_of
+
+
+def conclude(job: Job, folder: RunFolder, quiet: bool = False, reuse: bool = False) -> dict[str, Any]:
+    """Run the controls, and state what they show in the terminal and in the report."""
+    display = Display(quiet)
+    with locked(folder.path):
+        findings = run_controls(job, folder, display.say, reuse)
+        write_run_report(folder)
+    for line in ("", *table(findings), "", HEADLINES[findings["verdict"]], *explanation(findings)):
+        display.say(line)
+    return findings
+
+
+def control_finished_run(config: Config) -> dict[str, Any]:
+    folder = RunFolder(Path(config.out or ""))
+    if not folder.model.exists():
+        raise RollwiseError(f"{folder.path} has no final model. Finish the run first, with --resume.")
+    if config.eval.data is None and not config.eval.holdout:
+        raise RollwiseError(
+            f"{folder.path} has no held-out problems. Give it some, and it ends in the controls without another "
+            f"step: rollwise train {folder.path / 'config.yaml'} --resume --eval.data FILE --controls.enabled"
+        )
+    record = folder.stored_record()
+    if given_in_python := [key for key in record["given_in_python"] if key != "callbacks"]:
+        raise RollwiseError(
+            f"{folder.path} got its {given_in_python[0]} from Python. Run that program again with the same `out`, "
+            "resume=True and controls={'enabled': True}. It takes no further step."
+        )
+    with prepare(config) as job:
+        now = record_of(job)
+        then = comparable(record, now, reading_of(job), folder)
+        if job.held_out is None or (job.split.seen and not same_evaluation(then, now)):
+            other = "" if job.held_out else " --eval.data FILE"
+            raise RollwiseError(
+                f"{folder.path} was evaluated on problems that it trained on. This evaluates it without them, and "
+                f"takes no step: rollwise train {folder.path / 'config.yaml'} --resume --controls.enabled{other}"
+            )
+        check_as_it_ran(str(folder.path), then, now)
+        return conclude(job, folder)

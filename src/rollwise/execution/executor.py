@@ -1,0 +1,113 @@
+"""Running users' functions, plain or async, under a time limit: rewards, tools and environments alike."""
+
+import inspect
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import closing
+from typing import Any
+
+from rollwise.execution.faults import Failure, Overrun
+from rollwise.execution.interruption import interruptible
+from rollwise.execution.jobs import AsyncJob, Job, Lane, PlainJob
+
+Call = Callable[[], Any]
+
+_LONGEST_TICK = 0.1  # seconds between two looks at a call
+_START_SECONDS = 10  # for a free thread to take up a call, on a busy machine
+
+
+class Executor:
+    """Each call gives its value or a `Failure`.
+
+    A call's clock runs from its start, and stands while another call has its thread. One that overruns is
+    interrupted, and one that is reported as failed before its start never starts.
+    """
+
+    def __init__(self, seconds: float | None, concurrency: int) -> None:
+        self._seconds = seconds or math.inf
+        self._tick = min(self._seconds / 10, _LONGEST_TICK)
+        self._watchers = ThreadPoolExecutor(concurrency, "rollwise-call")
+        self._is_closed = False
+
+    def run(self, call: Call, lane: Lane | None = None) -> Any:
+        """Without a lane, a plain function gets a thread of its own."""
+        return self._awaited(self._on_lane(call, lane))
+
+    def submit(self, call: Call, lane: Lane | None = None) -> Future[Any]:
+        """`run`, as soon as fewer than `concurrency` calls are running."""
+        return self._watchers.submit(self.run, call, lane)
+
+    def run_in_turn(self, calls: Sequence[Call]) -> list[Any]:
+        """Plain functions run one after the other, and async ones side by side.
+
+        The plain ones stay in the caller's thread where they can: many set alarms, as Math-Verify does, and outside
+        the main thread those fail.
+        """
+        results = [self._here(call) for call in calls]
+        if any(map(inspect.isawaitable, results)):
+            return list(self._watchers.map(self._awaited, results))
+        return results
+
+    def close(self) -> None:
+        """End the calls that run, and drop those that wait."""
+        self._is_closed = True
+        self._watchers.shutdown(wait=False, cancel_futures=True)
+
+    def _here(self, call: Call) -> Any:
+        job = PlainJob(call)
+        if self._seconds == math.inf:
+            job.run()
+            return job.result
+        if threading.current_thread() is not threading.main_thread():  # where no signal can end a sleep
+            return self._on_lane(call, None)
+        with interruptible(lambda: job.thread is not None):
+            watching = self._watchers.submit(self._watch, job)
+            job.run()
+            return watching.result()
+
+    def _on_lane(self, call: Call, lane: Lane | None) -> Any:
+        if lane is None:
+            with closing(Lane()) as own:
+                return self._on_lane(call, own)
+        job = PlainJob(call, lane)
+        lane.put(job)
+        return self._watch(job)
+
+    def _awaited(self, result: Any) -> Any:
+        while inspect.isawaitable(result):
+            job = AsyncJob(result)
+            watched = self._watch(job)
+            if job.has_begun or not job.is_stranded:  # otherwise the next event loop can have it
+                return watched
+        return result
+
+    def _watch(self, job: Job) -> Any:
+        used = 0.0
+        waited = 0.0
+        looked = time.monotonic()
+        try:
+            while not job.ended.wait(self._tick):
+                now = time.monotonic()
+                passed = 0.0 if job.is_held_up else now - looked
+                looked = now
+                if job.has_begun:
+                    used += passed
+                else:
+                    waited += passed
+                if self._is_closed:
+                    raise CancelledError
+                if job.is_stranded or used > self._seconds or waited > self._seconds + _START_SECONDS:
+                    break
+        finally:
+            job.stop(grace=self._seconds)
+        if not job.is_stopped:
+            return job.result
+        if not job.has_begun:
+            return Failure("timeout", Overrun("not run, since an earlier call has not ended"))
+        if job.is_stranded:
+            return Failure("outage", Overrun("ended, since another async call blocks the event loop"))
+        job.ended.wait(_LONGEST_TICK)  # its `finally` comes before the next call
+        return Failure("timeout", Overrun(f"no result within {self._seconds:g} s"))

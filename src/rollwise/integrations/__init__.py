@@ -1,0 +1,1 @@
+"""What users bring from other libraries: TRL's configuration, callbacks, loaded objects, the Hub and loggers."""

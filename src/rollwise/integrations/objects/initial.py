@@ -1,0 +1,176 @@
+"""A run's `initial/` folder, which holds the objects that it started from."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from rollwise.config.config import Config
+from rollwise.errors import RollwiseError, import_extra
+from rollwise.integrations.objects.adapters import is_adapted, stock_of
+from rollwise.integrations.objects.given import Objects
+from rollwise.models.adapter_names import is_adapters
+from rollwise.models.frozen import read_flags, trained_flags, write_flags
+from rollwise.models.lora_start import WEIGHTS
+from rollwise.models.sources import explained, load_config, model_in
+from rollwise.models.tokenizers import load_processor, load_tokenizer, model_class, sees
+from rollwise.runs.folder import RunFolder
+from rollwise.storage.files import atomically, locked, remove
+from rollwise.storage.records import read_record
+
+FORMAT = 1
+
+
+class _Origin(pydantic.BaseModel):
+    name: str
+    """Where the model was loaded from."""
+    models: list[str]
+    """The fingerprint of the model as it was given, and as the run has left it since."""
+    tokenizer: str
+
+
+class Initial:
+    def __init__(self, run: Path) -> None:
+        self._run = run.resolve()
+        self._path = self._run / "initial"
+        self._origin = self._path / "origin.json"
+
+    def settings(self, config: Config, objects: Objects) -> Config:
+        """The configuration that finds the objects here."""
+        start = {"start": str(self._path / "adapter")} if is_adapted(objects.model) else {}
+        return config.model_copy(
+            update={"model": str(self._path / "model"), "lora": config.lora.model_copy(update=start)}
+        )
+
+    def name(self) -> str | None:
+        """Where the model was loaded from, if the run was given objects."""
+        return self._read().name if self._origin.exists() else None
+
+    @contextmanager
+    def holding(self, config: Config, objects: Objects) -> Iterator[None]:
+        """Save the objects, or compare them with those of the run that is resumed. A refused run keeps no copy."""
+        name = config.plain()["model"]
+        origin = _Origin(name=name, models=[_model_mark(objects, config)], tokenizer=_mark(objects.tokenizer))
+        with locked(self._run):
+            if self._has_run() and not config.resume:
+                raise RollwiseError(f"{self._run} holds a run. Continue it with resume=True, or choose another `out`.")
+            if self._path.exists() and not self._origin.exists():
+                raise RollwiseError(f"{self._run} has initial, which a run would overwrite. Choose another `out`.")
+            is_new = not (self._has_run() and self._origin.exists())
+            if is_new:
+                with atomically(self._path) as partial:
+                    _save(objects, config, partial)
+                    _write(origin, partial / self._origin.name)
+            else:
+                self._compare(origin)
+                self._compare_frozen(objects.model)
+        try:
+            yield
+        except Exception:
+            with suppress(RollwiseError), locked(self._run):  # or another process is using them
+                if is_new and not self._is_used():
+                    remove(self._path)
+            raise
+
+    def accept(self, objects: Objects, config: Config) -> None:
+        """The model has been given the run's result, and may still resume it."""
+        origin = self._read()
+        origin.models.append(_model_mark(objects, config))
+        with atomically(self._origin) as partial:
+            _write(origin, partial)
+
+    def _has_run(self) -> bool:
+        return (self._run / "run.json").exists()
+
+    def _is_used(self) -> bool:
+        return self._has_run() and RunFolder(self._run).record()["config"]["model"] == str(self._path / "model")
+
+    def _read(self) -> _Origin:
+        return _Origin.model_validate(read_record(self._origin, FORMAT, _Origin))
+
+    def _compare(self, given: _Origin) -> None:
+        stored = self._read()
+        if given.models[0] not in stored.models or given.tokenizer != stored.tokenizer:
+            what = "model" if given.tokenizer == stored.tokenizer else "tokenizer"
+            raise RollwiseError(
+                f"Cannot resume {self._run}: it started from another {what}, which is in {self._path}. "
+                "Undo that, or choose another `out`."
+            )
+
+    def _compare_frozen(self, model: Any) -> None:
+        stored = read_flags(self._path / "model")
+        if model is None or stored is None:
+            return
+        if odd := [name for name, flag in trained_flags(stock_of(model)).items() if flag != stored.get(name, flag)]:
+            raise RollwiseError(
+                f"Cannot resume {self._run}: other weights are frozen than at its start, {odd[0]} first. "
+                "Undo that, or choose another `out`."
+            )
+
+
+def _write(origin: _Origin, path: Path) -> None:
+    path.write_text(json.dumps({"format": FORMAT, **origin.model_dump()}, indent=1), "utf-8")
+
+
+def _save(objects: Objects, config: Config, folder: Path) -> None:
+    transformers.logging.disable_progress_bar()
+    trust = config.engine.trust_remote_code
+    model = _load(config.model, trust) if objects.model is None else objects.model
+    if is_adapted(model):
+        _save_apart(model, folder)
+    else:
+        model.save_pretrained(folder / "model")
+    if objects.model is not None and (is_adapted(model) or not config.lora.rank):
+        write_flags(trained_flags(stock_of(model)), folder / "model")
+    if sees(model.config, pictures=True) and not isinstance(objects.tokenizer, transformers.ProcessorMixin):
+        load_processor(config.model, trust).save_pretrained(folder / "model")
+    tokenizer = load_tokenizer(config.model, trust) if objects.tokenizer is None else objects.tokenizer
+    tokenizer.save_pretrained(folder / "model")
+
+
+def _load(name: str, trust_remote_code: bool) -> Any:
+    """To lie beside a tokenizer that is not its own."""
+    kind = model_class(load_config(name, trust_remote_code), pictures=True)
+    with explained(name):
+        return kind.from_pretrained(model_in(name), dtype="auto", trust_remote_code=trust_remote_code)
+
+
+def _save_apart(model: Any, folder: Path) -> None:
+    """The base model and the adapter, without changing either."""
+    base = model.get_base_model()
+    own = {key: value for key, value in base.state_dict().items() if not is_adapters(key)}
+    frozen = {key.replace(".token_adapter", "").replace(".base_layer", ""): value for key, value in own.items()}
+    base.save_pretrained(folder / "model", state_dict=frozen)
+    peft = import_extra("peft", "lora")
+    adapter = peft.get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
+    model.active_peft_config.save_pretrained(folder / "adapter")
+    save_file({name: weight.contiguous() for name, weight in adapter.items()}, folder / "adapter" / WEIGHTS)
+
+
+def _model_mark(objects: Objects, config: Config) -> str:
+    """Of a sample of every weight but `lora_A`, which peft draws anew each time that a program runs."""
+    if objects.model is None:
+        return config.model
+    digest = hashlib.sha256()
+    for name, weight in objects.model.named_parameters():
+        if "lora_A" not in name:
+            sample = weight.detach().flatten()[:: weight.numel() // 4096 | 1]
+            digest.update(sample.to("cpu", torch.float32).numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _mark(reader: Any) -> str:
+    """Of a tokenizer, or of a processor with its tokenizer."""
+    if reader is None:
+        return ""
+    tokenizer = getattr(reader, "tokenizer", reader)
+    pictures = reader.image_processor.to_json_string() if hasattr(reader, "image_processor") else None
+    traits = [tokenizer.get_vocab(), tokenizer.eos_token, reader.chat_template, pictures]
+    return hashlib.sha256(json.dumps(traits, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""A stored run: its folder, what makes it the run it is, its report and its export."""

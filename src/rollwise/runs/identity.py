@@ -1,0 +1,135 @@
+"""What may change when a run is resumed, and what would make it another run."""
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+from rollwise.config.config import FUNCTIONS, PLACES, Config
+from rollwise.errors import RollwiseError
+from rollwise.settings.marks import OnResume
+
+log = logging.getLogger(__name__)
+
+# These may move, since their content is compared instead.
+_BY_CONTENT = {
+    "model": "the model's weights",
+    "data": "the problems",
+    "tokenizer": "the prompts' tokens",
+    "search.corpus": "the passages",
+    "eval.data": "the held-out problems",
+    "lora.start": "the initial adapter's files",
+    "graph.embedder": "the embedder's files",
+    "graph.summariser": "the summariser's files",
+}
+_UNCOMPARED = ("model", "data", "out", "chat.template")
+_ON_RESUME = Config.marked(OnResume)
+_FREE = {key for key, mark in _ON_RESUME.items() if mark is OnResume.FREE}
+_SPLIT = ("eval.holdout", "eval.by_wording", "eval.seed")
+_PROTOCOL = {"eval.temperature", "eval.max_tokens", "eval.protocol"}
+READ_ANEW = "its data is unchanged, and this release reads it in a corrected way"
+
+
+def check_same_run(folder: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """Both have `config`, and under `content` the fingerprints known so far."""
+    refused, noted = _refused_and_noted(then, now)
+    if refused:
+        raise RollwiseError(f"Cannot resume {folder}: {'; '.join(refused[:4])}. Undo that, or choose another --out.")
+    if noted and "model" in now["content"]:
+        log.warning("The run goes on with changes: %s.", "; ".join(noted))
+
+
+def check_as_it_ran(folder: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """For results that are put beside a finished run's own. Its reward may have been mended since."""
+    refused, noted = _refused_and_noted(then, now)
+    if not refused and not same_evaluation(then, now):
+        refused = noted or ["the held-out problems differ"]
+    if refused:
+        raise RollwiseError(f"{folder} has changed since it ran: {'; '.join(refused[:4])}. Undo that.")
+    if noted:
+        log.warning("%s has changed since it ran: %s.", folder, "; ".join(noted))
+
+
+def same_held_out(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    return bool(then["content"].get("eval.data") == now["content"].get("eval.data"))
+
+
+def same_evaluation(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Whether held-out accuracies from then compare with those from now on."""
+    return not _PROTOCOL & _changes(then, now).keys() and same_held_out(then, now)
+
+
+def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """In words, every change between two records that could move a result, but for other held-out problems."""
+    idle = (*_UNCOMPARED, "eval.data", "chat.date", "checkpoint", "log.", "engine.device", "engine.threads")
+    changes = [change for key, change in _changes(then, now).items() if not key.startswith(idle)]
+    return [*changes, *(change for name, change in _other_content(then, now).items() if name != "eval.data")]
+
+
+def _refused_and_noted(then: Mapping[str, Any], now: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """In words, the changes that would make it another run, and all that deserve a warning."""
+    changed = _changes(then, now)
+    noted = {key: change for key, change in changed.items() if key not in _UNCOMPARED and key not in _FREE}
+    split = _SPLIT if then["config"]["eval.holdout"] or now["config"]["eval.holdout"] else ()
+    moments = ("optim.state",) if "8bit" in (record["config"]["optim.state"] for record in (then, now)) else ()
+    refused = [change for key, change in noted.items() if key in split + moments or key not in _ON_RESUME]
+    for name, change in _other_content(then, now).items():
+        if name in ("eval.data", *FUNCTIONS) or change == READ_ANEW:
+            noted[name] = change
+        elif not refused:
+            refused.append(change)
+    scheduled = now["config"]["optim.schedule"] != "constant" or now["config"]["optim.warmup"]
+    if scheduled and any(key.startswith(("steps", "stop.")) for key in changed):
+        noted["steps"] = "its length is another, and the learning rate's schedule follows that"
+    return refused, list(noted.values())
+
+
+def _other_content(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """Of the fingerprints that both have. Data is the same if its problems are, or else if its source is."""
+    changed = [name for name, own in now["content"].items() if own != then["content"].get(name, own)]
+    changes = {name: _describe_content(name, then["config"], now["config"]) for name in changed if name != "source"}
+    if "data" in changed and "source" not in changed and _gold_settings(then) == _gold_settings(now):
+        changes["data"] = READ_ANEW
+    return changes
+
+
+def _gold_settings(record: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """They may change only if the golds stay as they are."""
+    config = record["config"]
+    layers = (config, *config["mixture"].values())
+    return [{key: value for key, value in own.items() if key.startswith("dataset.gold_")} for own in layers]
+
+
+def _describe_content(name: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    key = name if name in now else "model"
+    what = _BY_CONTENT.get(name, f"the files of {name}")
+    places = f"{key} is still {now[key]}" if then[key] == now[key] else f"{key} was {then[key]}, is {now[key]}"
+    return f"{what} differ ({places})" if now[key] else f"{what} differ"
+
+
+def _changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """Of settings, as JSON holds them. A place whose content is known may have any name."""
+    stored, given = json.loads(json.dumps([then["config"], now["config"]], default=str))
+    stored["algorithm"] = {key: stored["algorithm"].get(key, new) for key, new in given["algorithm"].items()}
+    by_content = _BY_CONTENT.keys() & then["content"] & now["content"].keys()
+    return {
+        key: f"{key} was {stored[key]!r} and is now {value!r}"
+        for key, value in given.items()
+        if key not in by_content and _comparable(key, value) != _comparable(key, stored[key])
+    }
+
+
+def _comparable(key: str, value: Any) -> Any:
+    if key == "rewards.correct_by":  # one name may stand alone
+        return [value] if isinstance(value, str) else list(value or ())
+    if key == "mixture":  # as pairs, since the order of its parts counts
+        return [(name, _comparable_part(part)) for name, part in value.items()]
+    if isinstance(value, list):
+        return [_comparable(key, item) for item in value]
+    is_file = isinstance(value, str) and key in PLACES + FUNCTIONS
+    return PurePath(value).name if is_file else value  # it may move with the run
+
+
+def _comparable_part(part: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: _comparable(key, value) for key, value in part.items() if key != "data" and key not in _FREE}

@@ -1,1 +1,0 @@
-"""Users' callbacks, which are those of transformers."""

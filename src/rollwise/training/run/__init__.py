@@ -1,1 +1,0 @@
-"""The run folder: configuration, metrics and checkpoints."""
