@@ -121,6 +121,11 @@ class Config(EnvironmentSettings, AlgorithmSettings):
         """Those that score some problem."""
         return [reward for part in self.mixture.values() for reward in part.reward or self.reward] or self.reward
 
+    @property
+    def parts(self) -> dict[str, Self]:
+        """Each data set as a run of its own. Without a mixture there is one, whose name is empty."""
+        return {name: self.of_part(name) for name in self.mixture} or {"": self}
+
     def plain(self) -> dict[str, Any]:
         """Every setting under its dotted key, as YAML can hold it, with paths that work from anywhere and no secret."""
         values = {key: _plain(key, value) for key, value in self.values().items() if key != "resume"}
