@@ -8,6 +8,7 @@ import looping
 import pytest
 import testbed
 from scoring import graded, make, responses
+from tokenizers import Regex, normalizers
 
 from rollwise import RollwiseError, evaluate
 from rollwise.cli import main
@@ -229,10 +230,8 @@ def test_grading_a_file(tmp_path, capsys):
 def test_a_model_trains_on_code_resumes_exactly_and_has_a_pass_at_k(tmp_path):
     """It was taught a right and a wrong program, as one token each."""
     programs = ["add=lambda*n:sum(n)", "add=max"]
-    words = testbed.tokenizer([*programs, "?"], r"add=[\w*:()]+|.")
-    words.chat_template = (
-        "{{ messages[-1].content[:1] }}{{ messages[-1].content if 'probe' in messages[-1].content }}<go>"
-    )
+    words = testbed.tokenizer(programs, r"add=[\w*:()]+")
+    words.backend_tokenizer.normalizer = normalizers.Replace(Regex(r"\s"), "")  # a prompt is then one unknown token
     testbed.teach(words, [f"?<go>{program}<end>" for program in programs] * 4, tmp_path / "model", 40, batch=8)
     rows = [MBPP | {"text": f"? {n}", "task_id": n} for n in (10, 11, 12, 511)]
 
