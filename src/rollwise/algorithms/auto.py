@@ -82,7 +82,7 @@ class Review(Storing):
     def __init__(self, algorithm: GRPO) -> None:
         super().__init__(algorithm)
         count = len(self.task.problems)
-        self.buffer = Buffer(1, self.config.review.max_gb, per_problem=True)
+        self.buffer = Buffer(1, self.config.replay.max_gb, per_problem=True)
         self._answers_per_update = self.config.review.answers or self.config.prompts
         self._needs = np.zeros(count)
         self._reviews = np.zeros(count, np.int64)  # of the answer that is stored now

@@ -108,7 +108,7 @@ class Rehearsal(Storing):
         self._growth = growth
         self.controller = controller
         capacity = self.config.rehearse.capacity or 2 * self.config.prompts * self.config.samples
-        self.buffer = Buffer(capacity, self.config.rehearse.max_gb, per_problem=False)
+        self.buffer = Buffer(capacity, self.config.replay.max_gb, per_problem=False)
 
     def remember(self, batch: Batch) -> None:
         for group in batch.groups:

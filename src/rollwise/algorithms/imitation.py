@@ -31,7 +31,7 @@ class Imitation(Storing):
         imitate = self.config.imitate
         self._imitated_per_step = imitate.answers or _PER_PROMPT * self.config.prompts
         self._imitated: list[Record] = []
-        self.buffer = Buffer(imitate.capacity, imitate.max_gb, per_problem=True)
+        self.buffer = Buffer(imitate.capacity, self.config.replay.max_gb, per_problem=True)
 
     def recall(self, batch: Batch) -> None:
         """One answer each for some of the problems that have been solved."""
