@@ -48,7 +48,7 @@ def chains(folder):
         return maze.between(walk[0], target).prompt, "\n".join(walk[1:])
 
     words = tokenizer(["from", "to", "\n", *maze.FILES, *"0123456789"], r"from|to|[\s\S]")
-    warm_start(folder, words, example, generate("maze,count=4896"), maze.solved, 3 * MOVES, 0.3, batch=64)
+    warm_start(folder, words, example, generate("maze,count=4896"), maze.reward, 3 * MOVES, 0.3, batch=64)
 
 
 def rows(folder):

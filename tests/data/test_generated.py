@@ -1,11 +1,15 @@
+import importlib
+from typing import get_args
+
 import pytest
 
-from rollwise.data.generated import countdown, generate, maze, routes, stories
+from rollwise.data.generated import TASKS, FunctionName, countdown, generate, maze, routes, stories
 from rollwise.data.generated.wordings import WORDINGS
 from rollwise.data.load import split_problems
 from rollwise.data.problem import Problem
 from rollwise.data.settings import DataSettings
 from rollwise.errors import RollwiseError
+from rollwise.rewards.builtin import NAMES
 from rollwise.rewards.calculator import calculator
 from rollwise.rollout.curriculum import Order
 
@@ -13,12 +17,19 @@ PUZZLE = Problem("", columns={"numbers": [2, 3, 3, 8], "target": 24})
 ROUTE = Problem("", columns={"start": 3, "target": 7})
 
 
+@pytest.mark.parametrize("name", TASKS)
+def test_the_table_lists_what_a_task_brings(name):
+    module = importlib.import_module(f"rollwise.data.generated.{name}")
+    assert TASKS[name] == tuple(function for function in get_args(FunctionName) if hasattr(module, function))
+    assert NAMES.count(name) == ("reward" in TASKS[name])
+
+
 @pytest.mark.parametrize(("name", "task"), [("countdown", countdown), ("routes", routes)])
 def test_generated_problems_are_distinct_seeded_and_solvable(name, task):
     problems = generate(f"{name},count=150")
     assert len({problem.prompt for problem in problems}) == 150
     assert problems == generate(f"{name},count=150") != generate(f"{name},count=150,seed=1")
-    assert all(task.solved(problem, problem.columns["example"]) for problem in problems)
+    assert all(task.reward(problem, problem.columns["example"]) for problem in problems)
 
 
 def test_word_problems_have_the_answer_that_their_numbers_give():
@@ -41,7 +52,7 @@ def test_word_problems_have_the_answer_that_their_numbers_give():
 )
 def test_countdowns_state_is_the_numbers_left(text, state):
     assert countdown.state(PUZZLE, text) == state
-    assert countdown.solved(PUZZLE, text) == (state == (24,))
+    assert countdown.reward(PUZZLE, text) == (state == (24,))
 
 
 @pytest.mark.parametrize(
@@ -115,4 +126,4 @@ def test_sorting_keeps_every_letter():
 )
 def test_a_king_steps_around_the_walls(text, state):
     assert maze.state(maze.between("c1", "e1"), text) == state
-    assert maze.solved(maze.between("c1", "e1"), text) == (state == "e1")
+    assert maze.reward(maze.between("c1", "e1"), text) == (state == "e1")

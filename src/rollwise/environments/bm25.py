@@ -4,16 +4,15 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from rollwise.data.columns import Row, find_column, is_blank
 from rollwise.data.files import read_rows
-from rollwise.data.generated import CORPORA
+from rollwise.data.generated import task_function, tasks_with
 from rollwise.data.settings import DataSettings
 from rollwise.environments.retriever import Document, Retriever
 from rollwise.errors import RollwiseError, import_extra
@@ -51,8 +50,10 @@ class Bm25(Retriever):
 
 def read_corpus(source: str) -> Iterator[Document]:
     """Rows with `contents`, or with `text` and perhaps `title`; or one JSON object from titles to their text."""
-    if source in CORPORA:
-        rows: Any = ((source, row) for row in CORPORA[source]())
+    rows: Iterable[tuple[str, Row]]
+    scheme, _, task = source.partition(":")
+    if scheme == "generated" and task in tasks_with("corpus"):
+        rows = ((source, row) for row in task_function(task, "corpus")())
     else:
         rows = _by_title(Path(source)) or read_rows(Path(source), DataSettings())
     for number, (where, row) in enumerate(rows):

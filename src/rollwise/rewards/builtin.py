@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from rollwise.data.generated import countdown, maze, routes
+from rollwise.data.generated import task_function, tasks_with
 from rollwise.data.problem import Problem
 from rollwise.errors import RollwiseError
 from rollwise.execution.sandbox.base import Sandbox
@@ -47,11 +47,6 @@ class Rule:
         return Outcome(float(self.grade(problem, text, cut)), self.extract(problem, text, cut))
 
 
-def _solution(solved: Callable[[Problem, str], float]) -> Rule:
-    """The whole reply is a generated task's solution, so one that was cut off is none."""
-    return Rule(lambda problem, text, cut: 0.0 if cut else solved(problem, text))
-
-
 @dataclass(frozen=True, slots=True)
 class Form:
     """A reward for how a response is written, whatever it answers."""
@@ -77,11 +72,8 @@ RULES: dict[str, Reward] = {
     "squad-f1": Rule(text.squad_f1, normalise_as_squad, text.squad_answer),
     "format": Form(text.well_formed),
     "environment": EnvironmentReward(),
-    "countdown": _solution(countdown.solved),
-    "routes": _solution(routes.solved),
-    "maze": _solution(maze.solved),
 }
-NAMES = ("math", "code", "sql", "length", "reasoning-gym", *RULES)
+NAMES = ("math", "code", "sql", "length", "reasoning-gym", *RULES, *tasks_with("reward"))
 
 
 def builtin(name: str, pool: Pool, sandbox: Sandbox, max_tokens: int | None) -> Reward:
@@ -93,8 +85,19 @@ def builtin(name: str, pool: Pool, sandbox: Sandbox, max_tokens: int | None) -> 
         return Sql(sandbox.settings)
     if name == "reasoning-gym":
         return Gym(pool)
-    if name != "length":
+    if name == "length":
+        return _length(max_tokens)
+    if name in RULES:
         return RULES[name]
+    return _solution(task_function(name, "reward"))
+
+
+def _length(max_tokens: int | None) -> Form:
     if not max_tokens:
         raise RollwiseError("The reward 'length' needs tokens and a length limit, as in training or evaluation.")
     return Form(lambda response: -min(1.0, len(response.token_ids) / max_tokens))
+
+
+def _solution(reward: Callable[[Problem, str], float]) -> Rule:
+    """The whole reply is a generated task's solution, so one that was cut off is none."""
+    return Rule(lambda problem, text, cut: 0.0 if cut else reward(problem, text))

@@ -6,7 +6,7 @@ from typing import Any
 
 from rollwise.algorithms.graphpo.merging import State
 from rollwise.algorithms.settings import GraphSettings
-from rollwise.data.generated import STATE_KEYS
+from rollwise.data.generated import task_function, tasks_with
 from rollwise.data.problem import Problem
 from rollwise.errors import RollwiseError
 from rollwise.ledger import Ledger
@@ -26,8 +26,10 @@ def state_function(settings: GraphSettings, task: Task, engine: EngineSettings, 
         if task.environment is None:
             raise RollwiseError("graph.state observations is for agents, and this run has no environment.")
         return _observed
+    if settings.state in tasks_with("state"):
+        return functools.partial(_exact, task, task_function(str(settings.state), "state"))
     if settings.state not in ("path", "summary"):
-        return functools.partial(_exact, task, guarded(resolve(settings.state, STATE_KEYS), "graph.state"))
+        return functools.partial(_exact, task, guarded(resolve(settings.state, {}), "graph.state"))
 
     # These import PyTorch, which reading a configuration should not wait for.
     from rollwise.algorithms.graphpo.embedding import Embedder

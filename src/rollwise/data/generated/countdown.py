@@ -47,5 +47,5 @@ def state(problem: Problem, text: str) -> tuple[int, ...] | None:
     return tuple(sorted(left))
 
 
-def solved(problem: Problem, text: str) -> float:
+def reward(problem: Problem, text: str) -> float:
     return float(state(problem, text) == (problem.columns["target"],))

@@ -48,5 +48,5 @@ def state(problem: Problem, text: str) -> str | None:
     return str(at)
 
 
-def solved(problem: Problem, text: str) -> float:
+def reward(problem: Problem, text: str) -> float:
     return float(state(problem, text) == problem.columns["target"])

@@ -39,5 +39,5 @@ def state(problem: Problem, text: str) -> int | None:
     return at
 
 
-def solved(problem: Problem, text: str) -> float:
+def reward(problem: Problem, text: str) -> float:
     return float(state(problem, text) == problem.columns["target"])
