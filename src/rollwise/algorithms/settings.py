@@ -22,7 +22,7 @@ from rollwise.settings.limits import (
     check_limit,
     check_limits,
 )
-from rollwise.settings.marks import OnResume
+from rollwise.settings.marks import ByContent, OnResume, Text
 
 _EXACT_STATES = ("observations", "countdown", "routes", "maze")
 
@@ -42,6 +42,8 @@ class Stage(Settings):
 
 
 class CreditSettings(Settings):
+    """From rewards to advantages, and how the loss is averaged."""
+
     rule: Annotated[Function, _named_or_own(*RULES)] = "standard"
     """From a group's rewards to advantages: standard (z-score), centred, leave-one-out, relative (centred, over
     the mean), or FILE.py:FUNCTION."""
@@ -51,11 +53,15 @@ class CreditSettings(Settings):
 
 
 class ResampleSettings(Stage):
+    """DAPO's dynamic sampling."""
+
     limit: Annotated[float, Limit(PROMPTS)] = Field(4, gt=1)
     """Draw new prompts in place of those without signal, up to this many times `prompts` in all."""
 
 
 class ReplaySettings(Stage):
+    """RePO's replay of stored answers."""
+
     strategy: Annotated[Function, _named_or_own("full", "recency", "reward", "variance", "random")] = "recency"
     """Which records come back: full, recency, reward, variance, random, or FILE.py:FUNCTION."""
     samples: PositiveInt | None = None
@@ -71,6 +77,8 @@ class ReplaySettings(Stage):
 
 
 class ExploreSettings(Stage):
+    """EFRame's extra answers to prompts with no correct one."""
+
     samples: Annotated[int | None, Limit(GROUP)] = Field(None, ge=2)
     """More answers for a prompt with no correct one; by default four times `samples`."""
     temperature: float = Field(1.2, gt=0)
@@ -78,11 +86,15 @@ class ExploreSettings(Stage):
 
 
 class FilterSettings(Stage):
+    """EFRame's choice of the samples to learn from."""
+
     rule: Literal["paper", "code"] = "paper"
     """Which samples are kept and stored: by EFRame's paper, or by its code (|advantage| > 1)."""
 
 
 class RehearseSettings(Stage):
+    """EFRame's updates on stored samples."""
+
     every: PositiveInt = 5
     """Steps between separate updates on the stored high-quality samples."""
     capacity: PositiveInt | None = None
@@ -94,6 +106,8 @@ class RehearseSettings(Stage):
 
 
 class ImitateSettings(Stage):
+    """A supervised loss on stored right answers."""
+
     answers: PositiveInt | None = None
     """Stored right answers in each step, one for a problem; by default six times `prompts`."""
     capacity: PositiveInt = 16
@@ -103,11 +117,15 @@ class ImitateSettings(Stage):
 
 
 class AdaptiveSettings(Stage):
+    """Groups that grow only where their first answer fails."""
+
     breadth: Annotated[PositiveInt, Limit(PROCESSES)] = 2
     """A step draws this many times `prompts`, and a group has at most `samples` over this, but at least 2."""
 
 
 class ReviewSettings(Stage):
+    """Updates on the stored right answers that need them most."""
+
     rate: float = Field(20, gt=0)
     """Reviews that a right answer earns, times its need, which is from 0 to 1."""
     answers: PositiveInt | None = None
@@ -121,6 +139,8 @@ class ReviewSettings(Stage):
 
 
 class EntropySettings(Settings):
+    """A controller that holds the policy's entropy."""
+
     target: float | None = Field(None, gt=0)
     """Hold this entropy, in nats a token, by exploration temperature and rehearsal volume."""
     temperatures: tuple[float, float] = (0.5, 1.5)
@@ -138,22 +158,26 @@ class EntropySettings(Settings):
 
 
 class GraphSettings(Stage):
+    """GraphPO's trees, and how their states merge."""
+
     schedule: list[PositiveInt] | None = Field(None, min_length=1)
     """Children of each node, layer by layer; by default what `samples` chains would cost."""
     edge_tokens: Annotated[PositiveInt | None, Limit(TOKENS)] = None
     """Tokens in an edge; by default max_tokens over the layers, unless there is a delimiter."""
-    delimiter: str | None = Field(None, min_length=1)
+    delimiter: Annotated[str | None, Text.PROSE] = Field(None, min_length=1)
     r"""An edge ends where this text does; \n is a line break."""
     state: Annotated[Function, _named_or_own("summary", "path", "none", *_EXACT_STATES)] = "path"
     """A node's state: summary or path (embedded); an exact key (observations, which is an agent's default,
     countdown, routes, maze, FILE.py:FUNCTION); none."""
-    embedder: Place = "sentence-transformers/all-MiniLM-L6-v2"
+    embedder: Annotated[Place, ByContent("the embedder's files")] = "sentence-transformers/all-MiniLM-L6-v2"
     """The sentence-transformers model."""
     threshold: float = Field(0.98, ge=-1, le=1)
     """States with this cosine merge, if their numbers agree. It belongs to the embedder: see rollwise probe."""
-    summariser: Place | None = None
+    summariser: Annotated[Place | None, ByContent("the summariser's files")] = None
     """A frozen model that writes the summaries; by default the policy does."""
-    summary_prompt: str = "State in one short sentence where this unfinished solution has got to.\n\n{path}"
+    summary_prompt: Annotated[str, Text.PROSE] = (
+        "State in one short sentence where this unfinished solution has got to.\n\n{path}"
+    )
     """The request for a summary, with {path} in it."""
     summary_tokens: Annotated[PositiveInt, Limit(TOKENS)] = 48
     """The length limit of a summary."""

@@ -28,7 +28,7 @@ from rollwise.plugins import plain_value
 from rollwise.rewards.settings import RewardSettings
 from rollwise.settings import Data, Function, Functions, Place, listed
 from rollwise.settings.keys import dotted, nested
-from rollwise.settings.marks import Names, OnResume
+from rollwise.settings.marks import ByContent, Names, OnResume, Text
 from rollwise.settings.recipes import read_yaml, write_yaml
 from rollwise.settings.secrets import check_secrets, without_secrets
 
@@ -36,13 +36,13 @@ _MOST_TYPED = 80  # settings in a recipe; a run of format 1 stored more than a h
 
 
 class Config(EnvironmentSettings, AlgorithmSettings):
-    model: Place
+    model: Annotated[Place, OnResume.UNCOMPARED, ByContent("the model's weights")]
     """A Hub name or a folder."""
-    data: Data | None = None
+    data: Annotated[Data | None, OnResume.UNCOMPARED, ByContent("the problems")] = None
     """A file, a Hub data set or generated:TASK."""
     mixture: Mixture = Field({})
     """Or several under names, each with its `data`, and any of `weight`, `reward`, `dataset` and `rewards`."""
-    out: Place | None = None
+    out: Annotated[Place | None, OnResume.UNCOMPARED] = None
     """The run folder; by default a new one under runs/."""
     reward: Functions = Field(["math"])
     """A built-in's name or FILE.py:FUNCTION; repeat it for several."""
@@ -50,7 +50,7 @@ class Config(EnvironmentSettings, AlgorithmSettings):
     """Stop after this many steps; see also stop.*. The first rule that is met ends the run."""
     lr: Annotated[PositiveFloat | None, OnResume.NOTED] = None
     """The peak learning rate; by default 1e-6, or 1e-5 with LoRA."""
-    system: str | None = None
+    system: Annotated[str | None, Text.PROSE] = None
     """A system prompt, for training and evaluation alike."""
     checkpoint_every: Annotated[PositiveInt | None, OnResume.FREE] = None
     """Steps between checkpoints. There is always one at the end."""

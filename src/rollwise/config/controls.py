@@ -18,5 +18,7 @@ class ControlEffort(Settings):
 
 
 class ControlSettings(ControlEffort):
+    """Whether training beat the untrained model at its best."""
+
     enabled: bool = False
     """End the run by evaluating the untrained model at its best, and say whether training beat that."""

@@ -6,9 +6,12 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from rollwise.settings import Settings
 from rollwise.settings.limits import AMOUNT, Limit
+from rollwise.settings.marks import Help
 
 
 class StopSettings(Settings):
+    """Limits on a run's length, besides steps."""
+
     epochs: Annotated[PositiveFloat | None, Limit(AMOUNT)] = None
     """Stop after drawing this many times the number of problems. With no rule at all, one sweep of the data."""
     tokens: PositiveInt | None = None
@@ -20,6 +23,8 @@ class StopSettings(Settings):
 
 
 class OrderSettings(Settings):
+    """The order in which problems are drawn."""
+
     shuffle: bool = True
     """Shuffle the problems anew for each sweep."""
     revisit: PositiveInt | None = None
@@ -29,6 +34,8 @@ class OrderSettings(Settings):
 
 
 class CheckpointSettings(Settings):
+    """When checkpoints are saved, and how many stay."""
+
     minutes: Annotated[PositiveFloat | None, Limit(AMOUNT)] = 15
     """Also save when this much time has passed since the last checkpoint."""
     keep: PositiveInt | None = 2
@@ -36,7 +43,9 @@ class CheckpointSettings(Settings):
 
 
 class LogSettings(Settings):
-    to: list[Literal["tensorboard", "wandb", "mlflow", "trackio"]] = Field([])
+    """Loggers and the terminal."""
+
+    to: Annotated[list[Literal["tensorboard", "wandb", "mlflow", "trackio"]], Help.COMMON] = Field([])
     """Where metrics go besides metrics.jsonl."""
     samples: int = Field(4, ge=0)
     """Answers of each step to write to samples.jsonl."""

@@ -9,7 +9,7 @@ import pydantic
 
 from rollwise.data.nesting import check_row
 from rollwise.settings import Place, Settings
-from rollwise.settings.marks import OnResume
+from rollwise.settings.marks import OnResume, Text
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +17,8 @@ Reading = Literal["label", "text", "from-0", "from-1"]
 
 
 class DataSettings(Settings):
+    """Splits, columns and limits of the data."""
+
     config: str | None = None
     """The configuration of a Hub data set, such as `main`."""
     split: str | None = None
@@ -33,7 +35,7 @@ class DataSettings(Settings):
     """How a multiple-choice gold names its option: by label, by text, or by place. By default the rows decide."""
     gold_lists: Annotated[bool | None, OnResume.FREE] = None
     """Whether a gold spelled ['a', 'b'] is a list of right answers. By default it is if all of a CSV file's are."""
-    template: str | None = None
+    template: Annotated[str | None, Text.PROSE] = None
     """A prompt made of columns, such as '{context} {question}'."""
     pictures: str | None = None
     """The column that holds pictures, where it is neither `images` nor `image`; or none, to leave them out."""
@@ -73,9 +75,11 @@ class DataSettings(Settings):
 
 
 class ChatSettings(Settings):
+    """The chat template."""
+
     args: dict[str, Any] = pydantic.Field(default_factory=dict)
     """Arguments for the chat template, such as enable_thinking=false."""
-    template: Place | None = None
+    template: Annotated[Place | None, Text.PROSE, OnResume.UNCOMPARED] = None
     """A Jinja file or text to use in place of the model's chat template, or `none` for raw text."""
     date: Annotated[str | None, OnResume.NOTED] = None
     """The day that a template takes for today, as 2026-01-31. A run keeps the day on which it began."""
@@ -93,6 +97,8 @@ class ChatSettings(Settings):
 
 
 class VisionSettings(Settings):
+    """Pictures."""
+
     shrink_to: pydantic.PositiveInt | None = None
     """Scale larger pictures down to this many pixels before the model's processor sees them."""
     args: dict[str, Any] = pydantic.Field(default_factory=dict)
@@ -100,5 +106,7 @@ class VisionSettings(Settings):
 
 
 class TrainedVisionSettings(VisionSettings):
+    """Pictures, and whether their encoder is trained."""
+
     frozen: bool = False
     """Train only the language model. A picture's features are then kept from one visit to the next."""

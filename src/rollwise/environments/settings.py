@@ -9,7 +9,7 @@ from rollwise.execution.sandbox.settings import SandboxSettings
 from rollwise.settings import Function, Functions, Place, Settings
 from rollwise.settings.backslashes import with_line_breaks
 from rollwise.settings.limits import AMOUNT, GROUP, TOKENS, Limit
-from rollwise.settings.marks import OnResume
+from rollwise.settings.marks import ByContent, OnResume, Text
 from rollwise.settings.secrets import Address
 
 _STATEFUL = ("agent.factory", "agent.dialogue", "agent.openenv")
@@ -17,6 +17,8 @@ ENVIRONMENTS = ("search.corpus", "search.url", "agent.tools", "agent.environment
 
 
 class AgentSettings(Settings):
+    """Tools and environments, for episodes of several turns."""
+
     tools: Functions = Field([])
     """Python functions that the model may call through its chat template, each as FILE.py:FUNCTION; or
     `python`, which runs a program in the sandbox."""
@@ -30,7 +32,7 @@ class AgentSettings(Settings):
     """The address of an OpenEnv server. Each episode has a session."""
     branch: Literal["replay", "copy"] = "replay"
     """How an episode's state reaches a second branch of a graph: by repeating its turns, or by copy.deepcopy."""
-    stop: str | None = Field(None, min_length=1)
+    stop: Annotated[str | None, Text.PROSE] = Field(None, min_length=1)
     """Text that ends a turn for agent.environment, .dialogue or .openenv, besides the model's stop token."""
     turns: Annotated[PositiveInt, Limit(GROUP)] = 4
     """The most turns in an episode. max_tokens limits all that the policy writes in them together."""
@@ -57,7 +59,9 @@ class AgentSettings(Settings):
 
 
 class SearchSettings(Settings):
-    corpus: Place | None = None
+    """A search agent's retriever."""
+
+    corpus: Annotated[Place | None, ByContent("the passages")] = None
     """A file of passages, which BM25 searches."""
     url: Annotated[Address | None, OnResume.FREE] = None
     """Or the address of a Search-R1 retriever, ending in /retrieve."""
@@ -67,7 +71,7 @@ class SearchSettings(Settings):
     """The most queries in one request to search.url."""
     retries: Annotated[NonNegativeInt, OnResume.FREE] = 3
     """How often a failed request is repeated."""
-    instruction: str = (
+    instruction: Annotated[str, Text.PROSE] = (
         "Answer the question. You may reason between <think> and </think>. To look something up, write "
         "<search> your query </search>, and passages will follow between <information> and </information>. "
         "End with a short answer between <answer> and </answer>.\nQuestion: {question}"

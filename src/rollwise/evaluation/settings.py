@@ -15,7 +15,7 @@ from rollwise.rewards.settings import RewardSettings
 from rollwise.settings import Data, Functions, Place, Settings
 from rollwise.settings.keys import dotted
 from rollwise.settings.limits import GROUP, SEEDS, TOKENS, Limit, check_limits
-from rollwise.settings.marks import OnResume
+from rollwise.settings.marks import ByContent, Decides, Help, OnResume, ReadBy, Text
 
 
 class OwnProtocol(Settings):
@@ -32,23 +32,25 @@ OWN_PROTOCOL = [key for key, _ in OwnProtocol.leaves() if key not in _SHARED_WIT
 
 
 class HeldOutSettings(Settings):
-    data: Data | None = None
+    """Evaluation on held-out problems."""
+
+    data: Annotated[Data | None, Help.COMMON, ByContent("the held-out problems")] = None
     """Held-out problems: a second file or data set, or benchmarks by name. Several go under names of their own."""
     benchmark_dir: Place | None = None
     """A folder with local copies of those benchmarks; by default they come from the Hub."""
     split: str | None = None
     """The split of eval.data, if it has several; by default test."""
-    template: str | None = None
+    template: Annotated[str | None, Text.PROSE] = None
     """A prompt made of the columns of eval.data, where dataset.template does not fit them."""
-    holdout: PositiveFloat | None = None
+    holdout: Annotated[PositiveFloat | None, Help.COMMON, Decides.SPLIT] = None
     """Or set aside this many of the training problems; below 1, this share."""
-    by_wording: bool = False
+    by_wording: Annotated[bool, Decides.SPLIT] = False
     """In that split, and in eval.half, keep problems that differ only in their numbers on one side."""
-    seed: Annotated[int, Limit(SEEDS)] = Field(0, ge=0)
+    seed: Annotated[int, Limit(SEEDS), Decides.SPLIT] = Field(0, ge=0)
     """Seeds that choice and the samples, so that runs with different seeds share them."""
     limit: PositiveInt | None = None
     """Use only this many held-out problems, chosen at random."""
-    every: Annotated[PositiveInt | None, OnResume.FREE] = None
+    every: Annotated[PositiveInt | None, OnResume.FREE, Help.COMMON] = None
     """Steps between evaluations. There is always one at the start and one at the end."""
     points: Annotated[PositiveInt | None, OnResume.FREE] = None
     """Or evaluate this many times, at even shares of the run."""
@@ -56,11 +58,11 @@ class HeldOutSettings(Settings):
     """Use one half of the held-out problems, so that tuning and reporting share none."""
     samples: Annotated[PositiveInt, Limit(GROUP)] = 1
     """Answers for each held-out problem."""
-    temperature: float = Field(0, ge=0)
+    temperature: Annotated[float, Decides.ACCURACY] = Field(0, ge=0)
     """Their temperature; 0 is greedy."""
-    max_tokens: Annotated[PositiveInt | None, Limit(TOKENS)] = None
+    max_tokens: Annotated[PositiveInt | None, Limit(TOKENS), Decides.ACCURACY] = None
     """Their length limit; by default that of training."""
-    protocol: dict[str, Any] = Field({})
+    protocol: Annotated[dict[str, Any], Decides.ACCURACY] = Field({})
     """What evaluation has in place of training's system, chat.args, sampling.stop or rewards.*, under those keys."""
 
     @field_validator("protocol")
@@ -125,9 +127,9 @@ class EvalConfig(EnvironmentSettings):
     """By default 1, or a benchmark's own."""
     max_tokens: Annotated[PositiveInt, Limit(TOKENS)] = 1024
     """The length limit of an answer."""
-    system: str | None = None
+    system: Annotated[str | None, Text.PROSE] = None
     """A system prompt."""
-    stop_tokens: list[str] = Field([])
+    stop_tokens: Annotated[list[str], Text.PROSE] = Field([])
     """A token that ends an answer, besides the model's own; repeat it for several."""
     seed: Annotated[int, Limit(SEEDS)] = Field(0, ge=0)
     """Seeds the samples, and the choice that `limit` makes."""
@@ -149,7 +151,7 @@ class EvalConfig(EnvironmentSettings):
 
     @model_validator(mode="after")
     def _only_samples(self) -> Self:
-        if idle := self.engine.model_dump(exclude_defaults=True).keys() & {"shard", "batch_tokens", "checkpointing"}:
+        if idle := self.engine.model_dump(exclude_defaults=True).keys() & self.engine.marked(ReadBy):
             raise ValueError(f"engine.{min(idle)} is for learning, and an evaluation only samples.")
         check_limits(self)
         return self

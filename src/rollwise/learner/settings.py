@@ -9,12 +9,14 @@ from rollwise.inference.vllm.settings import VllmSettings
 from rollwise.models.settings import EngineSettings, LoraSettings, SamplingSettings
 from rollwise.settings import Settings
 from rollwise.settings.limits import PROCESSES, Limit
-from rollwise.settings.marks import OnResume
+from rollwise.settings.marks import Help, OnResume
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class LossSettings(Settings):
+    """The importance ratio, its clipping and the KL term."""
+
     ratio: Literal["token", "sequence", "product"] = "token"
     """The importance ratio is each token's own; or over its whole answer, the geometric mean or the product."""
     clip_low: float = Field(0.2, gt=0, le=1)
@@ -23,7 +25,7 @@ class LossSettings(Settings):
     """The ratio is clipped above at 1 + clip_high."""
     dual_clip: float | None = Field(None, gt=1)
     """Caps the ratio where the advantage is negative."""
-    kl: float = Field(0, ge=0)
+    kl: Annotated[float, Help.COMMON] = Field(0, ge=0)
     """The weight of the KL divergence from the initial model."""
     router_aux: Annotated[Annotated[float, Field(ge=0)] | Literal["model"] | None, OnResume.NOTED] = None
     """The weight of experts' load-balancing loss, or `model` for the model's own; by default that, if it asks."""
@@ -32,6 +34,8 @@ class LossSettings(Settings):
 
 
 class OptimSettings(Settings):
+    """The optimiser and the learning rate's schedule."""
+
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls after the warm-up."""
     warmup: float = Field(0, ge=0, lt=1)

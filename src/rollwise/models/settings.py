@@ -7,11 +7,13 @@ from pydantic import Field, field_validator
 from rollwise.settings import Place, Settings
 from rollwise.settings.backslashes import with_line_breaks
 from rollwise.settings.limits import AMOUNT, GROUP, PROCESSES, Limit
-from rollwise.settings.marks import OnResume
+from rollwise.settings.marks import ByContent, Help, OnResume, ReadBy, Text
 
 
 class EngineSettings(Settings):
-    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    """The device, precision, kernels and memory."""
+
+    device: Annotated[str, OnResume.FREE] = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
     """auto, cpu, mps, cuda or cuda:N."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The precision of arithmetic. On CUDA auto is bfloat16; on a CPU it allows kernels with 16-bit matmuls."""
@@ -33,26 +35,28 @@ class EngineSettings(Settings):
     """The sampler's cache, in GiB. By default a quarter of the memory, or most of what is free on CUDA."""
     max_rows: int = Field(256, ge=1)
     """The most answers that are sampled at once."""
-    batch_tokens: int | None = Field(None, ge=1)
+    batch_tokens: Annotated[int | None, ReadBy.LEARNER] = Field(None, ge=1)
     """Tokens in one forward pass of the learner. It changes memory and speed, and the gradient only by rounding."""
-    checkpointing: Literal["auto", "always", "never"] = "auto"
+    checkpointing: Annotated[Literal["auto", "always", "never"], ReadBy.LEARNER] = "auto"
     """Recompute activations in the backward pass; auto does so as far as a batch's size calls for it."""
-    shard: bool = False
+    shard: Annotated[bool, ReadBy.LEARNER] = False
     """Under torchrun, split weights and optimiser over the ranks with FSDP2, instead of repeating them."""
-    shard_size: int | None = Field(None, ge=2)
+    shard_size: Annotated[int | None, ReadBy.LEARNER] = Field(None, ge=2)
     """Split them within each group of this many ranks, such as one machine's, and repeat them across the groups."""
     flat: bool = False
     """Run plain sequences through the stock model, sharing nothing."""
     largest_gap: float | None = Field(None, gt=0)
     """The mean difference in log-probs that the checks put down to rounding; by default, what was measured."""
-    threads: Annotated[int | None, Limit(PROCESSES)] = Field(None, ge=1)
+    threads: Annotated[int | None, Limit(PROCESSES), OnResume.FREE] = Field(None, ge=1)
     """CPU threads; by default PyTorch's choice."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
 
 
 class LoraSettings(Settings):
-    rank: Annotated[int, Limit(GROUP)] = Field(0, ge=0)
+    """Training an adapter in place of all weights."""
+
+    rank: Annotated[int, Limit(GROUP), Help.COMMON] = Field(0, ge=0)
     """Train a LoRA adapter of this rank; 0 trains all weights."""
     alpha: float = Field(32, gt=0)
     """The adapter's output is scaled by alpha / rank."""
@@ -62,12 +66,14 @@ class LoraSettings(Settings):
     """Ids of tokens whose embedding and head rows are trained too; by default, under sft, those never learned."""
     four_bit: bool = False
     """Hold the frozen linear layers in four bits (NF4), as QLoRA does."""
-    start: Place | None = None
+    start: Annotated[Place | None, ByContent("the initial adapter's files")] = None
     """The folder of an adapter on this model to go on training, in place of a new one."""
 
 
 class StopStrings(Settings):
-    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """Where an answer ends."""
+
+    stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Text.PROSE] = ()
     r"""A text that ends an answer; \n is a line break. Repeat it for several."""
 
     @field_validator("stop", mode="before")
@@ -78,7 +84,9 @@ class StopStrings(Settings):
 
 
 class SamplingSettings(StopStrings):
-    temperature: float = Field(1.0, gt=0)
+    """How answers are sampled, and where they end."""
+
+    temperature: Annotated[float, Help.COMMON] = Field(1.0, gt=0)
     """The temperature of training samples."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Keep the likeliest tokens up to this mass. The learner then truncates in the same way."""
@@ -86,5 +94,5 @@ class SamplingSettings(StopStrings):
     """Keep this many of the likeliest tokens. The learner then truncates in the same way."""
     overlap_scoring: Annotated[bool, OnResume.FREE] = False
     """Score each finished group in a thread while others are sampled. A reward then sees one group a call."""
-    stop_tokens: list[str] = Field([])
+    stop_tokens: Annotated[list[str], Text.PROSE] = Field([])
     """A token that ends an answer, besides the model's own; repeat it for several."""

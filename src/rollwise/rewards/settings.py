@@ -10,6 +10,8 @@ from rollwise.settings.marks import OnResume
 
 
 class RewardSettings(Settings):
+    """How rewards are combined, and the limits that they run under."""
+
     weights: tuple[float, ...] = ()
     """One weight for each reward, in their order. All are 1 by default."""
     correct_by: str | tuple[str, ...] | None = None

@@ -11,7 +11,7 @@ import reprlib
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from decimal import Decimal
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self
 
 import pydantic
 from pydantic.fields import FieldInfo
@@ -19,10 +19,8 @@ from pydantic_core import ErrorDetails
 
 from rollwise.errors import RollwiseError, suggest
 from rollwise.settings.keys import nested
-from rollwise.settings.marks import Names
+from rollwise.settings.marks import Mark, Names, mark_of
 from rollwise.settings.secrets import MayHoldSecret, with_addresses_hidden, without_secrets
-
-Mark = TypeVar("Mark")
 
 NO_ADDRESS = "rollwise fetches nothing from an address. Download it and give its path, or give a Hub name."
 
@@ -72,13 +70,6 @@ def kinds(annotation: Any) -> Iterator[Any]:
     if origin is not Callable:
         for argument in arguments[:1] if origin is Annotated else arguments:
             yield from kinds(argument)
-
-
-def _metadata(annotation: Any) -> Iterator[Any]:
-    yield from getattr(annotation, "__metadata__", ())
-    if typing.get_origin(annotation) is not Callable:
-        for argument in typing.get_args(annotation):
-            yield from _metadata(argument)
 
 
 def _count(value: Any) -> Any:
@@ -177,13 +168,13 @@ class Settings(pydantic.BaseModel):
         """The settings that have a mark of this kind, under their dotted keys. A field's own goes over its group's."""
         found: dict[str, Mark] = {}
         for name, field in cls.model_fields.items():
-            own = [mark for mark in (*field.metadata, *_metadata(field.annotation)) if isinstance(mark, kind)]
+            own = mark_of(field, kind)
             group = field.annotation
             if isinstance(group, type) and issubclass(group, Settings):
-                members = {key: own[0] for key, _ in group.leaves() if own} | group.marked(kind)
+                members = {key: own for key, _ in group.leaves() if own} | group.marked(kind)
                 found |= {f"{name}.{key}": mark for key, mark in members.items()}
             elif own:
-                found[name] = own[0]
+                found[name] = own
         return found
 
     def __repr_args__(self) -> Iterable[tuple[str, Any]]:

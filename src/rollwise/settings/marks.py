@@ -4,6 +4,14 @@
 """
 
 import enum
+import typing
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pydantic.fields import FieldInfo
+
+Mark = TypeVar("Mark")
 
 
 class Names(enum.Enum):
@@ -13,8 +21,46 @@ class Names(enum.Enum):
     FUNCTION = "a built-in, FILE.py:FUNCTION or the function itself"
 
 
+class Text(enum.Enum):
+    PROSE = "a model reads or writes it, so a comma, a # or a line break may be part of it"
+
+
+class Help(enum.Enum):
+    """`--help` shows the settings that are in no group, and these. The others are shown with their group."""
+
+    COMMON = "most people need it"
+
+
+class ReadBy(enum.Enum):
+    LEARNER = "it has no effect on a command that only samples"
+
+
 class OnResume(enum.Enum):
     """Whether a resumed run may have another value. Without this mark it may not."""
 
+    UNCOMPARED = "it may, and two runs that differ only in it count as the same"
     FREE = "it may"
     NOTED = "it may, and says so"
+
+
+@dataclass(frozen=True)
+class ByContent:
+    """A place that may move, since runs are compared by a fingerprint of what it holds."""
+
+    holds: str
+
+
+class Decides(enum.Enum):
+    SPLIT = "which problems eval.holdout sets aside"
+    ACCURACY = "how the held-out problems are answered and judged"
+
+
+def mark_of(field: FieldInfo, kind: type[Mark]) -> Mark | None:
+    return next((mark for mark in (*field.metadata, *_metadata(field.annotation)) if isinstance(mark, kind)), None)
+
+
+def _metadata(annotation: Any) -> Iterator[Any]:
+    yield from getattr(annotation, "__metadata__", ())
+    if typing.get_origin(annotation) is not Callable:
+        for argument in typing.get_args(annotation):
+            yield from _metadata(argument)

@@ -17,11 +17,11 @@ from rollwise.errors import RollwiseError
 from rollwise.settings import kinds
 from rollwise.settings.backslashes import keep_latex
 from rollwise.settings.keys import DEEPEST_SETTING, Keys, is_group, split, type_at
+from rollwise.settings.marks import Text, mark_of
 
 log = logging.getLogger(__name__)
 
 _MOST_VALUES = 1_000_000  # aliases can make billions from a few lines
-_PROSE = ("system", "template", "instruction", "summary_prompt", "delimiter", "stop", "stop_tokens")
 _INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
 _FLOAT = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _DOUBLE_QUOTED = re.compile(r'"(?:[^"\\]|\\.)*+', re.DOTALL)
@@ -122,6 +122,7 @@ class _Place:
     path: Keys = ()
     is_setting: bool = False
     is_text: bool = False
+    is_prose: bool = False
     is_in_rows: bool = False
 
     def under(self, key: str) -> "_Place":
@@ -130,8 +131,9 @@ class _Place:
         keys = split(self.annotation, key)
         parent = type_at(self.annotation, keys[:-1])
         own = type_at(self.annotation, keys)
-        if is_group(parent):
-            return _Place(own, (*self.path, *keys), is_setting=own is not object, is_text=_takes_text(own))
+        if is_group(parent) and (field := parent.model_fields.get(keys[-1])):
+            is_prose = mark_of(field, Text) is Text.PROSE
+            return _Place(own, (*self.path, *keys), is_setting=True, is_text=_takes_text(own), is_prose=is_prose)
         names_data = is_group(own) or (parent is not Any and _takes_text(parent))  # a mixture's part, a held-out set
         return _Place(own, (*self.path, *keys), is_text=names_data)
 
@@ -226,18 +228,17 @@ class _Reader:
     def _check_text(self, node: yaml.ScalarNode, place: _Place) -> None:
         start: Any = node.start_mark
         mark: Any = node.end_mark
-        is_prose = place.is_setting and place.path[-1] in _PROSE
         has_escape = node.style == '"' and _WHITESPACE_ESCAPE.match(mark.buffer, start.pointer, mark.pointer)
-        if self._loader.typed and has_escape and not is_prose:
+        if self._loader.typed and has_escape and not place.is_prose:
             raise _fault(node, f"in double quotes, a backslash of '{place}' became a tab or a line break. {_QUOTE_IT}")
         if node.style or not (comment := _COMMENT.match(mark.buffer, mark.pointer)):
             return
         gap, rest = comment.groups()
         finding = f"YAML takes {rest!r:.40} for a comment, and leaves it out of '{place}'"
         advice = "If it belongs, put the text in single quotes; if not, put two spaces before a single #."
-        if is_prose and (rest.startswith("##") or (gap == " " and re.match(r"#\S|.*\{\w+\}", rest))):
+        if place.is_prose and (rest.startswith("##") or (gap == " " and re.match(r"#\S|.*\{\w+\}", rest))):
             raise _fault(node, f"{finding}. {advice}")
-        if gap == " " and (is_prose or re.match(r"#\d", rest)):
+        if gap == " " and (place.is_prose or re.match(r"#\d", rest)):
             log.warning("%s: %s. %s", _line(node), finding, advice)
 
 

@@ -10,6 +10,8 @@ from rollwise.settings.secrets import Address
 
 
 class SandboxSettings(Settings):
+    """Where a model's programs run, and within which limits."""
+
     url: Address | None = None
     """The address of a SandboxFusion server, ending in /run_code. By default programs run on this machine."""
     unconfined: bool = False

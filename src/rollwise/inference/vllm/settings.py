@@ -10,6 +10,8 @@ from rollwise.settings.secrets import Address, Command
 
 
 class ServerSettings(Settings):
+    """Sampling on vLLM."""
+
     urls: list[Address] = Field([])
     """Sample on these servers, each as http://HOST:PORT. An API key is read from VLLM_API_KEY."""
     command: Command | None = None
@@ -37,7 +39,7 @@ class ServerSettings(Settings):
 
 
 class VllmSettings(ServerSettings):
-    """What training adds."""
+    """Sampling on vLLM, and how it gets the new weights."""
 
     sleep: bool = False
     """Have the servers share the learner's GPUs, and free their memory while it works."""
