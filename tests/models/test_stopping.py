@@ -17,7 +17,7 @@ from rollwise.cli import main
 from rollwise.config.config import Config
 from rollwise.data.settings import ChatSettings
 from rollwise.inference.startup import load_policy
-from rollwise.learner.engine import Engine
+from rollwise.learner.engine import LocalEngine
 from rollwise.ledger import Ledger
 from rollwise.models.settings import EngineSettings, LoraSettings
 
@@ -124,7 +124,7 @@ def test_rows_are_refused_where_vllm_samples(model_folder):
     served = {"vllm.command": "vllm serve", "engine.device": "cpu"}
     config = Config.build({"model": model_folder(), "data": "d", "lora.rank": 2, "lora.tokens": [END]} | served)
     with pytest.raises(RollwiseError, match="rows of <system> beside its adapter"):
-        Engine(config, config.objective, "none", Ledger())
+        LocalEngine(config, config.objective, "none", Ledger())
 
 
 def test_a_token_without_an_embedding_is_named(model_folder, tmp_path):

@@ -1,18 +1,22 @@
 """Learning from one batch while the servers sample the next, which is then one step stale."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
+from rollwise.inference.sampler import Sampler
 from rollwise.learner.checkpoints import Checkpoint
-from rollwise.learner.engine import Engine
+from rollwise.learner.engine import Engine, Files
 from rollwise.ledger import Ledger
-from rollwise.tree import Term
+from rollwise.models.truncation import Truncation
+from rollwise.tree import Segment, Term
 
 
-class AsyncEngine(Engine):
+class AsyncEngine:
     """Puts updates off until sampling starts again. `inner` counts on its own ledger, since it has its own thread."""
 
     def __init__(self, inner: Engine, ledger: Ledger) -> None:
@@ -26,6 +30,11 @@ class AsyncEngine(Engine):
     @property
     def busy(self) -> bool:
         return self._running is not None
+
+    def sampler(self, truncation: Truncation, ledger: Ledger) -> Sampler:
+        """The built-in one reads the learner's own weights, which must stand still."""
+        self.settle()
+        return self._inner.sampler(truncation, ledger)
 
     def learn(self, updates: Sequence[Sequence[Term]], lr: float, before_change: Callable[[], None]) -> None:
         before_change()
@@ -42,7 +51,20 @@ class AsyncEngine(Engine):
         self.resume()
         self._join()
 
-    def save(self, folder: Path) -> Mapping[str, Mapping[str, Tensor]]:
+    def take_metrics(self) -> dict[str, float]:
+        return self._inner.take_metrics()
+
+    def frozen_logprobs(self, model: str, segments: Sequence[Segment]) -> list[NDArray[np.float32]]:
+        self._join()  # the ranks follow one command at a time
+        logprobs = self._inner.frozen_logprobs(model, segments)
+        self.ledger.absorb(self._inner.ledger.take_counts())
+        return logprobs
+
+    def text_logits(self) -> Tensor:
+        self._join()
+        return self._inner.text_logits()
+
+    def save(self, folder: Path) -> Files:
         return self._inner.save(folder)
 
     def restore(self, checkpoint: Checkpoint) -> None:

@@ -1,10 +1,12 @@
 """The engine that rank 0's loop sees. It scatters the work, so methods and rewards run as in one process."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import cast
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rollwise.distributed.mirror import Sender
@@ -15,17 +17,17 @@ from rollwise.distributed.sharded_worker import ShardedWorker
 from rollwise.distributed.worker import ReplicatedWorker
 from rollwise.inference.sampler import Sampler
 from rollwise.learner.checkpoints import Checkpoint
-from rollwise.learner.engine import Engine
+from rollwise.learner.engine import Files
 from rollwise.learner.objective import Objective
 from rollwise.learner.packing import MicroBatch, depth_first
 from rollwise.learner.settings import WorkerSettings
 from rollwise.ledger import Ledger
 from rollwise.models.loading import Pictures
 from rollwise.models.truncation import Truncation
-from rollwise.tree import Term
+from rollwise.tree import Segment, Term
 
 
-class Driver(Engine):
+class Driver:
     def __init__(
         self, process_group: ProcessGroup, pictures: Pictures, ledger: Ledger, taught: Collection[int] = ()
     ) -> None:
@@ -44,7 +46,7 @@ class Driver(Engine):
         if not updates:
             return
         with self.ledger.timed("learn"):
-            shards = [self._scatter(terms) for terms in updates]
+            shards = [self._scatter(self._own.learner.needed(terms)) for terms in updates]
             arguments = []
             for rank, sender in enumerate(Sender() for _ in range(self._process_group.size)):
                 sent = [[(sender.send(t.segment), t.advantage, t.weight, t.imitated) for t in h[rank]] for h in shards]
@@ -53,12 +55,33 @@ class Driver(Engine):
                 self._own.learner.add_share(sums)
                 self.ledger.absorb(costs)
 
+    def settle(self) -> None:
+        """It puts nothing off."""
+
+    def take_metrics(self) -> dict[str, float]:
+        return self._own.take_metrics()
+
+    def frozen_logprobs(self, model: str, segments: Sequence[Segment]) -> list[NDArray[np.float32]]:
+        """Each rank holds the whole model, and scores some of the trees."""
+        self._own.load_frozen(model)  # here first, so that a model that is refused leaves the ranks in step
+        shards = self._scatter([Term(segment, 0, 0) for segment in dict.fromkeys(segments)])
+        arguments = []
+        for terms in shards:
+            sender = Sender()
+            numbers = [sender.send(term.segment) for term in terms]
+            arguments.append((model, sender.take(), numbers))
+        found = {}
+        for terms, (logprobs, costs) in zip(shards, self._process_group.call("score_shard", arguments), strict=True):
+            found.update(zip((term.segment for term in terms), logprobs, strict=True))
+            self.ledger.absorb(costs)
+        return [found[segment] for segment in segments]
+
     def _scatter(self, terms: Sequence[Term]) -> list[list[Term]]:
-        trees = map(self.learner.inseparable, depth_first(self.learner.needed(terms)))
+        trees = map(self._own.learner.inseparable, depth_first(terms))
         shards = scatter(trees, lambda units: MicroBatch().cost(list(chain(*units))), [0] * self._process_group.size)
         return [list(chain(*units)) for units in shards]
 
-    def save(self, folder: Path) -> Mapping[str, Mapping[str, Tensor]]:
+    def save(self, folder: Path) -> Files:
         if not isinstance(self._own, ShardedWorker):  # it needs no other rank, so it works after one has died
             return self._own.save(folder)
         self._process_group.call_all("save", folder.absolute())

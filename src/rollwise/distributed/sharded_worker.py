@@ -1,7 +1,7 @@
 """A rank whose weights and optimiser are split by FSDP2."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import torch
@@ -14,6 +14,7 @@ from rollwise.distributed.sharding import Values, device_mesh, gathered, reshard
 from rollwise.distributed.worker import ReplicatedWorker
 from rollwise.errors import RollwiseError
 from rollwise.learner.checkpoints import Checkpoint
+from rollwise.learner.engine import Files
 from rollwise.learner.learner import Learner
 from rollwise.learner.objective import Objective
 from rollwise.learner.settings import WorkerSettings
@@ -59,7 +60,7 @@ class ShardedWorker(ReplicatedWorker):
         torch.cuda.empty_cache()  # a server on this GPU is about to wake, and needs what the gathered weights took
         return torch.empty(0) if self._process_group.rank else logits
 
-    def save(self, folder: Path) -> Mapping[str, Mapping[str, Tensor]]:
+    def save(self, folder: Path) -> Files:
         for name, tensors in super().save(folder).items():
             write_shards(folder / name, tensors, self._process_group.control)
         return {}

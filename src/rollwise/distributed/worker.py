@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from rollwise.data.image_processor import ImageProcessor
 from rollwise.distributed.data_parallel import DataParallelLearner
@@ -12,7 +14,7 @@ from rollwise.distributed.mirror import Payload, unpack
 from rollwise.distributed.process_group import ProcessGroup
 from rollwise.distributed.sampler import SamplingJob, Submission
 from rollwise.inference.decode_check import keep_kernels
-from rollwise.learner.engine import Engine
+from rollwise.learner.engine import LocalEngine
 from rollwise.learner.learner import Learner
 from rollwise.learner.objective import Objective
 from rollwise.learner.settings import WorkerSettings
@@ -24,7 +26,7 @@ from rollwise.tree import Advantage, Term
 Sent = tuple[int, Advantage, float, bool]  # a term, with its segment's number
 
 
-class ReplicatedWorker(Engine):
+class ReplicatedWorker(LocalEngine):
     """Every rank has all weights and the whole optimiser, and takes the same steps."""
 
     learner: DataParallelLearner
@@ -70,6 +72,12 @@ class ReplicatedWorker(Engine):
         if self._config.vllm.sleep:  # a server on this GPU is about to wake
             torch.cuda.empty_cache()
         return self.learner.take_share() if self._process_group.rank else Counter(), self.ledger.take_counts()
+
+    def score_shard(
+        self, model: str, payload: Payload, numbers: Sequence[int]
+    ) -> tuple[list[NDArray[np.float32]], Mapping[str, float]]:
+        segments = unpack(payload, {}, self._image_processor)
+        return self.frozen_logprobs(model, [segments[number] for number in numbers]), self.ledger.take_counts()
 
     def _make_learner(self) -> Learner:
         return self._learner_of(DataParallelLearner, self._load())

@@ -1,10 +1,12 @@
-"""The engine of one process: a policy with its samplers and its learner."""
+"""The engine, which is all that the loop knows of the model, and its implementation in one process."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rollwise.errors import RollwiseError
@@ -14,13 +16,18 @@ from rollwise.inference.vllm.check import text_logits
 from rollwise.learner.checkpoints import Checkpoint
 from rollwise.learner.learner import Learner
 from rollwise.learner.objective import Objective
+from rollwise.learner.packing import micro_batches
+from rollwise.learner.passes import Pass
 from rollwise.learner.settings import WorkerSettings
 from rollwise.ledger import Ledger
 from rollwise.models.loading import Pictures
+from rollwise.models.memory import Machine, batch_tokens
 from rollwise.models.policy import Policy
 from rollwise.models.saving import save_for_servers, save_model
 from rollwise.models.truncation import Truncation
-from rollwise.tree import Term
+from rollwise.tree import Segment, Term
+
+Files = Mapping[str, Mapping[str, Tensor]]  # tensors by their names, in files by theirs
 
 
 def trained_tokens(checkpoint: Checkpoint, kind: Literal["rows", "taught"] = "rows") -> list[int]:
@@ -29,7 +36,42 @@ def trained_tokens(checkpoint: Checkpoint, kind: Literal["rows", "taught"] = "ro
     return [] if ids is None else ids.tolist()
 
 
-class Engine:
+class Engine(Protocol):
+    """`LocalEngine` is one process, `Driver` spreads over ranks, and `AsyncEngine` learns while servers sample."""
+
+    policy: Policy
+    """The whole model, to sample from."""
+    ledger: Ledger
+
+    def sampler(self, truncation: Truncation, ledger: Ledger) -> Sampler: ...
+
+    def learn(self, updates: Sequence[Sequence[Term]], lr: float, before_change: Callable[[], None]) -> None:
+        """Take one optimiser step for each list of terms. `before_change` runs before weights move."""
+
+    def settle(self) -> None:
+        """Finish any learning that was put off."""
+
+    def take_metrics(self) -> dict[str, float]:
+        """Means over the updates since the last call."""
+
+    def frozen_logprobs(self, model: str, segments: Sequence[Segment]) -> list[NDArray[np.float32]]:
+        """The log-probs of each segment's tokens after its ancestors', at its temperature and without truncation.
+
+        `model` has the policy's tokens. It is loaded at the first call, and stays.
+        """
+
+    def text_logits(self) -> Tensor:
+        """The learner's side of the check of the servers."""
+
+    def save(self, folder: Path) -> Files:
+        """The tensors that a checkpoint must hold, less any that it has written to the folder itself."""
+
+    def restore(self, checkpoint: Checkpoint) -> None: ...
+
+    def save_model(self, folder: Path, template: str | None, serving: bool = False) -> None: ...
+
+
+class LocalEngine:
     def __init__(
         self,
         config: WorkerSettings,
@@ -46,7 +88,7 @@ class Engine:
         self.ledger = ledger
         self.learner = self._make_learner()
         self.policy = self.learner.policy
-        """The whole model, to sample from."""
+        self._frozen: dict[str, Policy] = {}
 
     def sampler(self, truncation: Truncation, ledger: Ledger) -> Sampler:
         return sampler_for(self.policy, truncation, ledger)
@@ -55,10 +97,30 @@ class Engine:
         self.learner.learn(updates, lr, before_change)
 
     def settle(self) -> None:
-        """Finish any learning that was put off."""
+        """It puts nothing off."""
 
-    def save(self, folder: Path) -> Mapping[str, Mapping[str, Tensor]]:
-        """The tensors that a checkpoint must hold, by file; less any that it has written to the folder itself."""
+    def take_metrics(self) -> dict[str, float]:
+        return self.learner.take_metrics()
+
+    def frozen_logprobs(self, model: str, segments: Sequence[Segment]) -> list[NDArray[np.float32]]:
+        frozen = self.load_frozen(model)
+        budget = batch_tokens(frozen.settings, frozen.model.config, Machine.here(frozen.settings))
+        found: dict[Segment, Tensor] = {}
+        for batch in micro_batches([Term(segment, 0, 0) for segment in dict.fromkeys(segments)], budget):
+            found |= Pass(batch, frozen.device, Truncation(), self.ledger).by_segment(frozen)
+        return [found[segment].cpu().numpy() for segment in segments]
+
+    def load_frozen(self, model: str) -> Policy:
+        if model not in self._frozen:
+            # The kernels that were named for the policy may not serve another family, and it is never sharded.
+            settings = self._config.engine.model_copy(update={"kernels": "auto", "shard": False})
+            frozen = load_policy(model, settings, pictures=self._pictures)
+            if not self.policy.tokenizer.get_vocab().items() <= frozen.tokenizer.get_vocab().items():
+                raise RollwiseError(f"{model} cannot score the policy's text, since its tokenizer has other tokens.")
+            self._frozen[model] = frozen
+        return self._frozen[model]
+
+    def save(self, folder: Path) -> Files:
         policy = self.learner.policy
         files: dict[str, Mapping[str, Tensor]] = {"weights": policy.trainable()}
         files["optimizer"] = self.learner.optimizer.state()
@@ -76,7 +138,6 @@ class Engine:
         (save_for_servers if serving else save_model)(self.policy, folder, template)
 
     def text_logits(self) -> Tensor:
-        """The learner's side of the check of the servers."""
         return text_logits(self.learner.policy)
 
     def _make_learner(self) -> Learner:

@@ -164,16 +164,16 @@ class Learner:
         """Later updates need the learner's log-probs from before the first, apart from the sampler's."""
         fresh = {term.segment: term for term in terms if self._is_current(term)}
         for _, run in self._passes(list(fresh.values())):
-            self._own_logprobs.update(zip(run.segments, run.logprobs(self.policy).split(run.lengths), strict=True))
+            self._own_logprobs |= run.by_segment(self.policy)
 
     def _answer_log_ratios(self, terms: Sequence[Term]) -> dict[Segment, float]:
         """Of the answers whose ratio is not 1 by construction."""
         stale = [term for term in terms if not term.imitated and not self._is_current(term)]
         moved = {}
         for _, run in self._passes(stale):
-            for segment, logprobs in zip(run.segments, run.logprobs(self.policy).cpu().split(run.lengths), strict=True):
+            for segment, logprobs in run.by_segment(self.policy).items():
                 before = self._own_logprobs.get(segment, torch.from_numpy(segment.logprobs))
-                moved[segment] = float((logprobs - before.cpu()).sum())
+                moved[segment] = float((logprobs.cpu() - before.cpu()).sum())
         return answer_log_ratios(stale, moved, mean=self._loss.ratio == "sequence")
 
     def _backward(self, terms: Sequence[Term]) -> Counter[str]:

@@ -16,6 +16,7 @@ from rollwise.models.packed import Packed
 from rollwise.models.policy import Policy
 from rollwise.models.routers import RouterLogits
 from rollwise.models.truncation import Truncation
+from rollwise.tree import Segment
 
 Balance = Callable[[int, RouterLogits], Tensor]  # from a term's place and the logits along its path, its router loss
 
@@ -29,7 +30,7 @@ class Pass:
         self._device = device
         self._ledger = ledger
         tokens = torch.from_numpy(np.concatenate([segment.tokens for segment in self.segments]))
-        temperatures = self.spread([segment.temperature for segment in self.segments])
+        temperatures = self.spread([segment.temperature or 1 for segment in self.segments])
         self._targets = Targets(tokens.long().to(device), temperatures, truncation)
         self._layout = list(batch.segments)
 
@@ -43,6 +44,10 @@ class Pass:
         if policy.flat:
             return torch.cat([logprobs for logprobs, _, _ in self._sequences(policy)])
         return self._forward(policy, lambda hidden: policy.head.logprobs(hidden, self._targets))
+
+    def by_segment(self, policy: Policy) -> dict[Segment, Tensor]:
+        """Its `logprobs`."""
+        return dict(zip(self.segments, self.logprobs(policy).split(self.lengths), strict=True))
 
     def backward(self, policy: Policy, loss: Loss, prefix: SharedPrefix | None, balance: Balance | None) -> None:
         before = self._ledger["tokens/learner"]

@@ -78,7 +78,8 @@ def load_stock_policy(
     named = [own_stops, tokenizer.eos_token_id, ids.turn_ends, ids.stops]
     if processor:  # the stock model cannot read on after a placeholder that has no picture
         named += [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video")]
-    return Policy(model, tokenizer, _ids_in(named), dtype, settings, adapter, processor=processor)
+    own = model.config.get_text_config()._attn_implementation
+    return Policy(model, tokenizer, _ids_in(named), dtype, settings, adapter, processor=processor, own_attention=own)
 
 
 def outline(model_config: Any, pictures: bool, trust_remote_code: bool = False) -> Any:

@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +41,8 @@ class Policy:
     """The cache's layers. There are none if the model takes the flat path."""
     processor: Any = None
     """A vision model's, which is saved with it."""
+    own_attention: str = "eager"
+    """The implementation that transformers chose for it."""
     kernels: str = "torch"
     """What it runs on, by its name in `engine.kernels`."""
     version: int = 0
@@ -114,6 +116,23 @@ class Policy:
             raise RollwiseError(f"The saved weights do not fit this model: only one of them has {odd[0]}.")
         for name, weight in trainable.items():
             weight.copy_(weights[name])
+
+    def attend_by(self, implementation: str) -> None:
+        """A vision tower keeps its own attention."""
+        self.model.set_attn_implementation({"text_config": implementation} if self.processor else implementation)
+
+    @contextmanager
+    def as_stock(self) -> Iterator[None]:
+        """The model with the attention that transformers gave it, so that `generate` and plain calls work."""
+        current = self.model.config.get_text_config()._attn_implementation
+        if current == self.own_attention:
+            yield
+            return
+        self.attend_by(self.own_attention)
+        try:
+            yield
+        finally:
+            self.attend_by(current)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)

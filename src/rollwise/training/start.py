@@ -16,7 +16,7 @@ from rollwise.inference.decode_check import keep_kernels
 from rollwise.inference.sampler import Samplers
 from rollwise.inference.vllm.server_pool import ServerPool, connected
 from rollwise.learner.checkpoints import Checkpoint
-from rollwise.learner.engine import Engine
+from rollwise.learner.engine import Engine, LocalEngine
 from rollwise.learner.settings import WorkerSettings
 from rollwise.ledger import Ledger
 from rollwise.migrations import Record
@@ -105,7 +105,7 @@ def started(job: Job, process_group: ProcessGroup | None, run: Path) -> Iterator
         if process_group:
             engine: Engine = Driver(process_group, job.pictures, ledger, taught)
         else:
-            engine = Engine(WorkerSettings.part_of(config), config.objective, job.pictures, ledger, taught)
+            engine = LocalEngine(WorkerSettings.part_of(config), config.objective, job.pictures, ledger, taught)
         async_engine = AsyncEngine(engine, job.ledger) if vllm.ahead else None
         samplers: Samplers = engine.sampler
         if vllm.used:

@@ -1,0 +1,3 @@
+"""A policy is a model on a backend."""
+
+from rollwise.models.policy import Policy as Policy
