@@ -177,6 +177,10 @@ class Settings(pydantic.BaseModel):
                 found[name] = own
         return found
 
+    @classmethod
+    def keys_with(cls, mark: object) -> set[str]:
+        return {key for key, own in cls.marked(type(mark)).items() if own is mark}
+
     def __repr_args__(self) -> Iterable[tuple[str, Any]]:
         """Test runners and error trackers print local variables."""
         return without_secrets(type(self), dict(self)).items()
