@@ -1,11 +1,14 @@
-# GRPO on generated word problems, for two cores.
+# GRPO on the demo's word problems, for two cores.
 method: grpo
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-data: generated:words
-system: Answer with one short equation.
-prompts: 6
-max_tokens: 24
+data: generated:stories
+chat: {template: none}
+reward: calculator
+sampling: {stop: ["\n", "="]}  # or the model writes on to the limit, and a cut-off answer earns nothing
+prompts: 8
+max_tokens: 16
 lr: 3.0e-5
 steps: 12
-eval: {holdout: 128}
+optim: {schedule: linear}
+eval: {data: "generated:stories,count=128"}
 samples: 8

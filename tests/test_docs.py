@@ -5,6 +5,7 @@ from pathlib import Path
 
 import generate
 import pytest
+import table
 from looping import write_rows
 
 from rollwise.config.config import Config
@@ -36,3 +37,7 @@ def test_links_and_settings_exist(page):
 def test_the_reference_is_what_the_source_says():
     stale = [path.name for path, text in generate.pages().items() if path.read_text("utf-8") != text]
     assert stale == [], "run: make docs"
+
+
+def test_the_table_of_methods_is_what_the_studies_found():
+    assert table.table() in (ROOT / "docs/choosing.md").read_text("utf-8"), "paste: python studies/table.py"
