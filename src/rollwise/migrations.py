@@ -39,7 +39,7 @@ FORMAT = 2  # of `run.json` and `config.yaml`, and with them of a run's other fi
 
 # Settings, under their dotted keys. A key that is listed is never used again, so these two hold for every format.
 _RENAMED: dict[str, str] = {}
-_REMOVED = {"checkpoint.reread"}
+_REMOVED = {"checkpoint.reread", "imitate.max_gb", "rehearse.max_gb", "review.max_gb"}
 # Under the last format that had them. A run keeps them, so that the command that began it also resumes it.
 _FORMER_DEFAULTS: dict[int, dict[str, Any]] = {1: {}}
 
@@ -98,9 +98,19 @@ def check_known(path: object, version: Any) -> None:
 
 def _todays_keys(stored: Mapping[str, Any]) -> dict[str, Any]:
     settings = {_RENAMED.get(key, key): value for key, value in stored.items() if key not in _REMOVED}
+    if bounds := _buffer_bounds(stored):
+        settings["replay.max_gb"] = max(bounds)  # so that no buffer loses a record
     if parts := settings.get("mixture"):
         settings["mixture"] = {name: _todays_keys(p) if isinstance(p, dict) else p for name, p in parts.items()}
     return settings
+
+
+def _buffer_bounds(stored: Mapping[str, Any]) -> list[float]:
+    """Of the buffers in use, in a run that stored a bound for each."""
+    if "rehearse.max_gb" not in stored:
+        return []
+    stages = ("replay", "rehearse", "imitate", "review")
+    return [stored[f"{stage}.max_gb"] for stage in stages if stored.get(f"{stage}.enabled")]
 
 
 def _former_defaults(version: int) -> dict[str, Any]:

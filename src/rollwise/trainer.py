@@ -24,13 +24,13 @@ from rollwise.integrations.objects.given import Objects, take_objects
 from rollwise.integrations.objects.in_place import parked, take_trained_weights
 from rollwise.integrations.objects.initial import Initial
 from rollwise.learner.settings import WorkerSettings
+from rollwise.runs.display import Display
 from rollwise.runs.folder import RunFolder, new_folder
 from rollwise.settings import Function
-from rollwise.training.display import Display
-from rollwise.training.events import Callbacks
 from rollwise.training.job import prepare
 from rollwise.training.loop import run_steps
-from rollwise.training.recorder import open_run
+from rollwise.training.open_run import Callbacks, open_run
+from rollwise.training.recorder import Recorder
 
 
 @dataclass(frozen=True)
@@ -146,8 +146,8 @@ def _lead(config: Config, process_group: ProcessGroup | None, callbacks: Callbac
         if repo:
             check_replaceable(repo, RunFolder(Path(config.out)) if config.out else None)
         folder = RunFolder(Path(config.out) if config.out else new_folder())
-        with open_run(job, folder, process_group, callbacks, loggers) as (state, recorder):
-            run_steps(job.method, state, recorder)
+        with open_run(job, folder, process_group, callbacks, loggers) as run:
+            run_steps(job.method, run.state, Recorder(run))
         result = Result(folder.path, folder.model, folder.metrics.read())
         if process_group:
             process_group.release(result)

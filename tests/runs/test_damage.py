@@ -167,5 +167,5 @@ def test_damaged_controls_are_named_and_the_report_goes_without(model_folder, tm
     for text in ["{", '{"format": 1}', *(json.dumps(found | change) for change in changes)]:
         (tmp_path / "run/controls.json").write_text(text)
         caplog.clear()
-        assert read_findings(RunFolder(tmp_path / "run"), 1) is None and "controls.json is" in caplog.text
+        assert read_findings(RunFolder(tmp_path / "run")) is None and "controls.json is" in caplog.text
     assert main(["report", str(tmp_path / "run")]) == 0

@@ -4,12 +4,16 @@ import shlex
 from types import SimpleNamespace
 
 import pytest
+import torch
 from looping import ROWS, SMALL, starts_in_hex, train, weights
-from transformers import EarlyStoppingCallback
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, EarlyStoppingCallback, TrainerCallback
 
-from rollwise import RollwiseError, evaluate, trainer
+from rollwise import RollwiseError, Trainer, evaluate, trainer
 from rollwise.cli import main
 from rollwise.config.config import Config
+from rollwise.integrations.hub.card import model_card
+from rollwise.runs.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -97,10 +101,45 @@ def test_where_all_checkpoints_stay_those_of_the_clock_do_not_pile_up(model_fold
     assert saved(train(model_folder(), tmp_path, **settings)) == [2, 4, 5]
 
 
-def test_the_best_by_another_metric_or_an_earlier_curve_stays(model_folder, tmp_path, caplog):
+def test_the_best_by_another_metric_or_an_earlier_curve_stays(model_folder, tmp_path, capsys):
     settings = scripted((0, 0), (9, 0), (1, 0), (5, 0), (5, 0), (6, 0), (7, 0)) | SMALL
-    settings |= {"model": model_folder(), "out": tmp_path, "resume": True}
-    lowest = SimpleNamespace(metric_for_best_model="reward", greater_is_better=False, load_best_model_at_end=True)
+    settings |= {"model": model_folder(), "out": tmp_path, "resume": True, "log.quiet": False}
+    lowest = SimpleNamespace(metric_for_best_model="reward", greater_is_better=False, load_best_model_at_end=False)
     assert saved(trainer.train(Config.build(settings | {"steps": 4}), arguments=lowest)) == [1, 2, 4]
-    assert f"rollwise export {tmp_path}/checkpoints/step-000002" in caplog.text
+    assert f"metric_for_best_model is {tmp_path}/checkpoints/step-000002" in capsys.readouterr().out.replace("\n", "")
     assert saved(trainer.train(Config.build(settings | {"eval.max_tokens": 1}))) == [1, 2, 6]
+
+
+@pytest.mark.parametrize("lora", [None, LoraConfig(r=2)])
+def test_load_best_model_at_end_saves_the_best_and_resumes_from_the_last(model_folder, tmp_path, lora):
+    class Failing(TrainerCallback):
+        def on_train_end(self, *_, **__):
+            raise ConnectionError
+
+    def run(steps, **more):
+        model = AutoModelForCausalLM.from_pretrained(model_folder())
+        model = get_peft_model(model, lora) if lora else model
+        given = {"out": tmp_path / "run", "resume": True, "steps": steps, "lr": 0.01}
+        own = Trainer(model, tokenizer=AutoTokenizer.from_pretrained(model_folder()), **settings | given | more)
+        own._arguments = SimpleNamespace(
+            metric_for_best_model="accuracy", greater_is_better=True, load_best_model_at_end=True
+        )
+        return model, own.train()
+
+    def exported(name, *flags):
+        assert main(["export", str(tmp_path / "run"), "--out", str(tmp_path / name), *flags]) == 0
+        return weights(tmp_path / name)
+
+    torch.manual_seed(0)
+    settings = SMALL | scripted((0, 0), (9, 0), (1, 0), (5, 0), (5, 0))
+    with pytest.raises(ConnectionError):  # saving after this must not put the best weights in the last checkpoint
+        run(3, callbacks=[Failing()])
+    best, last = exported("best", "--best"), exported("last")
+    assert weights(tmp_path / "run/model").allclose(best, atol=1e-6) and not best.allclose(last, atol=1e-4)
+
+    torch.manual_seed(0)
+    model, result = run(4)
+    assert curve(result).keys() == set(range(5)) and weights(result.model).allclose(best, atol=1e-6)
+    (model.merge_and_unload() if lora else model).save_pretrained(tmp_path / "given")
+    assert weights(tmp_path / "given").allclose(best, atol=1e-6)
+    assert "to 45.0% at step 1." in model_card(RunFolder(result.folder), "a/b")

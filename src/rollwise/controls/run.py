@@ -16,11 +16,10 @@ from rollwise.rewards.scorer import TrainerState
 from rollwise.rollout.assembly import context_length
 from rollwise.rollout.task import Task
 from rollwise.runs.controls import FORMAT, control_responses
-from rollwise.runs.curves import last_step
 from rollwise.runs.folder import RunFolder
 from rollwise.runs.verdict import decide
 from rollwise.storage.files import Journal, atomically
-from rollwise.training.evaluators import final_evaluator, initial_evaluator
+from rollwise.training.evaluations import stored_evaluator
 from rollwise.training.job import Job
 
 _ROOM = 8  # times the held-out length limit
@@ -63,7 +62,7 @@ class _Trial:
         self._held_out = job.held_out
         self._effort = job.config.controls
         self._greedy = replace(job.decoding, samples=1, temperature=0)
-        self._step = last_step(folder.metrics)
+        self._step = folder.model_step()
         self._outcomes: dict[str, Outcomes] = {}
         self._limits: dict[str, int] = {}
         self._examples: list[Example] = []
@@ -71,7 +70,7 @@ class _Trial:
 
     def evaluate_trained(self) -> None:
         self._say("Controls: the trained model ...")
-        with final_evaluator(self._job, self._folder) as evaluator:
+        with stored_evaluator(self._job, self._folder, trained=True) as evaluator:
             self._evaluate(evaluator, "after", self._held_out, self._greedy, known=self._runs_own(self._step))
             self._sample(evaluator, "after", self._held_out)
             self._examples = self._find_examples(evaluator)
@@ -79,7 +78,7 @@ class _Trial:
     def evaluate_untrained(self) -> None:
         self._say("Controls: the untrained model, as it was and with room to finish ...")
         tasks = {"before": self._held_out, "room": self._held_out}
-        with initial_evaluator(self._job, self._folder) as evaluator:
+        with stored_evaluator(self._job, self._folder, trained=False) as evaluator:
             self._evaluate(evaluator, "before", self._held_out, self._greedy, known=self._runs_own(0))
             finished = [row for row in self._journal("before").read() if not row["truncated"]]
             self._evaluate(evaluator, "room", self._held_out, self._roomy(self._held_out), known=finished)

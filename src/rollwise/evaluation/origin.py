@@ -77,6 +77,6 @@ def is_same_source(stored: Any, data: Any) -> bool:
     return isinstance(data, str) and stored in (data, os.path.realpath(data))
 
 
-def write_origin(model: Path, record: Mapping[str, Any]) -> None:
-    """So that the model is evaluated in its run's way wherever it is copied to."""
-    (model / RECORD_FILE).write_text(json.dumps(record, indent=1), "utf-8")
+def write_origin(model: Path, record: Mapping[str, Any], step: int) -> None:
+    """So that the model is evaluated in its run's way wherever it is copied to. It has the weights of `step`."""
+    (model / RECORD_FILE).write_text(json.dumps({**record, "step": step}, indent=1), "utf-8")

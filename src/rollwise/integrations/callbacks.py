@@ -2,7 +2,6 @@
 
 import json
 import logging
-import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,8 +18,9 @@ from rollwise.models.policy import Policy
 from rollwise.plugins import exit_as_error, load_function
 from rollwise.runs.folder import RunFolder
 from rollwise.storage.files import Journal
-from rollwise.training.events import Callbacks, Row
+from rollwise.storage.rows import Row
 from rollwise.training.job import Job
+from rollwise.training.open_run import Callbacks
 from rollwise.training.state import State
 
 log = logging.getLogger(__name__)
@@ -50,6 +50,7 @@ class Handler(Callbacks):
         self._state = state
         self._folder = folder
         self._args = self._args or arguments_of(job, folder.path)
+        self.wants_best_model = bool(self._args.load_best_model_at_end)
         self._view.eval_steps = job.config.eval.every or 0
         self._view.save_steps = job.config.checkpoint_every or 0
         earlier_best = state.progress.best_by_metric
@@ -110,11 +111,6 @@ class Handler(Callbacks):
 
     def end(self) -> None:
         self._end_epoch()
-        progress = self._state.progress
-        best = progress.best_by_metric or progress.best_step
-        if self._args.load_best_model_at_end and best and best != progress.step:
-            command = shlex.join(["rollwise", "export", str(self._folder.checkpoints.path(best)), "--out", "DIR"])
-            log.warning("The saved model is the last, whatever load_best_model_at_end says. For the best: %s", command)
         self._send("on_train_end")
 
     def state_dict(self) -> dict[str, Any]:

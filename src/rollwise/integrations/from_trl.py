@@ -65,11 +65,12 @@ _AVERAGES = {
 _SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant", "constant_with_warmup": "constant"}
 # TRL fills these in itself, or derives the generation batch from them; or rollwise does what they ask in any case.
 _SETTLED = """accelerator_config activation_checkpointing gradient_checkpointing dataloader_pin_memory disable_dropout
-    do_eval do_train eval_on_start local_rank pad_to_multiple_of per_device_train_batch_size remove_unused_columns"""
+    do_eval do_train eval_on_start local_rank pad_to_multiple_of per_device_train_batch_size remove_unused_columns
+    greater_is_better load_best_model_at_end metric_for_best_model"""
 # These concern speed, memory, logs and files. They leave the objective as it is.
-_INCIDENTAL = """*_checkpointing_kwargs *liger* *_full_eval *_for_best_model batch_eval_metrics cache_implementation
+_INCIDENTAL = """*_checkpointing_kwargs *liger* *_full_eval batch_eval_metrics cache_implementation
     cast_lm_head_to_fp32 data_seed dataloader_* ddp_* debug deepspeed disable_tqdm ds3_* enable_jit_checkpoint eval_*
-    fsdp* full_determinism greater_is_better hub_* include_* load_best_model_at_end log_* logging_* num_completions_*
+    fsdp* full_determinism hub_* include_* log_* logging_* num_completions_*
     num_generations_eval parallelism_config per_device_eval_* project run_name save_* skip_memory_metrics tf32 torch_*
     trackio_* transformers_* use_cache use_transformers_* use_vllm vllm_*"""
 

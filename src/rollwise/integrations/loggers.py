@@ -9,7 +9,7 @@ from typing import Any
 
 from rollwise.errors import RollwiseError, import_extra
 from rollwise.settings.secrets import HIDDEN, with_addresses_hidden
-from rollwise.training.events import Logger
+from rollwise.training.open_run import Logger
 
 
 @contextmanager

@@ -73,8 +73,8 @@ def control_responses(folder: RunFolder, name: str) -> Path:
     return folder.path / "evaluations" / f"control-{name}.jsonl"
 
 
-def read_findings(folder: RunFolder, step: int) -> dict[str, Any] | None:
-    """None if there are none, if they are damaged, or if the run has gone on since."""
+def read_findings(folder: RunFolder) -> dict[str, Any] | None:
+    """None if there are none, if they are damaged, or if the run has gone on to another model since."""
     if not folder.controls.exists():
         return None
     try:
@@ -82,4 +82,4 @@ def read_findings(folder: RunFolder, step: int) -> dict[str, Any] | None:
     except DamagedError as error:
         log.warning("%s It is left out, and `rollwise controls` writes it anew.", error)
         return None
-    return findings if findings["step"] == step else None
+    return findings if findings["step"] == folder.model_step() else None

@@ -14,10 +14,11 @@ import pydantic
 
 from rollwise.config.config import Config, to_yaml
 from rollwise.errors import RollwiseError
+from rollwise.evaluation.origin import RECORD_FILE
 from rollwise.learner.checkpoints import Checkpoint, Checkpoints
 from rollwise.migrations import Record, migrate_run, read_run
 from rollwise.storage.files import Journal, atomically
-from rollwise.storage.records import DamagedError, damage_in
+from rollwise.storage.records import DamagedError, damage_in, read_json
 from rollwise.storage.rows import is_evaluation, is_graph, is_metrics, is_sample
 
 log = logging.getLogger(__name__)
@@ -90,6 +91,20 @@ class RunFolder:
         """The files of held-out responses, oldest first."""
         paths = self.path.glob("evaluations/step-*.jsonl")
         return sorted(path for path in paths if path.stem.removeprefix("step-").isdecimal())
+
+    def last_step(self) -> int:
+        return int(next(self.metrics.backwards(), {"step": 0})["step"])
+
+    def model_step(self) -> int:
+        """The step whose weights the final model has: the last, unless the run ended with its best."""
+        try:
+            return int(read_json(self.model / RECORD_FILE)["step"])
+        except (DamagedError, KeyError):  # there is no model yet, or its release did not note the step
+            return self.last_step()
+
+    def model_checkpoint(self) -> Checkpoint:
+        """The one that the final model was saved from."""
+        return Checkpoint.open(self.checkpoints.path(self.model_step()))
 
     def find(self, resume: bool) -> tuple[dict[str, Any] | None, Checkpoint | None]:
         """The record of the run that is here, and the checkpoint to go on from."""

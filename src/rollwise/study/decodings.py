@@ -10,12 +10,11 @@ from rollwise.config.config import Config
 from rollwise.errors import blamed
 from rollwise.evaluation.measure import Decoding, report
 from rollwise.rewards.scorer import TrainerState
-from rollwise.runs.curves import last_step
 from rollwise.runs.folder import RunFolder
 from rollwise.storage.files import atomically
 from rollwise.storage.records import read_record
 from rollwise.study.runner import Run
-from rollwise.training.evaluators import final_evaluator, initial_evaluator
+from rollwise.training.evaluations import stored_evaluator
 from rollwise.training.job import Job, prepare
 
 FORMAT = 1
@@ -75,10 +74,10 @@ def _measure(job: Job, folder: RunFolder, moment: str) -> dict[str, float]:
     task = job.held_out
     assert task is not None
     is_start = moment == "start"
-    steps = last_step(folder.metrics)
+    steps = folder.model_step()
     state = TrainerState(0 if is_start else steps, steps)
     figures = {}
-    with blamed(str(folder.path)), (initial_evaluator if is_start else final_evaluator)(job, folder) as evaluator:
+    with blamed(str(folder.path)), stored_evaluator(job, folder, trained=not is_start) as evaluator:
         for name, decoding in Decodings.of(job.config).lacking(job).items():
             summary = report(task, evaluator.evaluate(task, decoding, state=state))
             figures[name] = summary["accuracy" if name == "greedy" else f"pass@{decoding.samples}"]

@@ -77,11 +77,6 @@ class Job:
         return max(own.rewards.failure_share for own in list(map(config.of_part, config.mixture)) or [config])
 
     @property
-    def held_out_sets(self) -> list[str]:
-        problems = self.held_out.problems if self.held_out else ()
-        return list(dict.fromkeys(problem.part for problem in problems if problem.part))
-
-    @property
     def template(self) -> str | None:
         """The chat template that the trained model is saved with."""
         template = find_template(self.task.tokenizer, self.config.chat)

@@ -11,14 +11,16 @@ from rollwise.training.state import State
 
 
 def run_steps(method: Method, state: State, recorder: Recorder) -> None:
-    with recorder.saving_on_failure():
+    evaluations = recorder.evaluations
+    saver = recorder.saver
+    with saver.saving_on_failure():
         while True:
-            if recorder.evaluation_is_due():
-                recorder.evaluate()
+            if evaluations.is_due():
+                evaluations.evaluate()
             if recorder.is_over:
                 return recorder.finish()
-            if recorder.checkpoint_is_due():
-                recorder.checkpoint()
+            if saver.checkpoint_is_due():
+                saver.checkpoint()
             if not recorder.is_over:  # a callback may have ended the run on hearing of the checkpoint
                 with recorder.step():
                     recorder.log_step(take_step(method, state))

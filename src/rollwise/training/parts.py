@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from rollwise.algorithms.metrics import answer_metrics
 from rollwise.config.config import Config
 from rollwise.data.problem import Problem
 from rollwise.errors import RollwiseError, blamed
@@ -13,11 +12,8 @@ from rollwise.rewards.scorer import Scorer
 from rollwise.rollout.curriculum import Order
 from rollwise.rollout.mixed_order import MixedOrder
 from rollwise.settings.backslashes import warn_of_backslashes
-from rollwise.tree import Tree
 
 Problems = tuple[list[Problem], list[Problem]]  # to train on, and held out
-
-_REPORTED = ("reward", "accuracy", "frac_reward_zero_std", "completions/mean_length")
 
 
 def mixed_problems(config: Config, read: Callable[[Config], Problems]) -> Problems:
@@ -53,15 +49,3 @@ def describe_parts(config: Config, problems: Sequence[Problem]) -> Iterator[str]
     total = sum(part.weight for part in config.mixture.values())
     for name, part in config.mixture.items():
         yield f"{name}: {sizes[name]:,} problems, which make {part.weight / total:.0%} of the prompts."
-
-
-def part_metrics(trees: Sequence[Tree], problems: Sequence[Problem]) -> dict[str, float]:
-    """Of the parts that a step drew from."""
-    metrics: dict[str, float] = {}
-    for name in sorted({problems[tree.problem].part for tree in trees} - {""}):
-        own = [tree for tree in trees if problems[tree.problem].part == name]
-        metrics[f"mixture/{name}/prompts"] = len(own)
-        if any(tree.root.children for tree in own):  # sft samples no answers
-            measured = answer_metrics(own)
-            metrics |= {f"mixture/{name}/{key}": measured[key] for key in _REPORTED}
-    return metrics

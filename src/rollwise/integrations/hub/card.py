@@ -12,7 +12,7 @@ from rollwise.algorithms.registry import METHODS
 from rollwise.config.config import FUNCTIONS, PLACES, Config
 from rollwise.integrations.objects.initial import Initial
 from rollwise.runs.controls import read_findings
-from rollwise.runs.curves import held_out_curve, last_step
+from rollwise.runs.curves import held_out_curve
 from rollwise.runs.folder import RunFolder
 from rollwise.runs.verdict import HEADLINES, explanation, table
 from rollwise.settings.keys import nested
@@ -48,7 +48,7 @@ def model_card(folder: RunFolder, repo: str) -> str:
     paragraphs = [
         f"---\n{_yaml(_metadata(config, record['pictures'] != 'none'))}\n---",
         f"# {repo.rpartition('/')[2]}",
-        f"Trained for {last_step(folder.metrics):,} steps with rollwise ({packages}).",
+        f"Trained for {folder.model_step():,} steps with rollwise ({packages}).",
         "## Result",
         *_result(folder),
         "## Recipe",
@@ -77,11 +77,12 @@ def _is_on_hub(name: str | None) -> bool:
 
 
 def _result(folder: RunFolder) -> Iterator[str]:
-    if findings := read_findings(folder, last_step(folder.metrics)):
+    step = folder.model_step()
+    if findings := read_findings(folder):
         yield f"**{HEADLINES[findings['verdict']]}**"
         yield _fenced("\n".join(table(findings)), "text")
         yield " ".join(explanation(findings))
-    elif curve := held_out_curve(folder.metrics):
+    elif curve := [point for point in held_out_curve(folder.metrics) if point["step"] <= step]:
         first, last = (f"{point['accuracy']:.1%} at step {point['step']:,}" for point in (curve[0], curve[-1]))
         yield (
             f"Accuracy on {curve[-1]['problems']:,} held-out problems went from {first} to {last}. "

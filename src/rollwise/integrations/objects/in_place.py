@@ -49,8 +49,7 @@ def take_trained_weights(model: Any, folder: RunFolder) -> None:
 
 
 def _take_adapter(model: Any, folder: RunFolder) -> None:
-    checkpoint = folder.checkpoints.latest()
-    assert checkpoint is not None
+    checkpoint = folder.model_checkpoint()
     stock = model.get_base_model()
     config = model.active_peft_config
     if (tokens := trained_tokens(checkpoint)) and not config.trainable_token_indices:

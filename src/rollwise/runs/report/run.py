@@ -89,7 +89,7 @@ def write_run_report(folder: RunFolder) -> Path:
     curve = held_out_curve(steps.noting(folder.metrics))
     if (last := steps.last) is None:
         raise RollwiseError(f"{folder.path} has not finished a step, so there is nothing to report.")
-    findings = read_findings(folder, last["step"])
+    findings = read_findings(folder)
     graph = _latest_graph(folder.graphs)
     method = config["method"] if config["method"] in METHODS else "grpo"  # a report runs no code of the user's
     defaults = Config.build({"model": config["model"], "data": config["data"] or "none", "method": method}).plain()

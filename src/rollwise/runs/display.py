@@ -1,0 +1,83 @@
+"""The terminal: a line for each step, and a progress bar below them unless the output is piped."""
+
+import datetime
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TextIO, cast
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+
+class _Screen:
+    """Standard output, for as long as it is there. A closed pipe or terminal must not cost a run its work."""
+
+    def __init__(self) -> None:
+        self._file = sys.stdout
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self._file.write(text)
+            self._file.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._file.fileno())
+
+
+class Display:
+    def __init__(self, quiet: bool) -> None:
+        self._console = Console(file=cast(TextIO, _Screen()), quiet=quiet, highlight=False, soft_wrap=True)
+        self._bar = Progress(
+            BarColumn(),
+            TaskProgressColumn(),
+            TextColumn("{task.description}"),
+            console=self._console,
+            transient=True,
+            auto_refresh=False,
+            disable=quiet or not sys.stdout.isatty(),
+        )
+        self._task = self._bar.add_task("", total=1)
+        self._held_out = ""
+
+    @contextmanager
+    def live(self) -> Iterator[None]:
+        if self._bar.disable:
+            yield
+        else:
+            with self._bar:
+                yield
+
+    def say(self, text: str) -> None:
+        self._console.print(text, markup=False, emoji=False)
+
+    def doing(self, activity: str) -> None:
+        self._bar.update(self._task, description=activity, refresh=True)
+
+    def step(self, row: Mapping[str, Any], done: float, seconds: float) -> None:
+        left = datetime.timedelta(seconds=round(seconds * max(1 / done - 1, 0)))
+        self._bar.update(self._task, completed=done)
+        if not row["tokens/generated"]:
+            self._console.print(f"step {row['step']:<4} [bold]loss {row['loss']:6.3f}[/]  {self._held_out}{left} left")
+            return
+        self._console.print(
+            f"step {row['step']:<4} [bold]reward {row['reward']:6.3f}[/]  {self._held_out}"
+            f"signal {row['effective/prompts']:4.0%}  {row['tokens_per_second']:4.0f} tok/s  {left} left  "
+            f"[dim]length {row['completions/mean_length']:.0f}, {row['completions/clipped_ratio']:.0%} cut[/]"
+        )
+
+    def evaluation(self, row: Mapping[str, Any], sets: Sequence[str]) -> None:
+        """`sets` are the names of the held-out sets, if they have any."""
+        self._held_out = f"held-out {row['eval/accuracy']:5.1%}  "
+        left_out = f", {row['eval/left_out']} answers left out for a failed reward" if row.get("eval/left_out") else ""
+        self._console.print(
+            f"step {row['step']:<4} [bold cyan]held-out accuracy {row['eval/accuracy']:.1%}[/] "
+            f"(95%: {row['eval/low']:.1%} to {row['eval/high']:.1%}) on {row['eval/problems']} problems, "
+            f"{row['eval/truncated']:.0%} cut{left_out}"
+        )
+        for name in sets:
+            accuracy = row.get(f"eval/{name}/accuracy")
+            self.say(f"          {name} " + ("has too many failed rewards" if accuracy is None else f"{accuracy:.1%}"))
