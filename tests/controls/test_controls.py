@@ -17,7 +17,7 @@ from looping import train, write_rows
 from rollwise import RollwiseError
 from rollwise.cli import main
 from rollwise.config.config import Config, read_recipe
-from rollwise.runs.verdict import decide
+from rollwise.runs.controls import decide
 from rollwise.storage.files import Journal
 from rollwise.study.decodings import measure_decodings, stored_decodings
 from rollwise.study.runner import Run

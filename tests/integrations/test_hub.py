@@ -18,8 +18,8 @@ from looping import train, weights, write_rows
 from rollwise import RollwiseError
 from rollwise.cli import main
 from rollwise.integrations.hub.card import model_card, write_card
+from rollwise.runs.controls import HEADLINES
 from rollwise.runs.folder import RunFolder
-from rollwise.runs.verdict import HEADLINES
 
 TOKEN = "made-up"
 

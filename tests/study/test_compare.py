@@ -9,7 +9,7 @@ from looping import write_rows
 
 from rollwise import evaluate
 from rollwise.cli import main
-from rollwise.runs.curves import held_out_curve
+from rollwise.runs.folder import held_out_curve
 from rollwise.storage.files import Journal
 from rollwise.study.settings import Study
 

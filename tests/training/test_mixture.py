@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import Counter
+from fractions import Fraction
 
 import datasets
 import looping
@@ -12,9 +13,9 @@ from looping import ROWS, SMALL, always, never, starts_in_hex, steps, timeless, 
 from rollwise import RollwiseError
 from rollwise.cli import main
 from rollwise.config.config import Config, read_recipe
-from rollwise.rollout.curriculum import Order
-from rollwise.rollout.mixed_order import MixedOrder
+from rollwise.rollout.curriculum import Curriculum, Order
 from rollwise.storage.files import Journal
+from rollwise.training.job import prepare
 
 WORDS = [{"word": word, "target": word[0]} for word in ("cat", "dog", "eel", "fox", "gnu", "hen")]
 LAYOUT = {"template": "say {word}", "answer": "target"}
@@ -27,10 +28,11 @@ def mix(model, out, parts, **settings):
 @pytest.mark.parametrize("weights", [(1, 1), (3, 1), (0.7, 0.2, 0.1), (1, 50, 2, 2, 0.3)])
 def test_the_order_is_that_of_sorting_all_draws_by_when_they_are_due(weights):
     sizes = [7, 3, 5, 2, 4][: len(weights)]
-    order = MixedOrder.of(Order(sum(sizes), 0), dict(zip("abcde", zip(sizes, weights, strict=True), strict=False)))
-    due = sorted(((2 * k + 1) / share, part) for part, share in enumerate(order.shares) for k in range(400))
+    shares = [Fraction(weight) / sum(map(Fraction, weights)) for weight in weights]
+    curriculum = Curriculum(*(Order(size, 0, share=share) for size, share in zip(sizes, shares, strict=True)))
+    due = sorted(((2 * k + 1) / share, part) for part, share in enumerate(shares) for k in range(400))
     owners = [part for part, size in enumerate(sizes) for _ in range(size)]
-    drawn = [order[position] for position in range(400)]
+    drawn = [curriculum.at(position) for position in range(400)]
     assert [owners[index] for index, _ in drawn] == [part for _, part in due[:400]]
     seen = Counter()
     for index, visit in drawn:  # no problem comes again before all others of its part have
@@ -38,9 +40,11 @@ def test_the_order_is_that_of_sorting_all_draws_by_when_they_are_due(weights):
         assert visit == seen[index] <= 1 + min(seen[i] for i, part in enumerate(owners) if part == owners[index])
 
 
-def test_revisits_come_after_the_steps_that_were_asked_for():
-    order = MixedOrder.of(Order(200, 0, block=8, visits=2), {"a": (100, 3), "b": (100, 1)})
-    drawn = [order[position][0] for position in range(32)]
+def test_revisits_come_after_the_steps_that_were_asked_for(model_folder):
+    parts = {"a": {"data": "generated:words,count=100", "weight": 3}, "b": "generated:words,count=100,seed=1"}
+    settings = {"mixture": parts, "prompts": 4, "max_tokens": 2, "order": {"revisit": 2, "visits": 2}}
+    with prepare(Config.build({"model": model_folder(), "reward": lambda completions, **_: []} | settings)) as job:
+        drawn = job.curriculum.upcoming(0, 32)
     assert drawn[:8] == drawn[8:16] and not set(drawn[:16]) & set(drawn[16:])
 
 

@@ -6,11 +6,11 @@ from typing import Any
 from rollwise.config.config import Config
 from rollwise.controls.run import run_controls
 from rollwise.errors import RollwiseError
+from rollwise.runs.controls import HEADLINES, explanation, table
 from rollwise.runs.display import Display
 from rollwise.runs.folder import RunFolder
 from rollwise.runs.identity import check_as_it_ran, same_evaluation
 from rollwise.runs.report.run import write_run_report
-from rollwise.runs.verdict import HEADLINES, explanation, table
 from rollwise.storage.files import locked
 from rollwise.training.job import Job, prepare
 from rollwise.training.record import comparable, reading_of, record_of

@@ -1,6 +1,5 @@
 """Evaluating a finished run's model beside the untrained one at its best, on the run's held-out problems."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -15,10 +14,10 @@ from rollwise.plugins import plain_value
 from rollwise.rewards.scorer import TrainerState
 from rollwise.rollout.assembly import context_length
 from rollwise.rollout.task import Task
-from rollwise.runs.controls import FORMAT, control_responses
+from rollwise.runs.controls import FORMAT, control_responses, decide
 from rollwise.runs.folder import RunFolder
-from rollwise.runs.verdict import decide
-from rollwise.storage.files import Journal, atomically
+from rollwise.storage.files import Journal
+from rollwise.storage.records import write_json
 from rollwise.training.evaluations import stored_evaluator
 from rollwise.training.job import Job
 
@@ -41,8 +40,7 @@ def run_controls(job: Job, folder: RunFolder, say: Callable[[str], None], reuse:
         findings = trial.findings()
     except UnjudgedError as error:
         raise UnjudgedError(f"{error} Once it works, run: rollwise controls {folder.path}") from error
-    with atomically(folder.controls) as partial:
-        partial.write_text(json.dumps(findings, indent=1), "utf-8")
+    write_json(folder.controls, findings)
     return findings
 
 

@@ -25,9 +25,8 @@ from rollwise.evaluation.evaluator import Weights, load_evaluator
 from rollwise.evaluation.inherit import Plan, plan_evaluation
 from rollwise.evaluation.layout import UnfitTemplateError, load_alike
 from rollwise.evaluation.measure import FORMAT, Decoding, report, subset, units
-from rollwise.evaluation.origin import Origin
+from rollwise.evaluation.origin import Origin, count_trained_on
 from rollwise.evaluation.protocol import stated
-from rollwise.evaluation.seen import count_trained_on
 from rollwise.evaluation.settings import EvalConfig
 from rollwise.evaluation.statistics import Outcomes, paired
 from rollwise.learner.checkpoints import Checkpoint
@@ -39,6 +38,7 @@ from rollwise.models.sources import load_config
 from rollwise.models.tokenizers import load_tokenizer
 from rollwise.plugins import plain_value
 from rollwise.rewards.decoding import Decoder
+from rollwise.rewards.mixed import MixedScorer
 from rollwise.rewards.scorer import Scorer
 from rollwise.rollout.assembly import task_maker
 from rollwise.rollout.settings import TaskSettings
@@ -55,7 +55,7 @@ log = logging.getLogger(__name__)
 class _Set:
     name: str
     problems: Sequence[Problem]
-    scorer: Scorer
+    scorer: MixedScorer
     decoding: Decoding
     protocol: dict[str, Any]
     trained_on: int
@@ -139,7 +139,9 @@ def _sets(plan: Plan, stack: ExitStack) -> Iterator[_Set]:
         problems = subset(problems, config.limit, config.seed)
         usual = "environment" if config.is_stateful else default_reward(config.data)
         rewards = config.reward or [benchmark.reward if benchmark else usual]
-        scorer = stack.enter_context(Scorer(rewards, config.rewards, config.max_tokens, config.sandbox))
+        scorer = stack.enter_context(
+            MixedScorer({"": Scorer(rewards, config.rewards, config.max_tokens, config.sandbox)})
+        )
         check_golds(scorer, problems)
         protocol = stated(config.values() | {"reward": rewards})
         trained_on = count_trained_on(plan.source, config.data, problems) if plan.source else 0

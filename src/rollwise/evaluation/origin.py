@@ -1,19 +1,22 @@
 """The run that a model comes from: a run's folder, its `model/`, a checkpoint, or a model that it saved or exported."""
 
-import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
+from rollwise.data.load import load_problems
+from rollwise.data.problem import Problem
+from rollwise.data.sets import overlap, split_problems
+from rollwise.data.settings import DataSettings
 from rollwise.errors import RollwiseError
 from rollwise.evaluation.protocol import protocol_of
 from rollwise.evaluation.settings import EvalConfig, RunSettings
 from rollwise.migrations import migrate_run, read_run
-from rollwise.storage.records import damage_in, read_json
+from rollwise.storage.records import damage_in, read_json, write_json
 
 RECORD_FILE = "trained-by.json"
 
@@ -77,6 +80,19 @@ def is_same_source(stored: Any, data: Any) -> bool:
     return isinstance(data, str) and stored in (data, os.path.realpath(data))
 
 
+def count_trained_on(origin: Origin, data: Any, problems: Sequence[Problem]) -> int:
+    """Only the same file or a generated task is looked into, since other data may be large or gone."""
+    run = origin.config
+    are_generated = all(isinstance(source, str) and source.startswith("generated:") for source in (run["data"], data))
+    if not (are_generated or (is_same_source(run["data"], data) and os.path.isfile(data))):  # noqa: PTH113
+        return 0
+    layout = DataSettings.read({key: run[f"dataset.{key}"] for key in DataSettings.model_fields})
+    read = load_problems(run["data"], layout)
+    training, _ = split_problems(read, run["eval.holdout"] or 0, run["eval.seed"], run["eval.by_wording"])
+    taken_out = set(origin.record["taken_out"])
+    return overlap([problem for place, problem in enumerate(training) if place not in taken_out], problems)
+
+
 def write_origin(model: Path, record: Mapping[str, Any], step: int) -> None:
     """So that the model is evaluated in its run's way wherever it is copied to. It has the weights of `step`."""
-    (model / RECORD_FILE).write_text(json.dumps({**record, "step": step}, indent=1), "utf-8")
+    write_json(model / RECORD_FILE, {**record, "step": step})

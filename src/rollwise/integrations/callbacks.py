@@ -5,14 +5,14 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from transformers import TrainerCallback, TrainerControl, TrainerState
+from transformers import IntervalStrategy, TrainerCallback, TrainerControl, TrainerState
 from transformers.trainer_callback import ExportableState
 
 from rollwise.errors import RollwiseError
 from rollwise.inference.tree_check import attend_by
-from rollwise.integrations.arguments import arguments_of, logs_of
 from rollwise.learner.checkpoints import Checkpoint
 from rollwise.models.policy import Policy
 from rollwise.plugins import exit_as_error, load_function
@@ -49,15 +49,15 @@ class Handler(Callbacks):
         self._job = job
         self._state = state
         self._folder = folder
-        self._args = self._args or arguments_of(job, folder.path)
+        self._args = self._args or _arguments_of(job, folder.path)
         self.wants_best_model = bool(self._args.load_best_model_at_end)
         self._view.eval_steps = job.config.eval.every or 0
         self._view.save_steps = job.config.checkpoint_every or 0
         earlier_best = state.progress.best_by_metric
         state.progress.best_by_metric = None
         for row in folder.metrics:
-            self._view.log_history.append(logs_of(row))
-            self._note_best(logs_of(row))
+            self._view.log_history.append(_logs_of(row))
+            self._note_best(_logs_of(row))
         if earlier_best and earlier_best not in state.progress.bests:
             state.progress.former_bests.append(earlier_best)
         self._send("on_init_end")
@@ -75,9 +75,9 @@ class Handler(Callbacks):
         self._send("on_step_begin")
 
     def end_step(self, row: Row, samples: Sequence[Row]) -> None:
-        self._view.log_history.append(logs_of(row))
+        self._view.log_history.append(_logs_of(row))
         self._send("on_step_end", samples=samples)
-        self._send("on_log", logs=logs_of(row))
+        self._send("on_log", logs=_logs_of(row))
         if int(row["epoch"]) != self._epoch or self._state.spent >= 1:
             self._end_epoch()
         if self._control.should_epoch_stop:
@@ -86,7 +86,7 @@ class Handler(Callbacks):
             raise self._failure("A callback asks for an evaluation. Give the run eval.data or eval.holdout.")
 
     def evaluated(self, row: Row) -> None:
-        logs = logs_of(row)
+        logs = _logs_of(row)
         if self._metric and self._metric not in logs and not (logs["eval_left_out"] or self._lacks_metric):
             known = ", ".join(key for key in logs if key != "step")
             message = f"metric_for_best_model is {self._metric}, and an evaluation has only {known}."
@@ -204,3 +204,41 @@ def _as_json(value: Any) -> Any:
     if not hasattr(value, "tolist"):
         raise RollwiseError(f"A callback's state() holds a {type(value).__name__}, which JSON cannot.")
     return value.tolist()
+
+
+class _Arguments(SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"rollwise has no counterpart of args.{name}. A callback can read {', '.join(vars(self))}."
+        )
+
+
+def _arguments_of(job: Job, folder: Path) -> _Arguments:
+    """The settings under the names that a callback knows from transformers and TRL."""
+    config = job.config
+    return _Arguments(
+        output_dir=str(folder),
+        run_name=folder.name,
+        seed=config.seed,
+        learning_rate=config.learning_rate,
+        max_steps=config.steps or -1,
+        num_generations=config.samples,
+        max_completion_length=config.max_tokens,
+        temperature=config.sampling.temperature,
+        beta=config.loss.kl,
+        logging_steps=1,
+        eval_strategy=IntervalStrategy.STEPS if job.held_out else IntervalStrategy.NO,
+        eval_steps=config.eval.every,
+        save_steps=config.checkpoint_every,
+        metric_for_best_model="eval_accuracy" if job.held_out else None,
+        greater_is_better=True,
+        load_best_model_at_end=False,
+        process_index=0,
+        local_process_index=0,
+        should_save=True,
+    )
+
+
+def _logs_of(row: Row) -> dict[str, Any]:
+    """A line of `metrics.jsonl`, with `eval_` for `eval/`."""
+    return {key.replace("/", "_", 1) if key.startswith("eval/") else key: value for key, value in row.items()}

@@ -1,7 +1,8 @@
-"""Scoring a mixture: each problem goes to the rewards of its own part."""
+"""A run's scorer: each problem goes to the rewards of its own data set."""
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 from rollwise.data.problem import Problem
@@ -10,8 +11,15 @@ from rollwise.rewards.base import Response, Score, TrainerState
 from rollwise.rewards.scorer import Scorer
 
 
+def blamed_on_part(name: str) -> AbstractContextManager[None]:
+    return blamed(f"mixture.{name}") if name else nullcontext()
+
+
 class MixedScorer:
-    """Does what a `Scorer` does. A reward is called with the responses of one part at a time."""
+    """A reward is called with the responses of one part at a time.
+
+    A run without a mixture has one part, whose name is empty. It takes all problems, and adds no name to what it says.
+    """
 
     def __init__(self, parts: Mapping[str, Scorer]) -> None:
         self._parts = parts
@@ -32,7 +40,7 @@ class MixedScorer:
 
     def check(self, problems: Sequence[Problem]) -> None:
         for name, places in self._places(problems):
-            with blamed(f"mixture.{name}"):
+            with blamed_on_part(name):
                 self._parts[name].check([problems[place] for place in places])
 
     def unreadable(self, problems: Sequence[Problem]) -> list[Problem]:
@@ -50,25 +58,26 @@ class MixedScorer:
                 scorer = self._parts[name]
                 scores.update(zip(places, scorer.score([responses[place] for place in places], state), strict=True))
                 for column, values in scorer.take_extras().items():
-                    for place, value in zip(places, values, strict=True) if len(values) == len(places) else ():
-                        extras[place][column] = value
+                    if len(values) == len(places):  # or else it is not known which response has which
+                        for place, value in zip(places, values, strict=True):
+                            extras[place][column] = value
             self._extras += extras
         return [scores[place] for place in range(len(responses))]
 
     def zeroes_cut_off(self, problem: Problem) -> bool:
-        return self._parts[problem.part].zeroes_cut_off(problem)
+        return self._parts[self._part_of(problem)].zeroes_cut_off(problem)
 
     def statement(self) -> str | None:
         rules = {name: scorer.statement() for name, scorer in self._parts.items()}
-        return "\n".join(f"{name}: {rule}" for name, rule in rules.items() if rule) or None
+        return "\n".join(f"{name}: {rule}" if name else rule for name, rule in rules.items() if rule) or None
 
     def doubts(self) -> list[str]:
-        return [f"mixture.{name}: {doubt}" for name, scorer in self._parts.items() for doubt in scorer.doubts()]
+        doubts = ((name, doubt) for name, scorer in self._parts.items() for doubt in scorer.doubts())
+        return [f"mixture.{name}: {doubt}" if name else doubt for name, doubt in doubts]
 
     def take_metrics(self) -> dict[str, float]:
-        """`rewards/NAME/mean` becomes `rewards/PART/NAME/mean`, and a reward's own metric `PART/METRIC`."""
         return {
-            key.replace("/", f"/{name}/", 1) if key.startswith("rewards/") else f"{name}/{key}": value
+            _metric_of_part(name, key): value
             for name, scorer in self._parts.items()
             for key, value in scorer.take_metrics().items()
         }
@@ -82,8 +91,19 @@ class MixedScorer:
 
     def _places(self, problems: Sequence[Problem]) -> Iterator[tuple[str, list[int]]]:
         for name in self._parts:
-            if places := [place for place, problem in enumerate(problems) if problem.part == name]:
+            if places := [place for place, problem in enumerate(problems) if self._part_of(problem) == name]:
                 yield name, places
 
+    def _part_of(self, problem: Problem) -> str:
+        """Held-out sets may have names where the training data has none."""
+        return "" if "" in self._parts else problem.part
 
-AnyScorer = Scorer | MixedScorer
+
+def _metric_of_part(name: str, key: str) -> str:
+    """`rewards/NAME/mean` becomes `rewards/PART/NAME/mean`, and a reward's own metric `PART/METRIC`."""
+    if not name:
+        return key
+    return key.replace("/", f"/{name}/", 1) if key.startswith("rewards/") else f"{name}/{key}"
+
+
+AnyScorer = MixedScorer

@@ -8,8 +8,8 @@ from statistics import fmean
 from typing import Any
 
 from rollwise.config.config import Config
-from rollwise.rewards.mixed import AnyScorer
-from rollwise.runs.curves import Rows
+from rollwise.rewards.mixed import MixedScorer
+from rollwise.storage.rows import Rows
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ _REPEAT = 50  # steps between repeats of one
 
 
 class Advisor:
-    def __init__(self, config: Config, scorer: AnyScorer) -> None:
+    def __init__(self, config: Config, scorer: MixedScorer) -> None:
         self._config = config
         self._scorer = scorer
         self._at_bound = 0

@@ -43,8 +43,7 @@ def source_fingerprint(config: Config, problems: Sequence[Problem]) -> str:
 
 def sources(config: Config) -> list[tuple[Any, DataSettings]]:
     """The training data, or each part of it, with its layout."""
-    parts = [config.of_part(name) for name in config.mixture] or [config]
-    return [(part.data, part.dataset) for part in parts]
+    return [(part.data, part.dataset) for part in config.parts.values()]
 
 
 def tokenizer_fingerprint(tokenizer: Any, template: str | None) -> str:

@@ -1,7 +1,6 @@
-"""The run folder, which one process at a time may write."""
+"""The run folder, which one process at a time may write, and reading its metrics back."""
 
 import itertools
-import json
 import logging
 import os
 import tempfile
@@ -16,10 +15,11 @@ from rollwise.config.config import Config, to_yaml
 from rollwise.errors import RollwiseError
 from rollwise.evaluation.origin import RECORD_FILE
 from rollwise.learner.checkpoints import Checkpoint, Checkpoints
+from rollwise.ledger import compute, generated
 from rollwise.migrations import Record, migrate_run, read_run
 from rollwise.storage.files import Journal, atomically
-from rollwise.storage.records import DamagedError, damage_in, read_json
-from rollwise.storage.rows import is_evaluation, is_graph, is_metrics, is_sample
+from rollwise.storage.records import DamagedError, damage_in, read_json, write_json
+from rollwise.storage.rows import Row, Rows, is_evaluation, is_graph, is_metrics, is_sample, is_training
 
 log = logging.getLogger(__name__)
 
@@ -179,7 +179,22 @@ class RunFolder:
         return next(self.path / name for name in names if not os.path.lexists(self.path / name))
 
     def describe(self, record: Mapping[str, Any]) -> None:
-        documents = {"run.json": json.dumps(record, indent=1)}
-        for name, text in (documents | {"config.yaml": to_yaml(record["config"])}).items():
-            with atomically(self.path / name) as partial:
-                partial.write_text(text, "utf-8")
+        write_json(self.path / "run.json", record)
+        with atomically(self.path / "config.yaml") as partial:
+            partial.write_text(to_yaml(record["config"]), "utf-8")
+
+
+def training_rows(rows: Rows) -> Rows:
+    return [row for row in rows if is_training(row)]
+
+
+def held_out_curve(rows: Iterable[Row]) -> list[dict[str, float]]:
+    """Each evaluation's results without their prefix, with the `tokens`, `compute` and `seconds` spent before it."""
+    spent = {"tokens": 0.0, "compute": 0.0, "seconds": 0.0}
+    curve = []
+    for row in rows:
+        if is_training(row):
+            spent = {"tokens": generated(row), "compute": compute(row), "seconds": spent["seconds"] + row["step_time"]}
+        else:
+            curve.append({key.removeprefix("eval/"): value for key, value in row.items()} | spent)
+    return curve

@@ -1,14 +1,17 @@
-"""What may change when a run is resumed, and what would make it another run."""
+"""How a run is resumed: by which command, what may change, and what would make it another run."""
 
 import json
 import logging
+import shlex
 from collections.abc import Mapping
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from rollwise.config.config import FUNCTIONS, PLACES, Config
 from rollwise.errors import RollwiseError
+from rollwise.plugins import is_loadable
 from rollwise.settings.marks import OnResume
+from rollwise.settings.secrets import secrets_of
 
 log = logging.getLogger(__name__)
 
@@ -133,3 +136,38 @@ def _comparable(key: str, value: Any) -> Any:
 
 def _comparable_part(part: Mapping[str, Any]) -> dict[str, Any]:
     return {key: _comparable(key, value) for key, value in part.items() if key != "data" and key not in _FREE}
+
+
+def stop_holds(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """A callback's stop is part of the run: resuming with the same callbacks and length takes no further step.
+
+    Both are a run's settings under their dotted keys.
+    """
+    is_as_long = all(then[key] == now[key] for key in now if key == "steps" or key.startswith("stop."))
+    earlier, present = ({PurePath(name).name for name in settings["callbacks"]} for settings in (then, now))
+    return is_as_long and bool(earlier) and earlier <= present
+
+
+def given_in_python(config: Config) -> list[str]:
+    """The settings that `config.yaml` cannot bring back: rows in memory, lambdas, partials and the like."""
+    values = config.values() | {"reward": config.all_rewards}
+    sources = {
+        "data": [config.data],
+        "mixture": [part.data for part in config.mixture.values()],
+        "eval.data": list(config.eval.sets.values()) or [config.eval.data],
+    }
+    keys = [key for key, own in sources.items() if not all(isinstance(source, str | None) for source in own)]
+    for key in FUNCTIONS:
+        functions = values[key] if isinstance(values[key], list | tuple) else [values[key]]
+        if any(callable(function) and not is_loadable(function) for function in functions):
+            keys.append(key)
+    if not all(isinstance(callback, str) for callback in config.callbacks):
+        keys.append("callbacks")
+    return keys
+
+
+def how_to_resume(config: Config, folder: Path) -> str:
+    if keys := given_in_python(config):
+        return f"run your program with out={str(folder)!r} and resume=True, since its {keys[0]} came from Python."
+    hidden = "".join(f" --{key.replace('_', '-')} ..." for key in secrets_of(config))
+    return f"rollwise train {shlex.quote(str(folder / 'config.yaml'))} --resume{hidden}"

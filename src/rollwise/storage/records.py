@@ -1,7 +1,7 @@
-"""Reading a stored JSON document, which carries the version of its format."""
+"""Reading and writing a stored JSON document, which carries the version of its format."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import pydantic
 
 from rollwise.errors import RollwiseError, check_format
+from rollwise.storage.files import atomically
 
 
 class DamagedError(RollwiseError):
@@ -34,6 +35,11 @@ def read_json(path: Path) -> dict[str, Any]:
     except (OSError, ValueError, RecursionError) as error:
         raise DamagedError(f"{path} is missing or damaged: {error}.") from error
     return record
+
+
+def write_json(path: Path, record: Mapping[str, Any]) -> None:
+    with atomically(path) as partial:
+        partial.write_text(json.dumps(record, indent=1) + "\n", "utf-8")
 
 
 @contextmanager

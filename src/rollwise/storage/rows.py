@@ -1,10 +1,11 @@
 """What readers rely on in each kind of stored row. A row without it is damaged. Any row may hold more."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 Row = Mapping[str, Any]
+Rows = Sequence[Row]
 
 _NUMBER = (int, float)
 _TOKENS = ("generated", "discarded", "summary", "prefilled", "trained", "replayed", "learner", "backward")
@@ -15,8 +16,12 @@ _RESPONSE = {"index": int, "sample": int, "prompt": (str, list), "answer": objec
 _RESPONSE |= {"truncated": bool, "token_ids": list}
 
 
+def is_training(row: Row) -> bool:
+    return "step_time" in row
+
+
 def is_evaluation(row: Row) -> bool:
-    return "eval/accuracy" in row and "step_time" not in row
+    return "eval/accuracy" in row and not is_training(row)
 
 
 def is_metrics(row: Row) -> bool:

@@ -1,7 +1,6 @@
 """`rollwise compare`: search each arm's learning rate, run all arms on all seeds, and sum up."""
 
 import datetime
-import json
 import logging
 import re
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from rollwise.runs.report.page import check_page
 from rollwise.settings.keys import dotted, nested
 from rollwise.signals import Interrupts
 from rollwise.storage.files import atomically, locked
+from rollwise.storage.records import write_json
 from rollwise.study.decodings import measure_decodings
 from rollwise.study.report import write_study_report
 from rollwise.study.reuse import Reuse, check_maker, note_maker
@@ -77,8 +77,7 @@ def compare(study: Study, out: Path, jobs: int | None, *, dry_run: bool) -> dict
         for arm, per_seed in runs.items():
             measure_decodings(per_seed, with_start=arm == study.baseline)
         summary = summarise(study, runs, scores)
-        with atomically(out / "summary.json") as partial:
-            partial.write_text(json.dumps(summary, indent=1) + "\n", "utf-8")
+        write_json(out / "summary.json", summary)
         write_study_report(out)
     return summary
 
@@ -115,7 +114,7 @@ def _peak_memory(arm: str, run: Run, reuse: Reuse, *, dry_run: bool) -> float:
     with blamed(f"Arm '{arm}'"), prepare(run.config) as job:
         reuse.remember(job)
         if not (run.path / "run.json").exists():  # a study that has begun goes on
-            check_arm(run.config, job.curriculum.order, job.budget, dry_run=dry_run)
+            check_arm(run.config, job.curriculum, job.budget, dry_run=dry_run)
         machine = Machine.here(run.config.engine)
         estimate = estimate_memory(job, machine)
         if misfit := estimate.misfit(machine.total):

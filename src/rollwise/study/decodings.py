@@ -1,6 +1,5 @@
 """Greedy accuracy and pass@k of a study's models. A run's curve has one of them, and the other is measured here."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,8 +10,7 @@ from rollwise.errors import blamed
 from rollwise.evaluation.measure import Decoding, report
 from rollwise.rewards.scorer import TrainerState
 from rollwise.runs.folder import RunFolder
-from rollwise.storage.files import atomically
-from rollwise.storage.records import read_record
+from rollwise.storage.records import read_record, write_json
 from rollwise.study.runner import Run
 from rollwise.training.evaluations import stored_evaluator
 from rollwise.training.job import Job, prepare
@@ -66,8 +64,7 @@ def measure_decodings(runs: Sequence[Run], *, with_start: bool) -> None:
     with prepare(runs[0].config.model_copy(update={"out": str(runs[0].path)})) as job:
         for run, moment in missing:
             record = {"format": FORMAT, **stored_decodings(run), moment: _measure(job, RunFolder(run.path), moment)}
-            with atomically(run.path / _FILE) as partial:
-                partial.write_text(json.dumps(record, indent=1) + "\n", "utf-8")
+            write_json(run.path / _FILE, record)
 
 
 def _measure(job: Job, folder: RunFolder, moment: str) -> dict[str, float]:

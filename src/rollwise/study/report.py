@@ -4,8 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rollwise.runs.curves import COST_LABELS
-from rollwise.runs.report.charts import Chart, Line
+from rollwise.runs.report.charts import COST_LABELS, Chart, Line
 from rollwise.runs.report.page import write_page
 from rollwise.storage.records import read_record
 from rollwise.study.findings import findings, verdict

@@ -1,6 +1,5 @@
 """A study reuses the runs in its folder only if they are undamaged and match the runs that it would start."""
 
-import json
 import logging
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -19,7 +18,7 @@ from rollwise.models.settings import EngineSettings
 from rollwise.runs.fingerprints import code_fingerprint
 from rollwise.runs.folder import RunFolder
 from rollwise.runs.identity import READ_ANEW, differences, same_held_out
-from rollwise.storage.records import read_record
+from rollwise.storage.records import read_record, write_json
 from rollwise.storage.rows import is_evaluation
 from rollwise.study.runner import Run
 from rollwise.training.job import Job, prepare
@@ -42,7 +41,7 @@ class Reuse:
 
     def remember(self, job: Job) -> None:
         """Keep a prepared job's record and problems, so that `check` need not load them again."""
-        self._expected[_setup(job.config, job.taken_out)] = _expectation(job)
+        self._expected[_setup(job.config, job.split.taken_out)] = _expectation(job)
 
     def check(self, runs: Iterable[Run], *, with_model: bool = True) -> None:
         """Refuse any change. A single run may resume with another length or rate, but that would bias a study."""
@@ -114,7 +113,7 @@ def _expectation(job: Job) -> tuple[Record, Reading, int]:
 
 
 def note_maker(model: Path, maker: str) -> None:
-    (model / _MAKER).write_text(json.dumps({"format": _MAKER_FORMAT, "make_model": _identity(maker)}), "utf-8")
+    write_json(model / _MAKER, {"format": _MAKER_FORMAT, "make_model": _identity(maker)})
 
 
 def check_maker(model: Path, maker: str) -> None:

@@ -10,8 +10,7 @@ import pydantic
 
 from rollwise.errors import RollwiseError
 from rollwise.ledger import spending
-from rollwise.runs.curves import held_out_curve, training_rows
-from rollwise.runs.folder import RunFolder
+from rollwise.runs.folder import RunFolder, held_out_curve, training_rows
 from rollwise.study.decodings import Decodings, stored_decodings
 from rollwise.study.runner import Run
 from rollwise.study.settings import Study

@@ -13,11 +13,12 @@ from rollwise.data.sets import copies, question, split_problems
 from rollwise.errors import RollwiseError, blamed
 from rollwise.evaluation.layout import UnfitTemplateError, load_alike
 from rollwise.evaluation.measure import subset
+from rollwise.evaluation.settings import HeldOutSettings
 from rollwise.rewards.builtin import NAMES
+from rollwise.rewards.mixed import blamed_on_part
 from rollwise.runs.folder import RunFolder
 from rollwise.storage.files import Journal
 from rollwise.storage.rows import is_response
-from rollwise.training.parts import mixed_problems
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +35,15 @@ class Split:
 
 def split_data(config: Config) -> Split:
     """A run decides at its start which problems it trains on, and keeps to that."""
-    problems, candidates = mixed_problems(config, _read) if config.mixture else _read(config)
-    held = _chosen(config, candidates)
+    problems: list[Problem] = []
+    candidates: list[Problem] = []
+    held: list[Problem] = []
+    for name, part in config.parts.items():
+        with blamed_on_part(name):
+            own, own_candidates = (_in_part(name, each) for each in _read(part))
+        problems += own
+        candidates += own_candidates
+        held += _chosen(config.eval, own_candidates)
     folder = RunFolder(Path(config.out)) if config.out and Path(config.out, "run.json").exists() else None
     if folder and config.eval.holdout:
         problems, held = _as_first_split(folder, problems, candidates, held)
@@ -70,32 +78,31 @@ def _read(config: Config) -> tuple[list[Problem], list[Problem]]:
     return problems, _load_held_out(config)
 
 
-def _chosen(config: Config, candidates: Sequence[Problem]) -> list[Problem]:
-    """`eval.half` and `eval.limit` count for each part of a mixture."""
-    settings = config.eval
-    parts = [[problem for problem in candidates if problem.part == name] for name in config.mixture] or [
-        list(candidates)
-    ]
-    chosen = []
-    for problems in filter(None, parts):
-        if settings.half:
-            problems = split_problems(problems, 0.5, settings.seed + 1, settings.by_wording)[settings.half == "test"]
-        chosen += subset(problems, settings.limit, settings.seed)
-    return chosen
+def _in_part(name: str, problems: Sequence[Problem]) -> list[Problem]:
+    """A held-out set keeps its own name where the training data has none."""
+    return [replace(problem, part=name or problem.part) for problem in problems]
+
+
+def _chosen(settings: HeldOutSettings, candidates: Sequence[Problem]) -> list[Problem]:
+    """Of one part's held-out problems, those that are evaluated."""
+    if settings.half and candidates:
+        validation, test = split_problems(candidates, 0.5, settings.seed + 1, settings.by_wording)
+        candidates = test if settings.half == "test" else validation
+    return subset(candidates, settings.limit, settings.seed)
 
 
 def _to_take_out(
     config: Config, problems: Sequence[Problem], candidates: Sequence[Problem], held: Sequence[Problem]
 ) -> list[int]:
     """Also those beyond `eval.limit` and in the other half, for later evaluations, unless that leaves nothing."""
-    if config.eval.holdout and not config.mixture:
+    if config.eval.holdout and not config.mixture:  # copies were kept on one side, and no other part can have any
         return []
     for unseen in (candidates, held):
         taken_out = copies(problems, unseen, _reads_rows(config))
         emptied = {problem.part for problem in problems} - {problem.part for problem in _without(problems, taken_out)}
         if not emptied:
             return taken_out
-    name = f"mixture.{min(emptied)}" if config.mixture else "the training data"
+    name = f"mixture.{min(emptied)}" if min(emptied) else "the training data"
     raise RollwiseError(
         f"Every problem of {name} is held out too, which leaves none to train on. Set some aside with eval.holdout, "
         "or give other held-out problems. A generated task has others under another seed, as in generated:words,seed=1."

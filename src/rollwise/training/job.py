@@ -1,9 +1,11 @@
 """Everything about a run that can be read and checked before the model loads."""
 
-import logging
+import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +29,7 @@ from rollwise.models.lora_start import check_start
 from rollwise.models.memory import choose_device
 from rollwise.models.sources import load_config
 from rollwise.plugins import plain_value
-from rollwise.rewards.mixed import AnyScorer
+from rollwise.rewards.mixed import MixedScorer, blamed_on_part
 from rollwise.rewards.scorer import Scorer
 from rollwise.rollout.assembly import context_length, task_maker
 from rollwise.rollout.curriculum import Curriculum, Order
@@ -38,10 +40,8 @@ from rollwise.settings.backslashes import warn_of_backslashes
 from rollwise.settings.keys import nested
 from rollwise.training.held_out import Split, split_data
 from rollwise.training.outlook import replay_outlook
-from rollwise.training.parts import describe_parts, mixed_order, mixed_scorer
 from rollwise.training.progress import Budget
-
-log = logging.getLogger(__name__)
+from rollwise.tree import stream
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,6 @@ class Job:
     split: Split
 
     @property
-    def taken_out(self) -> list[int]:
-        return self.split.taken_out
-
-    @property
     def protocol(self) -> dict[str, Any]:
         """How its models are evaluated: by the run itself, and by whatever comes later."""
         return protocol_of(self.config.values())
@@ -73,8 +69,7 @@ class Job:
     @property
     def failure_share(self) -> float:
         """Of held-out answers, as the most lenient part of a mixture has it."""
-        config = _as_evaluated(self.config)
-        return max(own.rewards.failure_share for own in list(map(config.of_part, config.mixture)) or [config])
+        return max(part.rewards.failure_share for part in _as_evaluated(self.config).parts.values())
 
     @property
     def template(self) -> str | None:
@@ -93,13 +88,10 @@ class Job:
         config = self.config
         steps = self.budget.most_steps(config.problems_per_step)
         held = f", {len(self.held_out.problems):,} held out" if self.held_out else ""
-        answers = "graphs of answers" if config.graph.enabled else f"x {config.samples} answers"
-        answers = f"x 1 to {config.group_size} answers" if config.adaptive.enabled else answers
-        answers = "rows" if config.supervised else answers
         longest = self.task.longest_prompt if config.supervised else config.max_tokens
         yield (
             f"{plain_value(config.method)} on {config.model}: {len(self.task.problems):,} problems{held}; "
-            f"{f'up to {steps:,} ' if steps else ''}steps of {config.problems_per_step} {answers} "
+            f"{f'up to {steps:,} ' if steps else ''}steps of {config.problems_per_step} {_describe_answers(config)} "
             f"of up to {longest:,} tokens, lr {config.learning_rate:g}, "
             f"on {where or choose_device(config.engine)}."
         )
@@ -110,16 +102,54 @@ class Job:
             edges = f"{layers.edge.tokens} tokens" if layers.edge.tokens else f"text up to {config.graph.delimiter!r}"
             edges = "one turn" if self.task.environment else edges
             yield f"Graphs branch by {', '.join(map(str, layers.schedule))}, with edges of {edges}."
-        yield from describe_parts(config, self.task.problems)
+        sizes = Counter(problem.part for problem in self.task.problems)
+        for name, share in _shares(config).items():
+            if name:
+                yield f"{name}: {sizes[name]:,} problems, which make {float(share):.0%} of the prompts."
         if statement := self.task.scorer.statement():
             yield statement
-        yield from replay_outlook(config, self.curriculum.order, self.budget)
+        yield from replay_outlook(config, self.curriculum, self.budget)
 
 
 @contextmanager
 def prepare(config: Config) -> Iterator[Job]:
+    _check_settings(config)
+    split = split_data(config)
+    evaluated = _as_evaluated(config)
+    with _scorer(config) as scorer, _scorer(evaluated, overlong=0) as held_scorer, ExitStack() as stack:
+        if not config.supervised:
+            check_golds(scorer, split.training)
+        if split.held_out:
+            held_scorer.check(split.held_out)
+        model_config = load_config(config.model, config.engine.trust_remote_code)
+
+        def tasks_under(own: Config) -> Callable[[Sequence[Problem], MixedScorer, int], Task]:
+            problems = [*split.training, *split.held_out]
+            return stack.enter_context(task_maker(own.model, model_config, TaskSettings.part_of(own), problems))
+
+        task_of = tasks_under(config)
+        task = task_of(split.training, scorer, config.max_tokens)
+        if config.supervised:
+            parts = {name: part.dataset for name, part in config.parts.items()}
+            task = with_demonstrations(task, context_length(model_config), config.dataset, parts)
+        else:
+            check_tools(task)
+        held_task_of = tasks_under(evaluated) if config.eval.protocol else task_of
+        held_out = held_task_of(split.held_out, held_scorer, evaluated.max_tokens) if split.held_out else None
+        if held_out:
+            check_tools(held_out)
+        curriculum = _curriculum(config, task.problems)
+        ledger = Ledger()
+        method = assemble(Context(AlgorithmSettings.part_of(config), task, curriculum, ledger))
+        budget = Budget.of(config, curriculum)
+        yield Job(config, model_config, task, held_out, curriculum, budget, method, ledger, split)
+
+
+def _check_settings(config: Config) -> None:
     warn_of_idle_settings(config)
     warn_of_backslashes(config.values())
+    for part in config.mixture.values():
+        warn_of_backslashes(part.given())
     check_combination(config)
     warn_of_likely_mistakes(find(config.method))
     for logger in config.log.to:
@@ -132,35 +162,6 @@ def prepare(config: Config) -> Iterator[Job]:
     if config.optim.state == "8bit" or (config.lora.rank and config.lora.four_bit):
         import_extra("bitsandbytes", "bitsandbytes")
     check_start(config.lora, config.loss.kl)
-    split = split_data(config)
-    evaluated = _as_evaluated(config)
-    with _scorer(config) as scorer, _scorer(evaluated, overlong=0) as held_scorer, ExitStack() as stack:
-        if not config.supervised:
-            check_golds(scorer, split.training)
-        if split.held_out:
-            held_scorer.check(split.held_out)
-        model_config = load_config(config.model, config.engine.trust_remote_code)
-
-        def tasks_under(own: Config) -> Callable[[Sequence[Problem], AnyScorer, int], Task]:
-            problems = [*split.training, *split.held_out]
-            return stack.enter_context(task_maker(own.model, model_config, TaskSettings.part_of(own), problems))
-
-        task_of = tasks_under(config)
-        task = task_of(split.training, scorer, config.max_tokens)
-        if config.supervised:
-            parts = {name: config.of_part(name).dataset for name in config.mixture}
-            task = with_demonstrations(task, context_length(model_config), config.dataset, parts)
-        else:
-            check_tools(task)
-        held_task_of = tasks_under(evaluated) if config.eval.protocol else task_of
-        held_out = held_task_of(split.held_out, held_scorer, evaluated.max_tokens) if split.held_out else None
-        if held_out:
-            check_tools(held_out)
-        curriculum = Curriculum(_order(config, task.problems))
-        ledger = Ledger()
-        method = assemble(Context(AlgorithmSettings.part_of(config), task, curriculum, ledger))
-        budget = Budget.of(config, curriculum.order)
-        yield Job(config, model_config, task, held_out, curriculum, budget, method, ledger, split)
 
 
 def _as_evaluated(config: Config) -> Config:
@@ -174,16 +175,38 @@ def _as_evaluated(config: Config) -> Config:
     return config.model_copy(update=update)
 
 
-def _scorer(config: Config, **changes: float) -> AnyScorer:
-    def make(own: Config) -> Scorer:
-        return Scorer(own.reward, own.rewards.model_copy(update=changes), config.max_tokens, own.sandbox)
+def _scorer(config: Config, **changes: float) -> MixedScorer:
+    scorers = {}
+    for name, part in config.parts.items():
+        with blamed_on_part(name):
+            scorers[name] = Scorer(part.reward, part.rewards.model_copy(update=changes), part.max_tokens, part.sandbox)
+    return MixedScorer(scorers)
 
-    return mixed_scorer(config, make) if config.mixture else make(config)
+
+def _shares(config: Config) -> dict[str, Fraction]:
+    weights = {name: Fraction(part.weight) for name, part in config.mixture.items()} or {"": Fraction(1)}
+    return {name: weight / sum(weights.values()) for name, weight in weights.items()}
 
 
-def _order(config: Config, problems: Sequence[Problem]) -> Order:
+def _curriculum(config: Config, problems: Sequence[Problem]) -> Curriculum:
     settings = config.order
-    order = Order(len(problems), config.seed, settings.shuffle)
-    if settings.revisit:
-        order = replace(order, block=settings.revisit * config.problems_per_step, visits=settings.visits)
-    return mixed_order(config, problems, order) if config.mixture else order
+    sizes = Counter(problem.part for problem in problems)
+    orders = []
+    for name, share in _shares(config).items():
+        if not sizes[name]:
+            raise RollwiseError(f"mixture.{name} has no problem left, since all its prompts are too long.")
+        seed = stream(config.seed, name) if name else config.seed
+        order = Order(sizes[name], seed, settings.shuffle, share=share)
+        if settings.revisit:
+            block = math.ceil(settings.revisit * config.problems_per_step * share)
+            order = replace(order, block=block, visits=settings.visits)
+        orders.append(order)
+    return Curriculum(*orders)
+
+
+def _describe_answers(config: Config) -> str:
+    if config.supervised:
+        return "rows"
+    if config.adaptive.enabled:
+        return f"x 1 to {config.group_size} answers"
+    return "graphs of answers" if config.graph.enabled else f"x {config.samples} answers"

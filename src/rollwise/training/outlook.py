@@ -12,8 +12,7 @@ from rollwise.algorithms.grpo import GRPO
 from rollwise.algorithms.registry import find
 from rollwise.config.config import Config
 from rollwise.errors import RollwiseError
-from rollwise.rollout.curriculum import Order
-from rollwise.rollout.mixed_order import MixedOrder
+from rollwise.rollout.curriculum import Curriculum
 from rollwise.training.progress import Budget
 
 log = logging.getLogger(__name__)
@@ -41,32 +40,32 @@ class _Start:
         )
 
 
-def replay_outlook(config: Config, order: Order, budget: Budget) -> Iterator[str]:
+def replay_outlook(config: Config, curriculum: Curriculum, budget: Budget) -> Iterator[str]:
     """What share of the run will replay. A run that may end too soon gets a warning instead."""
-    for start in _starts(config, order, budget):
+    for start in _starts(config, curriculum, budget):
         if start.longest_answers < config.max_tokens:
             log.warning("%s", start)
         elif start.stage == "replay":
-            yield _replay_in_words(config, order, budget, start.step)
+            yield _replay_in_words(config, curriculum, budget, start.step)
 
 
-def check_arm(config: Config, order: Order, budget: Budget, *, dry_run: bool) -> None:
+def check_arm(config: Config, curriculum: Curriculum, budget: Budget, *, dry_run: bool) -> None:
     """An arm that ends before its stage begins would put another method's results under its name."""
     shortest = max(_USUAL_LENGTH * config.max_tokens, 1) if dry_run else 1
-    for start in _starts(config, order, budget):
+    for start in _starts(config, curriculum, budget):
         if start.longest_answers < shortest:
             raise RollwiseError(str(start))
         if start.longest_answers < config.max_tokens:
             log.warning("%s", start)
 
 
-def _starts(config: Config, order: Order, budget: Budget) -> Iterator[_Start]:
+def _starts(config: Config, curriculum: Curriculum, budget: Budget) -> Iterator[_Start]:
     if config.rehearse.enabled:
         step = config.rehearse.every
         yield _Start("rehearse", step, "Lower rehearse.every.", _longest_answers(config, budget, step))
     if config.replay.enabled and find(config.method).draw is GRPO.draw:  # or else the order is not known
         most_per_step = config.problems_per_step * (config.resample.limit if config.resample.enabled else 1)
-        first = _first_draw(order, _replayed_visit(config))
+        first = curriculum.draws_before(_replayed_visit(config))
         step = max(int(first / most_per_step) + 1, 2)
         remedy = "Set order.revisit to bring prompts back within that many steps, or train for longer."
         longest = _longest_answers(config, budget, step, first) if first < budget.draws else 0
@@ -87,20 +86,11 @@ def _replayed_visit(config: Config) -> int:
     return max(2, config.replay.start_epoch)
 
 
-def _first_draw(order: Order, visit: int) -> int:
-    """How many problems are drawn before any has this visit."""
-    if isinstance(order, MixedOrder):
-        parts = zip(order.parts, order.shares, strict=True)
-        return min(math.floor(_first_draw(part, visit) / share) for part, share in parts)
-    sweeps, repeats = divmod(visit - 1, order.visits)
-    return sweeps * order.sweep + repeats * min(order.block or order.size, order.size)
-
-
-def _replay_in_words(config: Config, order: Order, budget: Budget, first_step: int) -> str:
+def _replay_in_words(config: Config, curriculum: Curriculum, budget: Budget, first_step: int) -> str:
     steps = budget.most_steps(config.problems_per_step)
     if steps is None:
         return f"Replay starts at step {first_step:,}, if the budget lasts that long."
     count = int(min(steps * config.problems_per_step, budget.draws))
     draws = np.sort(np.random.default_rng(0).choice(count, min(count, _SAMPLED_DRAWS), replace=False))
-    share = fmean(order[drawn][1] >= _replayed_visit(config) for drawn in draws.tolist())
+    share = fmean(curriculum.at(drawn)[1] >= _replayed_visit(config) for drawn in draws.tolist())
     return f"{share:.0%} of this run's prompts will have earlier answers to replay."

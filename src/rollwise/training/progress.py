@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from rollwise.config.config import Config
 from rollwise.ledger import Ledger, compute, generated
-from rollwise.rollout.curriculum import Order
+from rollwise.rollout.curriculum import Curriculum
 
 
 @dataclass
@@ -42,13 +42,18 @@ class Budget:
     seconds: float
 
     @classmethod
-    def of(cls, config: Config, order: Order) -> "Budget":
+    def of(cls, config: Config, curriculum: Curriculum) -> "Budget":
+        """Without any limit, a run is one sweep through its problems."""
         stop = config.stop
-        draws = stop.epochs and math.ceil(stop.epochs * order.size)
-        limits = [config.steps, draws, stop.tokens, stop.compute, stop.minutes and 60 * stop.minutes]
-        if not any(limits):
-            limits[1] = order.sweep
-        return cls(*(limit or math.inf for limit in limits))
+        has_limit = config.steps or stop.epochs or stop.tokens or stop.compute or stop.minutes
+        draws = math.ceil(stop.epochs * curriculum.size) if stop.epochs else math.inf
+        return cls(
+            steps=config.steps or math.inf,
+            draws=draws if has_limit else curriculum.sweep,
+            tokens=stop.tokens or math.inf,
+            compute=stop.compute or math.inf,
+            seconds=60 * (stop.minutes or math.inf),
+        )
 
     def spent(self, progress: Progress, ledger: Ledger) -> float:
         """The share of the run that is done, by whichever rule is nearest to ending it."""

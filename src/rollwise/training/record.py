@@ -8,7 +8,7 @@ from rollwise.learner.checkpoints import Checkpoint
 from rollwise.migrations import FORMAT, Reading, Record, migrate_content
 from rollwise.runs.fingerprints import named_fingerprints, source_fingerprint, sources, tokenizer_fingerprint
 from rollwise.runs.folder import RunFolder
-from rollwise.runs.origin import given_in_python
+from rollwise.runs.identity import given_in_python
 from rollwise.training.job import Job
 
 
@@ -33,7 +33,7 @@ def record_of(job: Job) -> Record:
         "template": job.template,
         "initial_template": None if job.template else task.tokenizer.chat_template,
         "pictures": job.pictures,
-        "taken_out": list(job.taken_out),
+        "taken_out": list(job.split.taken_out),
         "given_in_python": given_in_python(job.config),
     }
 

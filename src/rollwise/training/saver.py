@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from rollwise.errors import RollwiseError
 from rollwise.evaluation.origin import write_origin
 from rollwise.learner.checkpoints import Checkpoint
-from rollwise.runs.origin import how_to_resume
+from rollwise.runs.identity import how_to_resume
 from rollwise.storage.files import atomically
 from rollwise.training.open_run import OpenRun
 

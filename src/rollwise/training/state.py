@@ -68,9 +68,7 @@ class State:
 
     @property
     def for_rewards(self) -> TrainerState:
-        return TrainerState(
-            self.progress.step, self._max_steps(), self.progress.drawn / self._job.curriculum.order.size
-        )
+        return TrainerState(self.progress.step, self._max_steps(), self.progress.drawn / self._job.curriculum.size)
 
     def _max_steps(self) -> int:
         """Under a budget of tokens, compute or time, it is foreseen from the pace of the steps so far."""

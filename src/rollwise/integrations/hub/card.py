@@ -11,10 +11,8 @@ import yaml
 from rollwise.algorithms.registry import METHODS
 from rollwise.config.config import FUNCTIONS, PLACES, Config
 from rollwise.integrations.objects.initial import Initial
-from rollwise.runs.controls import read_findings
-from rollwise.runs.curves import held_out_curve
-from rollwise.runs.folder import RunFolder
-from rollwise.runs.verdict import HEADLINES, explanation, table
+from rollwise.runs.controls import HEADLINES, explanation, read_findings, table
+from rollwise.runs.folder import RunFolder, held_out_curve
 from rollwise.settings.keys import nested
 from rollwise.storage.files import atomically
 

@@ -19,6 +19,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter, ScalarFormatter
 from numpy.typing import NDArray
 
+COST_LABELS = {"tokens": "generated tokens", "seconds": "seconds of training"}
+
 _MOST_POINTS = 200
 _NARROWEST = 1e-3  # of an axis, relative to its values: a flat line stays flat, and its labels short
 _GREY = "#888888"  # legible on a light page and on a dark one

@@ -13,14 +13,13 @@ from rollwise.config.config import Config
 from rollwise.data.messages import prompt_text
 from rollwise.errors import RollwiseError
 from rollwise.ledger import spending
-from rollwise.runs.controls import read_findings
-from rollwise.runs.curves import COST_LABELS, Rows, held_out_curve, is_training
-from rollwise.runs.folder import RunFolder
-from rollwise.runs.report.charts import Chart, Line
+from rollwise.runs.controls import HEADLINES, explanation, label, read_findings
+from rollwise.runs.folder import RunFolder, held_out_curve
+from rollwise.runs.report.charts import COST_LABELS, Chart, Line
 from rollwise.runs.report.graph import lay_out
 from rollwise.runs.report.page import write_page
-from rollwise.runs.verdict import HEADLINES, explanation, label
 from rollwise.storage.files import Journal
+from rollwise.storage.rows import Rows, is_training
 
 _MOST_SAMPLES = 400
 _GRAPHS_SEARCHED = 100
