@@ -31,7 +31,7 @@ def test_links_and_settings_exist(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
     sections = "|".join({key.split(".")[0] for key in keys if "." in key})
     named = {name.replace("-", "_") for name in re.findall(rf"(?:`|--)((?:{sections})\.[a-z][a-z_-]+)", text)}
-    assert {name for name in named if not name.endswith((".py", ".json"))} <= keys
+    assert {name for name in named if not name.endswith((".py", ".json", ".log"))} <= keys
 
 
 def test_the_reference_is_what_the_source_says():
