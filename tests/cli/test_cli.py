@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -23,11 +24,10 @@ def command(model_folder, tmp_path, monkeypatch):
     return ["train", "--model", model_folder(), "--data", data, "--reward", REWARD, "--max-tokens", "8"]
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_help_imports_nothing_heavy(name):
-    script = f"import sys, rollwise.cli\ntry: rollwise.cli.main(['{name}', '--help'])\nfinally: print(*sys.modules)"
+def test_help_imports_nothing_heavy():
+    script = "import sys\nfrom rollwise.cli import *\nfor name in COMMANDS: main([name, '-h'])\nprint(*sys.modules)"
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert f"usage: rollwise {name}" in printed
+    assert re.findall(r"Usage: rollwise (\w+)", printed) == list(COMMANDS)
     assert not {"torch", "transformers", "sympy", "scipy", "pyarrow"} & set(printed.split())
 
 
@@ -62,7 +62,7 @@ def test_a_bad_setting_is_refused_with_its_fix(command, capsys, flags, message):
         ("optim: {schedul: cosine}", "Did you mean 'optim.schedule'?"),
         ("lr: 1e-5\nlr: 1e-6", "'lr' is given twice"),
         ("lora: 8", "'lora' is a group of settings"),
-        ("format: 2", "Upgrade"),
+        ("format: 99", "Upgrade"),
         ("- a list", "should hold settings"),
     ],
 )

@@ -1,13 +1,11 @@
 """No setting is silently without effect."""
 
-import argparse
 from pathlib import Path
 
 import looping
 import pytest
 
 from rollwise import RollwiseError, evaluate
-from rollwise.cli.flags import add_flags, given
 from rollwise.config.config import Config, read_recipe
 from rollwise.config.idle import warn_of_idle_settings
 
@@ -41,9 +39,3 @@ def test_settings_for_work_that_is_not_done_are_refused():
         Config.build({"model": "-", "data": "-", "eval.max_tokens": 9})
     with pytest.raises(RollwiseError, match="only samples"):
         evaluate("-", "-", engine={"shard": True})
-
-
-def test_a_stop_token_is_taken_as_typed():
-    add_flags(parser := argparse.ArgumentParser(), Config)
-    args = parser.parse_args(["--sampling.stop-tokens", "[END]", "--sampling.stop-tokens", ","])
-    assert given(args) == {"sampling.stop_tokens": ["[END]", ","]}

@@ -1,14 +1,12 @@
 """Settings have two spellings, and the user's own keys have one: the one that was given."""
 
-import argparse
 import json
 
 import looping
 import pytest
 
 from rollwise import GRPO
-from rollwise.cli import main, normalise
-from rollwise.cli.flags import add_flags, given
+from rollwise.cli import main, train
 from rollwise.config.config import Config, read_recipe, to_yaml
 
 DOCS = {"a-b.txt": {"c-d": 1}, "a_b": 2, 3: "x"}
@@ -21,9 +19,7 @@ class Weighted(GRPO):
 
 
 def from_flags(*flags):
-    parser = argparse.ArgumentParser()
-    add_flags(parser, Config)
-    return given(parser.parse_args(list(normalise(flags))))
+    return train.command.make_context("train", list(flags)).params["given"]
 
 
 @pytest.mark.parametrize("key", ["chat.args", "vision.args"])

@@ -1,14 +1,12 @@
 """Recipes, studies and flags as people type them, and configurations as runs write them."""
 
-import argparse
 import random
 from pathlib import Path
 
 import pytest
 import yaml
 
-from rollwise.cli import main
-from rollwise.cli.flags import add_flags, given
+from rollwise.cli import main, train
 from rollwise.config.config import Config, read_recipe, to_yaml
 from rollwise.errors import RollwiseError
 from rollwise.migrations import migrate_recipe
@@ -182,9 +180,7 @@ def test_a_study_is_read_as_recipes_are(tmp_path):
     ],
 )
 def test_a_flag_means_what_was_typed(flag, text, value):
-    parser = argparse.ArgumentParser()
-    add_flags(parser, Config)
-    flags = given(parser.parse_args(["--model", "m", "--data", "d", f"--{flag}", text]))
+    flags = train.command.make_context("train", ["--model", "m", "--data", "d", f"--{flag}", text]).params["given"]
     assert Config.build(flags).values()[flag] == value
 
 

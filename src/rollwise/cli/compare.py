@@ -1,10 +1,12 @@
 """`rollwise compare`"""
 
-import argparse
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import click
+
+from rollwise.cli.command import Command
 from rollwise.cli.flags import comma_separated
 from rollwise.errors import RollwiseError
 from rollwise.settings.limits import PROCESSES
@@ -13,24 +15,25 @@ from rollwise.study.settings import Study
 from rollwise.tables import table_lines
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("study", metavar="STUDY.yaml", help="A base configuration, arms, seeds and a budget.")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="The same command resumes in it.")
-    parser.add_argument("--seeds", type=comma_separated, metavar="0,1,2", help="In place of the study's own.")
-    parser.add_argument("--arms", type=comma_separated, metavar="A,B", help="Only these, and the baseline.")
-    parser.add_argument("--search", action="store_true", help="Search rates even for arms that have their own.")
-    parser.add_argument("--jobs", type=int, help="Runs at once; by default one for each GPU or core.")
-    parser.add_argument("--dry-run", action="store_true", help="Check every arm, state the cost, and stop.")
-
-
-def run(args: argparse.Namespace) -> None:
-    if args.jobs is not None and not 1 <= args.jobs <= PROCESSES:
-        raise RollwiseError(f"--jobs cannot be {args.jobs}: it should be at least 1, and at most {PROCESSES:,}.")
-    study = Study.open(args.study, args.seeds, args.arms, search=args.search)
+@click.command("compare", Command)
+@click.argument("file", metavar="STUDY.yaml", help="A base configuration, arms, seeds and a budget.")
+@click.option("--out", type=Path, required=True, metavar="DIR", help="The same command resumes in it.")
+@click.option("--seeds", type=comma_separated, metavar="0,1,2", help="In place of the study's own.")
+@click.option("--arms", type=comma_separated, metavar="A,B", help="Only these, and the baseline.")
+@click.option("--search", is_flag=True, help="Search rates even for arms that have their own.")
+@click.option("--jobs", type=int, metavar="N", help="Runs at once; by default one for each GPU or core.")
+@click.option("--dry-run", is_flag=True, help="Check every arm, state the cost, and stop.")
+def command(
+    file: str, out: Path, seeds: list[str] | None, arms: list[str] | None, search: bool, jobs: int | None, dry_run: bool
+) -> None:
+    """Compare methods at one budget, over seeds."""
+    if jobs is not None and not 1 <= jobs <= PROCESSES:
+        raise RollwiseError(f"--jobs cannot be {jobs}: it should be at least 1, and at most {PROCESSES:,}.")
+    study = Study.open(file, seeds, arms, search=search)
     from rollwise.study.compare import compare
 
-    if summary := compare(study, args.out, args.jobs, dry_run=args.dry_run):
-        print(f"The report is {args.out / 'report.html'}", "", *_table(summary), "", *findings(summary), sep="\n")
+    if summary := compare(study, out, jobs, dry_run=dry_run):
+        print(f"The report is {out / 'report.html'}", "", *_table(summary), "", *findings(summary), sep="\n")
 
 
 def _table(summary: Mapping[str, Any]) -> list[str]:

@@ -1,17 +1,19 @@
 """`rollwise data`: a data set as the model will see it."""
 
-import argparse
 import contextlib
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Any
 
-from rollwise.cli.flags import add_flags, given
+import click
+
+from rollwise.cli.command import Command
 from rollwise.data.gym import default_reward
 from rollwise.data.problem import Problem
 from rollwise.data.settings import ChatSettings, DataSettings, VisionSettings
 from rollwise.errors import RollwiseError, blamed
 from rollwise.settings import Settings
+from rollwise.settings.marks import Help
 from rollwise.tables import table_lines
 
 if TYPE_CHECKING:
@@ -39,29 +41,27 @@ class Options(Settings):
     """The reward that must be able to read the golds. The default is math, or a benchmark's own."""
     benchmark_dir: Path | None = None
     """A folder with copies of the named benchmarks, in place of the Hub."""
-    eval: _Eval = _Eval()
-    engine: _Engine = _Engine()
+    eval: Annotated[_Eval, Help.COMMON] = _Eval()
+    engine: Annotated[_Engine, Help.COMMON] = _Engine()
     dataset: DataSettings = DataSettings()
     chat: ChatSettings = ChatSettings()
     vision: VisionSettings = VisionSettings()
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", help="A file, a folder, a Hub id, a benchmark or generated:TASK.")
-    parser.add_argument("--json", action="store_true", help="Print a line of JSON for each problem.")
-    add_flags(parser, Options)
-
-
-def run(args: argparse.Namespace) -> None:
+@click.command("data", Command, settings=Options)
+@click.argument("data", help="A file, a folder, a Hub id, a benchmark or generated:TASK.")
+@click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each problem.")
+def command(data: str, as_json: bool, given: dict[str, Any]) -> None:
+    """Show a data set as the model will see it."""
     from rollwise.data import summary
     from rollwise.data.prompts import Prompter
 
-    options = Options.read(given(args))
+    options = Options.read(given)
     if not options.model and (options.system or options.chat != ChatSettings()):
         raise RollwiseError("--system and --chat.* act on a model's chat template. Add --model.")
     if options.method == "sft" and not options.model:
         raise RollwiseError("What sft trains depends on the model's chat template. Add --model.")
-    problems, reward = _load(args.data, options.dataset, options, "train")
+    problems, reward = _load(data, options.dataset, options, "train")
     prompter = None
     if options.model:
         from rollwise.models.sources import load_config
@@ -72,9 +72,9 @@ def run(args: argparse.Namespace) -> None:
         tokenizer, image_processor = load_reader(model, load_config(model, trust), problems, options.vision, trust)
         prompter = Prompter(tokenizer, options.system, options.chat, image_processor=image_processor)
     if prompter and options.method == "sft":
-        _show_supervised(problems, prompter, options.dataset, args.json)
+        _show_supervised(problems, prompter, options.dataset, as_json)
         return
-    if args.json:
+    if as_json:
         for record in summary.records(problems, prompter):
             print(json.dumps(record, default=str))
         return
@@ -83,7 +83,7 @@ def run(args: argparse.Namespace) -> None:
     _print(summary.counts(problems))
     _print(summary.lengths(problems, prompter, options.dataset.max_prompt_tokens))
     if options.eval.data:
-        evaluation = _evaluation(options.eval.data, options, is_same=options.eval.data == args.data)
+        evaluation = _evaluation(options.eval.data, options, is_same=options.eval.data == data)
         _print(summary.shared(problems, evaluation, options.eval.data))
     if answered := [problem for problem in problems if problem.answer is not None]:
         from rollwise.cli.golds import check_golds

@@ -1,6 +1,5 @@
 """`rollwise demo`"""
 
-import argparse
 import contextlib
 import json
 import time
@@ -8,6 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import click
+
+from rollwise.cli.command import Command
 from rollwise.cli.output import prints_to_stderr
 from rollwise.tables import table_lines
 
@@ -29,16 +31,15 @@ SETTINGS: dict[str, Any] = {
 _SHOWN = 4  # problems
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", type=Path, metavar="DIR", help="The run folder; by default a new one under runs/.")
-    parser.add_argument("--seed", type=int, default=0, help="The seed of training. [0]")
-    parser.add_argument("--json", action="store_true", help="Print one JSON object; all else goes to standard error.")
-
-
-def run(args: argparse.Namespace) -> None:
-    with prints_to_stderr() if args.json else contextlib.nullcontext():
-        summary = _demonstrate(args.out, args.seed)
-    if args.json:
+@click.command("demo", Command)
+@click.option("--out", type=Path, metavar="DIR", help="The run folder; by default a new one under runs/.")
+@click.option("--seed", default=0, metavar="SEED", help="The seed of training. [0]")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object; all else goes to standard error.")
+def command(out: Path | None, seed: int, as_json: bool) -> None:
+    """Train a small model on the CPU in a few minutes, and show what it learned."""
+    with prints_to_stderr() if as_json else contextlib.nullcontext():
+        summary = _demonstrate(out, seed)
+    if as_json:
         print(json.dumps(summary))
 
 

@@ -1,26 +1,26 @@
 """`rollwise eval`"""
 
-import argparse
 import json
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rollwise.cli.flags import add_flags, given
+import click
+
+from rollwise.cli.command import Command
 from rollwise.cli.output import prints_to_stderr
 from rollwise.evaluation.inherit import plan_evaluation
 from rollwise.evaluation.protocol import in_words
 from rollwise.evaluation.settings import EvalConfig
+from rollwise.settings.marks import ReadBy
 from rollwise.tables import table_lines
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-    add_flags(parser, EvalConfig)
-
-
-def run(args: argparse.Namespace) -> None:
-    plan = plan_evaluation(given(args))
+@click.command("eval", Command, settings=EvalConfig, unread={*EvalConfig.keys_with(ReadBy.LEARNER), "agent.branch"})
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def command(as_json: bool, given: dict[str, Any]) -> None:
+    """Measure a model's accuracy on data or on named benchmarks."""
+    plan = plan_evaluation(given)
     from rollwise.evaluation.command import run_evaluation
 
     shown = time.monotonic()
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
 
     with prints_to_stderr():
         result = run_evaluation(plan, show)
-    print(json.dumps(result) if args.json else "\n".join(_lines(result)))
+    print(json.dumps(result) if as_json else "\n".join(_lines(result)))
 
 
 def _row(name: str, report: Mapping[str, Any]) -> list[str]:

@@ -1,61 +1,76 @@
-"""Command-line flags, derived from settings: one flag for each dotted key.
+"""A setting's flag, whose shape follows from its type.
 
 Values stay text here. They are validated later, together with the recipe's.
 """
 
-import argparse
-import functools
 import re
 from typing import Any
 
+import click
 from pydantic.fields import FieldInfo
 
 from rollwise.errors import RollwiseError
-from rollwise.settings import Settings, kinds
+from rollwise.settings import kinds
 from rollwise.settings.keys import is_group, type_at
+from rollwise.settings.marks import Text, mark_of
 from rollwise.settings.recipes import bare_value, read_yaml
 
-_PREFIX = "setting:"  # tells settings from a command's other arguments
 _KEY = re.compile(r"\w[\w.+-]*")
 
 
-def add_flags(parser: argparse.ArgumentParser, settings: type[Settings]) -> None:
-    parser.set_defaults(settings=settings)
-    groups: dict[str, Any] = {"": parser}
-    for key, field in settings.leaves():
-        section = key.rpartition(".")[0]
-        if section not in groups:
-            groups[section] = parser.add_argument_group(section)
-        flag = "--" + key.replace("_", "-")
-        options = _options(key, field)
-        groups[section].add_argument(flag, dest=_PREFIX + key, default=argparse.SUPPRESS, help=_help(field), **options)
+class Flag(click.Option):
+    def __init__(self, key: str, field: FieldInfo) -> None:
+        self.key = key
+        self.field = field
+        self.group, _, name = key.rpartition(".")
+        self.kinds = list(kinds(field.annotation))
+        choices = "|".join(kind for kind in self.kinds if isinstance(kind, str))
+        shape: dict[str, Any]
+        if bool in self.kinds and not self.group:  # `--resume` takes no value, or it would swallow a recipe
+            shape = {"is_flag": True}
+        elif bool in self.kinds:
+            shape = {"is_flag": False, "flag_value": "true", "metavar": "[BOOL]"}
+        elif dict in self.kinds:
+            shape = {"multiple": True, "metavar": "KEY=VALUE"}
+        else:
+            shape = {"multiple": list in self.kinds or tuple in self.kinds, "metavar": choices or name.upper()}
+        names = ["--" + key.replace("_", "-"), "setting_" + key.replace(".", "__")]
+        super().__init__(names, help=_help(field), **shape)
+
+    def help_row(self) -> tuple[str, str]:
+        """click gives none for a hidden flag."""
+        return f"{self.opts[0]} {self.metavar}", self.help or ""
+
+    def read(self, typed: Any) -> Any:
+        """The setting's value, from the text of each time that the flag was given. `null` unsets it."""
+        if typed in ("null", ("null",)):
+            return None
+        if not self.multiple:
+            return typed
+        if dict in self.kinds:
+            return {name: item for text in typed for name, item in self._mapping(text).items()}
+        if mark_of(self.field, Text) or self.key == "reward":  # an item may hold a comma
+            return list(typed)
+        return [item for text in typed for item in comma_separated(text)]
+
+    def _mapping(self, text: str) -> dict[str, Any]:
+        """Errors name the flag and not its text, which may hold a key."""
+        flag = f"--{self.key}"
+        key, _, value = text.partition("=")
+        item = type_at(self.field.annotation, (key,))
+        if not (_KEY.fullmatch(key) and value):
+            parsed = read_yaml(text, flag, self.field.annotation)
+        elif value.startswith(("[", "{", "'", '"')):
+            parsed = {key: read_yaml(value, f"{flag} {key}", item)}
+        else:
+            parsed = {key: value if is_group(item) else bare_value(value)}  # a mixture's part may be only its data
+        if not isinstance(parsed, dict):
+            raise RollwiseError(f"{flag} takes KEY=VALUE or a JSON object.")
+        return parsed
 
 
-def given(args: argparse.Namespace) -> dict[str, Any]:
-    """The settings that were given as flags, under their dotted keys. `null` unsets one."""
-    values = {key.removeprefix(_PREFIX): value for key, value in vars(args).items() if key.startswith(_PREFIX)}
-    for key, value in values.items():
-        if isinstance(value, list) and value and isinstance(value[0], dict):
-            values[key] = {name: item for mapping in value for name, item in mapping.items()}
-        elif value in ("null", ["null"]):
-            values[key] = None
-    return values
-
-
-def _options(key: str, field: FieldInfo) -> dict[str, Any]:
-    """The arguments of `add_argument` that depend on a setting's type."""
-    section, _, name = key.rpartition(".")
-    types = list(kinds(field.annotation))
-    if bool in types:  # `--resume` takes no value, or it would swallow a recipe that follows it
-        return {"nargs": "?", "const": True, "metavar": "BOOL"} if section else {"action": "store_true"}
-    if dict in types:
-        return {"action": "append", "type": functools.partial(_mapping, key, field.annotation), "metavar": "KEY=VALUE"}
-    metavar = "|".join(choice for choice in types if isinstance(choice, str)) or name.upper()
-    if list not in types and tuple not in types:
-        return {"metavar": metavar}
-    if (str in types and not section) or key.endswith(("stop_tokens", ".stop")):  # an item may hold a comma
-        return {"action": "append", "metavar": metavar}
-    return {"action": "extend", "type": comma_separated, "metavar": metavar}
+def comma_separated(text: str) -> list[str]:
+    return [item.strip() for item in text.strip("[]").split(",") if item.strip()]
 
 
 def _help(field: FieldInfo) -> str:
@@ -65,24 +80,4 @@ def _help(field: FieldInfo) -> str:
         default = ",".join(map(str, default))
     if default is not False and default not in (None, "", {}):
         text += f" [{default}]"
-    return text.replace("%", "%%")
-
-
-def comma_separated(text: str) -> list[str]:
-    return [item.strip() for item in text.strip("[]").split(",") if item.strip()]
-
-
-def _mapping(setting: str, annotation: Any, text: str) -> dict[str, Any]:
-    """Errors name the flag and not its text, which may hold a key."""
-    flag = f"--{setting}"
-    key, _, value = text.partition("=")
-    item = type_at(annotation, (key,))
-    if not (_KEY.fullmatch(key) and value):
-        parsed = read_yaml(text, flag, annotation)
-    elif value.startswith(("[", "{", "'", '"')):
-        parsed = {key: read_yaml(value, f"{flag} {key}", item)}
-    else:
-        parsed = {key: value if is_group(item) else bare_value(value)}  # a mixture's part may be only its data
-    if not isinstance(parsed, dict):
-        raise RollwiseError(f"{flag} takes KEY=VALUE or a JSON object.")
-    return parsed
+    return text

@@ -1,14 +1,15 @@
 """`rollwise grade`: score a file of responses."""
 
-import argparse
 import dataclasses
 import json
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from rollwise.cli.flags import add_flags, given
+import click
+
+from rollwise.cli.command import Command
 from rollwise.cli.output import prints_to_stderr
 from rollwise.data.settings import DataSettings
 from rollwise.execution.sandbox.settings import SandboxSettings
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _BATCH = 256
+_UNREAD = ("dataset.config", "dataset.max_prompt_tokens", "dataset.overlong", "rewards.overlong")  # no Hub, no tokens
 
 
 class GradeSettings(Settings):
@@ -36,18 +38,16 @@ class GradeSettings(Settings):
     dataset: DataSettings = DataSettings()
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help="rows with an `answer` and a `response`")
-    parser.add_argument("--json", action="store_true", help="print a line of JSON for each row")
-    add_flags(parser, GradeSettings)
-
-
-def run(args: argparse.Namespace) -> None:
+@click.command("grade", Command, settings=GradeSettings, unread=_UNREAD)
+@click.argument("file", type=Path, help="Rows with an `answer` and a `response`.")
+@click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each row.")
+def command(file: Path, as_json: bool, given: dict[str, Any]) -> None:
+    """Score a file of responses."""
     from rollwise.rewards.responses import read_responses
     from rollwise.rewards.scorer import Scorer
 
-    settings = GradeSettings.read(given(args))
-    responses = read_responses(args.file, settings.dataset, settings.response, chat=settings.as_messages)
+    settings = GradeSettings.read(given)
+    responses = read_responses(file, settings.dataset, settings.response, chat=settings.as_messages)
     problems = [response.problem for response in responses]
     with prints_to_stderr(), Scorer(settings.reward, settings.rewards, sandbox=settings.sandbox) as scorer:
         scorer.check(problems)
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
         scores = [score for batch in batches for score in scorer.score(batch)]
     for doubt in scorer.doubts():
         logger.warning("%s", doubt)
-    if args.json:
+    if as_json:
         for score in scores:
             print(json.dumps(dataclasses.asdict(score)))
     else:

@@ -1,30 +1,30 @@
 """`rollwise probe`"""
 
-import argparse
 import json
+from typing import Any
 
-from rollwise.cli.flags import add_flags, given
+import click
+
+from rollwise.cli.command import Command
 from rollwise.cli.output import prints_to_stderr
 from rollwise.config.config import Config, read_recipe
 from rollwise.errors import RollwiseError
 from rollwise.tables import table_lines
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("recipe", nargs="?", metavar="RECIPE.yaml", help="The settings of rollwise train apply.")
-    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-    add_flags(parser, Config)
-
-
-def run(args: argparse.Namespace) -> None:
-    config = Config.build({"method": "graphpo"} | given(args), read_recipe(args.recipe) if args.recipe else None)
+@click.command("probe", Command, settings=Config)
+@click.argument("recipe", required=False, metavar="[RECIPE.yaml]", help="The settings of rollwise train apply.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def command(recipe: str | None, as_json: bool, given: dict[str, Any]) -> None:
+    """Measure how GraphPO would merge states on your data, without training."""
+    config = Config.build({"method": "graphpo"} | given, read_recipe(recipe) if recipe else None)
     if config.vllm.used:
         raise RollwiseError("rollwise probe uses the built-in sampler. Unset vllm.urls and vllm.command.")
     from rollwise.training.probe import probe
 
     with prints_to_stderr():
         found = probe(config)
-    if args.json:
+    if as_json:
         print(json.dumps(found))
         return
     print(

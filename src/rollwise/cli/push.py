@@ -1,35 +1,35 @@
 """`rollwise push`"""
 
-import argparse
 from pathlib import Path
+from typing import Annotated, Any
 
-from rollwise.cli.flags import add_flags, given
+import click
+
+from rollwise.cli.command import Command
 from rollwise.config.hub import HubSettings
 from rollwise.errors import RollwiseError
 from rollwise.settings import Settings
+from rollwise.settings.marks import Help
 
 
 class _Flags(Settings):
-    hub: HubSettings = HubSettings()
+    hub: Annotated[HubSettings, Help.COMMON] = HubSettings()
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="RUN", help="A finished run.")
-    parser.add_argument("--replace", action="store_true", help="Also replace weights that another run has pushed.")
-    add_flags(parser, _Flags)
-
-
-def run(args: argparse.Namespace) -> None:
-    flags = given(args)
-    _Flags.read(flags)
+@click.command("push", Command, settings=_Flags)
+@click.argument("run", type=Path, help="A finished run.")
+@click.option("--replace", is_flag=True, help="Also replace weights that another run has pushed.")
+def command(run: Path, replace: bool, given: dict[str, Any]) -> None:
+    """Push a finished run's model to the Hugging Face Hub, with a model card."""
+    _Flags.read(given)
     from rollwise.integrations.hub.push import create_repo, push
     from rollwise.runs.folder import RunFolder
 
-    folder = RunFolder(args.folder)
+    folder = RunFolder(run)
     if not folder.model.exists():
         raise RollwiseError(f"{folder.path} holds no finished run: it has no model/.")
     stored = {key: value for key, value in folder.stored_record()["config"].items() if key.startswith("hub.")}
-    settings = _Flags.read(stored, flags).hub
+    settings = _Flags.read(stored, given).hub
     if not settings.repo:
         raise RollwiseError("Name the repository with --hub.repo OWNER/NAME.")
-    print(f"The model is pushed: {push(folder, create_repo(settings), replace=args.replace)}")
+    print(f"The model is pushed: {push(folder, create_repo(settings), replace=replace)}")

@@ -1,33 +1,33 @@
 """`rollwise train`"""
 
-import argparse
 from pathlib import Path
+from typing import Any
 
-from rollwise.cli.flags import add_flags, given
+import click
+
+from rollwise.cli.command import Command
 from rollwise.config.config import Config, read_recipe
 from rollwise.errors import RollwiseError
 from rollwise.settings.limits import GROUP
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("recipe", nargs="?", metavar="RECIPE.yaml", help="Settings in YAML. Flags override them.")
-    parser.add_argument(
-        "--dry-run",
-        action="store_true",
-        help="Check everything, estimate peak memory, and stop; with status 2 if it will not fit.",
-    )
-    parser.add_argument("--ranks", type=int, default=1, help="For --dry-run: how many ranks torchrun will start.")
-    parser.add_argument("--gpu-gb", type=float, help="For --dry-run: estimate for GPUs with this many GiB.")
-    add_flags(parser, Config)
-
-
-def run(args: argparse.Namespace) -> None:
-    config = Config.build(given(args), read_recipe(args.recipe) if args.recipe else None)
-    if args.dry_run:
-        _dry_run(config, args.ranks, args.gpu_gb)
-    elif args.gpu_gb is not None:
+@click.command("train", Command, settings=Config)
+@click.argument("recipe", required=False, metavar="[RECIPE.yaml]", help="Settings in YAML. Flags override them.")
+@click.option(
+    "--dry-run",
+    is_flag=True,
+    help="Check everything, estimate peak memory, and stop; with status 2 if it will not fit.",
+)
+@click.option("--ranks", default=1, metavar="N", help="For --dry-run: how many ranks torchrun will start.")
+@click.option("--gpu-gb", type=float, metavar="GIB", help="For --dry-run: estimate for GPUs with this many GiB.")
+def command(recipe: str | None, dry_run: bool, ranks: int, gpu_gb: float | None, given: dict[str, Any]) -> None:
+    """Train a model."""
+    config = Config.build(given, read_recipe(recipe) if recipe else None)
+    if dry_run:
+        _dry_run(config, ranks, gpu_gb)
+    elif gpu_gb is not None:
         raise RollwiseError("--gpu-gb is for --dry-run.")
-    elif args.ranks != 1:
+    elif ranks != 1:
         raise RollwiseError(
             "--ranks is for --dry-run. Start several with: torchrun --nproc-per-node N -m rollwise train"
         )

@@ -11,10 +11,9 @@ from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat, Positive
 
 from rollwise.algorithms.registry import METHODS, defaults_of, find, own_settings
 from rollwise.algorithms.settings import AlgorithmSettings
-from rollwise.config.controls import ControlSettings
 from rollwise.config.hub import HubSettings
 from rollwise.config.mixture import Mixture, with_gym_rewards
-from rollwise.config.run import CheckpointSettings, LogSettings, OrderSettings, StopSettings
+from rollwise.config.run import CheckpointSettings, ControlSettings, LogSettings, OrderSettings, StopSettings
 from rollwise.data.gym import default_reward
 from rollwise.data.settings import ChatSettings, DataSettings, TrainedVisionSettings
 from rollwise.environments.settings import EnvironmentSettings

@@ -1,11 +1,11 @@
-"""Settings of a run's length, order, checkpoints and logs."""
+"""Settings of a run's length, order, checkpoints, logs and controls."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from rollwise.settings import Settings
-from rollwise.settings.limits import AMOUNT, Limit
+from rollwise.settings.limits import AMOUNT, GROUP, TOKENS, Limit
 from rollwise.settings.marks import Help
 
 
@@ -51,3 +51,16 @@ class LogSettings(Settings):
     """Answers of each step to write to samples.jsonl."""
     quiet: bool = False
     """Print nothing but warnings."""
+
+
+class ControlSettings(Settings):
+    """Whether training beat the untrained model at its best."""
+
+    enabled: bool = False
+    """End the run by evaluating the untrained model at its best, and say whether training beat that."""
+    examples: int = Field(4, ge=0, le=64)
+    """How many of the run's right answers to training problems the untrained model is shown."""
+    max_tokens: Annotated[PositiveInt | None, Limit(TOKENS)] = None
+    """Its room to finish; by default eight times the held-out limit, as far as its context allows."""
+    samples: Annotated[int, Limit(GROUP)] = Field(8, ge=0, le=1024)
+    """The k of pass@k before and after; 0 leaves that out."""
