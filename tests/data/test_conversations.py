@@ -168,6 +168,11 @@ def test_a_template_sees_the_given_day():
         ({"messages": [ASKED, calling("rain", "{town")]}, "qwen2_5", "object of 'arguments'"),
         ({"messages": [ASKED, {"from": "function_call", "value": "rain in Oslo"}]}, "qwen2_5", "a tool call needs"),
         ({"prompt": "a", "completion": "b", "label": False}, "qwen2_5", "'label' is False"),
+        ({"messages": [ASKED, said("a")], "kto_tag": False}, "qwen2_5", "'kto_tag' is False"),
+        ({"prompt": "Translate.", "input": "Hello", "output": "b"}, "qwen2_5", "'input' is not in the prompt"),
+        ({"messages": [ASKED, said("a")], "documents": [{"text": "b"}]}, "qwen2_5", "'documents' is not in"),
+        ({"messages": [ASKED, said("a"), ASKED], "chosen": said("b")}, "qwen2_5", "--dataset.completion"),
+        ({"messages": [ASKED, said("a")], "chat_template_kwargs": {"rules": "b"}}, "qwen2_5", "never reads"),
         ({"prompt": "a", "completion": "b", "tools": ["hammer"]}, "qwen2_5", "--dataset.ignore tools"),
         ({"prompt": "a", "completion": "b", "history": "A cough."}, "qwen2_5", "--dataset.ignore history"),
         ({"question": [[ASKED], [ASKED]], "completion": "b"}, "qwen2_5", "2 turns without the replies"),
@@ -175,12 +180,39 @@ def test_a_template_sees_the_given_day():
         ({"messages": [ASKED, said("a")], "tools": [RAIN]}, "smollm2", "does not show the row's tools"),
         ({"messages": [ASKED, said("a", thinking="b")]}, "qwen2_5", "leaves out the reasoning"),
         ({"messages": [ASKED, {"role": "tool", "content": "Rain"}, said("a")]}, "phi4", "message 2, tool"),
-        ({"messages": [ASKED | {"content": "a</think>b"}, said("a</think>b")]}, "deepseek_r1_distill", "the text"),
+        ({"messages": [ASKED | {"content": "Hm</think>No"}, said("Hm</think>No")]}, "deepseek_r1_distill", "the text"),
     ],
 )
 def test_what_is_not_understood_or_would_vanish_is_refused_by_name(row, family, message):
     with pytest.raises(RollwiseError, match=f"row 1: .*{message}"):
         trained(row, family)
+
+
+@pytest.mark.parametrize(
+    ("row", "text"),
+    [
+        ({"messages": [ASKED, said("Earlier."), ASKED], "response": "No."}, "No."),
+        ({"input": [ASKED], "output": "No.", "reasoning": "off"}, "No."),
+        ({"instruction": "Edges?", "output": '[{"from": "A", "to": "B"}]'}, '[{"from": "A", "to": "B"}]'),
+        ({"prompt": "True?", "completion": "False", "label": "False"}, "False"),
+    ],
+)
+def test_a_completion_is_the_rows_own_text(row, text):
+    assert trained(row) == [f"{text}<|im_end|>\n"]
+
+
+def test_results_follow_the_order_of_their_calls():
+    calls = [{"id": town, "function": {"name": "rain", "arguments": {"town": town}}} for town in ("Oslo", "Rome")]
+    results = [{"role": "tool", "tool_call_id": town, "content": f"{town} is wet"} for town in ("Rome", "Oslo")]
+    (text,) = prompts([{"prompt": [ASKED, said("", tool_calls=calls), *results]}])
+    assert 0 < text.index("Oslo is wet") < text.index("Rome is wet")
+
+
+def test_tags_and_schemas_that_the_data_has_written_out_are_not_written_twice():
+    system = {"role": "system", "content": f"<tools>{RAIN}</tools>"}
+    results = {"role": "tool", "content": "<tool_response>\n1\n</tool_response>\n<tool_response>\n2\n</tool_response>"}
+    (text,) = prompts([{"prompt": [system, ASKED, said("..."), results], "tools": [RAIN]}])
+    assert results["content"] in text and text.count("<tool_response>") == 2 and text.count("parameters") == 1
 
 
 def test_an_ignored_key_is_left_out():

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 from rollwise import RollwiseError, evaluate
 from rollwise.cli import main
 from rollwise.data.problem import Problem
+from rollwise.data.replies import ANY_FAMILY
 from rollwise.data.settings import ChatSettings
 from rollwise.rewards.base import Response
 from rollwise.rewards.decoding import Decoder
@@ -28,15 +29,18 @@ def grade(tmp_path, capsys, rows, reward="math"):
 def test_only_the_final_answer_is_graded(tmp_path, capsys):
     right = [form.format("Not 41.", "42") for form in (GEMMA, HARMONY, "analysis{}assistantfinal{}")]
     right += [GEMMA.format("41", "42<turn|>"), {"role": "assistant", "content": "42", "reasoning": "41"}]
+    right += ["<answer>42</answer><reasoning>Not 41.</reasoning>", 'With tag = "<think>" we get 42<|end_of_text|>']
     wrong = [form.format(r"\boxed{42}? No.", "It is 41.") for form in (GEMMA, HARMONY)]
     wrong += [form.partition("{")[0] + r"\boxed{42}, or" for form in (GEMMA, HARMONY)]
     wrong += [CALL, '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"a": 42}<|call|>']
+    wrong += ['<|python_tag|>{"name": "add", "parameters": {"a": 42}}<|eom_id|>']
+    wrong += ['<|tool▁call▁begin|>add<|tool▁sep|>{"a": 42}<|tool▁call▁end|>'.replace("|", "\uff5c")]
     rows = [{"answer": "42", "response": response} for response in right + wrong]
     assert grade(tmp_path, capsys, rows) == [1] * len(right) + [0] * len(wrong)
     assert grade(tmp_path, capsys, [{"answer": CALL, "response": f"<think>So.</think>{CALL}"}], "exact") == [1]
 
 
-@pytest.mark.parametrize("family", ["gemma4_v5", "gptoss", "mistral_medium_3_5", "glm4moe", "qwen3"])
+@pytest.mark.parametrize("family", ["gemma4_v5", "gptoss", "mistral_medium_3_5", "glm4moe", "qwen3", "muse_glimmer"])
 def test_what_a_template_writes_is_read_back_from_its_tokens(family):
     words = templates.tokenizer(family)
     messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "42", "thinking": "41"}]
@@ -47,17 +51,19 @@ def test_what_a_template_writes_is_read_back_from_its_tokens(family):
 
 
 def test_unknown_marks_are_refused_unless_the_tokenizer_can_parse_them(monkeypatch):
-    words = templates.tokenizer("muse_glimmer")
+    words = templates.tokenizer("smollm2")
+    template = "{% for m in messages %}{{ m.reasoning_content }}~{{ m.content }}<|im_end|>{% endfor %}"
     with pytest.raises(RollwiseError, match="marks reasoning in a form"):
-        Decoder(words, ChatSettings())
-    fields = {
-        "reasoning_content": {"open": "to=self<|message|>", "close": "<|eom|>"},
-        "content": {"open": "to=user<|message|>"},
-    }
-    monkeypatch.setattr(words, "response_template", {"start_anchor": "<|start|>assistant", "fields": fields})
-    decode = Decoder(words, ChatSettings())
-    text = decode(words.encode(" to=self<|message|>41<|eom|><|start|>assistant to=user<|message|>42"))
-    assert Response(Problem("?"), text, reader=decode.reader).answering == "42"
+        Decoder(words, ChatSettings(template=template))
+    own = {"start_anchor": "<|im_end|>", "fields": {"content": {"open": "~"}}}
+    monkeypatch.setattr(words, "response_template", own)
+    reader = Decoder(words, ChatSettings(template=template)).reader
+    assert Response(Problem("?"), "41~42", reader=reader).answering == "42"
+
+
+def test_gemmas_arguments_may_have_any_key_and_no_value():
+    (call,) = ANY_FAMILY.read('<|tool_call>call:get{n:None,o:{Content-Type:<|"|>{a:None}<|"|>}}<tool_call|>').calls
+    assert call.arguments == {"n": None, "o": {"Content-Type": "{a:None}"}}
 
 
 def test_a_model_that_reasons_in_a_channel_is_paid_for_its_answer_alone(tmp_path):

@@ -39,8 +39,9 @@ class ChatTemplate:
         if probes.QUESTION not in (probe := self.unchecked([probes.ASKING])):
             raise RollwiseError(f"The chat template leaves out the user's message. {OTHER_TEMPLATE}")
         words = [(kind, value) for _, kind, value in jinja2.Environment().lex(source)]
-        self._check_args({value for kind, value in words if kind == "name"})
-        if ("name", "strftime_now") in words:
+        self._names = {value for kind, value in words if kind == "name"}
+        self._check_args()
+        if "strftime_now" in self._names:
             day = datetime.date.fromisoformat(settings.date) if settings.date else datetime.date.today()
             forms = [ast.literal_eval(value) for kind, value in words if kind == "string" and _is_date_form(value)]
             self._today = {form: day.strftime(form) for form in forms}
@@ -61,6 +62,12 @@ class ChatTemplate:
                 raise RollwiseError(
                     f"the chat template does not show the row's tools, such as '{name}'. "
                     "Give another in --chat.template, or name their column in --dataset.ignore."
+                )
+        for key, value in conversation.template_args.items():
+            if key not in self._names and isinstance(value, str | list | dict) and value:  # a switch loses no text
+                raise RollwiseError(
+                    f"the chat template never reads the row's '{key}'. Give another in --chat.template, or "
+                    "--dataset.ignore chat_template_kwargs."
                 )
         messages = conversation.messages
         self._check_arrival(messages, text, messages)
@@ -178,12 +185,12 @@ class ChatTemplate:
         calling = as_message([probes.CALL], probes.ANSWER)
         return probes.ANSWER in self.tried([probes.ASKING, calling], [probes.TOOL], closed=True)
 
-    def _check_args(self, names: set[str]) -> None:
+    def _check_args(self) -> None:
         for key in self._args:
-            if key not in names:
+            if key not in self._names:
                 raise RollwiseError(
                     f"The chat template never reads '{key}', so it would do nothing. "
-                    f"Remove it from --chat.args.{suggest(key, names - _RESERVED_ARGS)}"
+                    f"Remove it from --chat.args.{suggest(key, self._names - _RESERVED_ARGS)}"
                 )
 
 

@@ -57,9 +57,19 @@ def with_setting(problem: Problem, columns: ConversationColumns) -> Problem:
         problem = _with_history(problem, _history(name, cell, columns.ignored, problem.from_arrow))
     for name, cell in _cells(problem, columns.system):
         problem = _with_system(problem, name, cell)
+    if _system_lists_tools(problem):
+        problem = replace(problem, tools=())
     if problem.tools and not isinstance(problem.prompt, str):
         problem = replace(problem, prompt=declared_only(problem.prompt, problem.tools))
     return problem
+
+
+def _system_lists_tools(problem: Problem) -> bool:
+    """As in Hermes's data, which has the same schemas in a column too."""
+    if not problem.tools or (first := problem.conversation.messages[0])["role"] != "system":
+        return False
+    system = prompt_text([first]).replace("'", '"')
+    return '"parameters"' in system and all(f'"{tool["function"]["name"]}"' in system for tool in problem.tools)
 
 
 def declared_only(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> list[Message]:

@@ -1,6 +1,7 @@
 """Chat templates want text, reasoning and tool calls in different forms. A dialect is the form that one reads."""
 
 import functools
+import itertools
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -72,23 +73,31 @@ class Dialect:
 
 
 def _with_call_ids(messages: Sequence[Message]) -> list[Message]:
-    """Templates match a result with its call by an id or a name, which much data lacks. They go by order then."""
-    linked = []
-    waiting: list[dict[str, Any]] = []
+    """Templates match a result with its call by an id, by a name or by order, so all three are made to agree."""
+    linked: list[Message] = []
+    calls: list[dict[str, Any]] = []
     count = 0
-    for message in messages:
-        if "tool_calls" in message:
-            waiting = [{"id": call_id(count + index)} | call for index, call in enumerate(message["tool_calls"])]
-            count += len(waiting)
-            message = message | {"tool_calls": list(waiting)}
-        elif message["role"] == "tool" and waiting:
-            by_id = (call for call in waiting if call["id"] == message.get("tool_call_id"))
-            by_name = (call for call in waiting if call["function"]["name"] == message.get("name"))
-            call = next(by_id, None) or next(by_name, waiting[0])
-            waiting.remove(call)
-            message = {"name": call["function"]["name"]} | message | {"tool_call_id": call["id"]}
-        linked.append(message)
+    for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if is_result:
+            linked += _in_order_of(calls, list(run))
+            continue
+        for message in run:
+            calls = [{"id": call_id(count + index)} | call for index, call in enumerate(message.get("tool_calls", ()))]
+            count += len(calls)
+            linked.append(message | {"tool_calls": calls} if calls else message)
     return linked
+
+
+def _in_order_of(calls: Sequence[dict[str, Any]], results: Sequence[Message]) -> list[Message]:
+    waiting = dict(enumerate(calls))
+    answered: dict[int, Message] = {}
+    for result in results[: len(calls)]:
+        by_id = (place for place, call in waiting.items() if call["id"] == result.get("tool_call_id"))
+        by_name = (place for place, call in waiting.items() if call["function"]["name"] == result.get("name"))
+        place = next(itertools.chain(by_id, by_name, waiting))
+        call = waiting.pop(place)
+        answered[place] = {"name": call["function"]["name"]} | result | {"tool_call_id": call["id"]}
+    return [*(answered[place] for place in sorted(answered)), *results[len(calls) :]]
 
 
 def _with_spelled_arguments(message: Message) -> Message:

@@ -1,21 +1,26 @@
 """A row of supervised data as a dialogue: its prompt, and the completion whose assistant turns are trained."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
 from rollwise.data.columns import PROMPT_TIERS, find_column, find_path, fold, is_blank, pick
 from rollwise.data.conversations import declared_only, find_columns, read_messages, with_setting
-from rollwise.data.messages import content_parts, content_text, is_picture, is_trained
+from rollwise.data.messages import content_parts, content_text, is_picture, is_trained, prompt_text
 from rollwise.data.multimodal import placed
 from rollwise.data.problem import Message, Problem
+from rollwise.data.reasoning import reasoning_marks
 from rollwise.data.settings import DataSettings
 from rollwise.data.spelled import unpack
 from rollwise.errors import RollwiseError, suggest
 
 _COMPLETIONS = ("completion", "output", "response")
-_REASONINGS = ("reasoning_content", "reasoning", "thinking")
+_REPLIES = (*_COMPLETIONS, "chosen")
+_REASONINGS = ("reasoning_content", "reasoning", "thinking", "complex_cot", "cot")
+_CONTEXTS = ("instruction", "input", "context", "passage", "documents")
+_SWITCH = re.compile(r"\s*[A-Za-z_/]*\s*")
 # With another value than 1, these say that a row is not simply to be imitated: KTO's labels, weights and masks.
-_ROW_MARKS = ("label", "weight", "sample_weight", "loss_weight", "loss_mask", "train")
+_ROW_MARKS = ("label", "kto_tag", "weight", "sample_weight", "loss_weight", "loss_mask", "train")
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,8 +33,9 @@ class Dialogue:
 def read_dialogue(problem: Problem, settings: DataSettings) -> Dialogue:
     """A completion beside the prompt, or else a transcript that holds both."""
     row = {name: cell for name, cell in problem.columns.items() if fold(name) not in map(fold, settings.ignore)}
-    _check_row_marks(row)
     transcript = None if settings.completion or find_column("completion", row) else _transcript(problem, settings)
+    if transcript and transcript[-1]["role"] != "assistant" and any(find_column(n, row) for n in _REPLIES):
+        transcript = None  # its reply is in that column
     if transcript:
         start = _first_reply(transcript)
         problem = replace(problem, prompt=transcript[:start])
@@ -39,6 +45,11 @@ def read_dialogue(problem: Problem, settings: DataSettings) -> Dialogue:
         if any(_lists_turns(pick(row, (name,))) for name in find_columns(list(row), settings).history):
             problem, completion = _with_trained_history(problem, completion)
     _check_completion(completion)
+    _check_row_marks(row, content_text(completion[-1]))
+    if not (settings.prompt or settings.template):
+        _check_nothing_is_left(row, [*problem.conversation.messages, *completion])
+    if completion[-1]["role"] == "assistant":
+        completion[-1] = _with_reasoning(completion[-1], row, settings)
     pictured = [message["role"] for message in completion if any(map(is_picture, content_parts(message)))]
     if settings.pictures != "none" and pictured and ("assistant" in pictured or not (transcript and problem.pictures)):
         raise RollwiseError("pictures are read from the prompt, and from `messages` that are not the assistant's.")
@@ -55,14 +66,29 @@ def _lists_turns(cell: Any) -> bool:
     return isinstance(turns := unpack(cell), list) and bool(turns)
 
 
-def _check_row_marks(row: dict[str, Any]) -> None:
+def _check_row_marks(row: dict[str, Any], answer: str) -> None:
     for name in filter(None, (find_column(mark, row) for mark in _ROW_MARKS)):
         mark = row[name]
-        is_class = fold(name) == "label" and str(mark).lower() != "false"
+        is_class = fold(name) == "label" and (str(mark).lower() != "false" or "false" in answer.lower())
         if not (is_blank(mark) or is_class or str(mark).lower() in ("1", "1.0", "true")):
             raise RollwiseError(
-                f"'{name}' is {mark!r:.40}, and sft trains every row alike. Remove the rows that are not to be "
-                f"imitated, or give --dataset.ignore {name}."
+                f"'{name}' is {mark!r:.40}. If that only describes the row, give --dataset.ignore {name}. If it says "
+                "that the row is not to be imitated, remove such rows: sft trains all alike."
+            )
+
+
+def _check_nothing_is_left(row: dict[str, Any], messages: list[Message]) -> None:
+    """No reward reads the other columns here, so one that is named like a part of the prompt would be lost."""
+    for name in filter(None, (find_column(context, row) for context in _CONTEXTS)):
+        cell = pick(row, (name,))
+        if isinstance(unpack(cell), str):
+            is_lost = " ".join(cell.split()) not in " ".join(prompt_text(messages).split())
+        else:
+            is_lost = fold(name) == "documents" and not is_blank(unpack(cell))
+        if is_lost:
+            raise RollwiseError(
+                f"'{name}' is not in the prompt. Put it there with --dataset.template, or leave it out with "
+                f"--dataset.ignore {name}."
             )
 
 
@@ -103,21 +129,24 @@ def _completion(row: dict[str, Any], problem: Problem, settings: DataSettings) -
         raise RollwiseError("'output' and 'response' could each be the completion. Choose with --dataset.completion.")
     if is_blank(value):
         raise RollwiseError(f"the completion ('{column}') is empty. Fill or remove the row.")
-    value = [value] if isinstance(value, dict) and "role" in value else value
-    read = str(value) if isinstance(value, int | float) else read_messages(value, settings.ignore, problem.from_arrow)
-    if not isinstance(read, str):
-        return read
-    return [{"role": "assistant", "content": read, **_reasoning(row, read, settings)}]
+    value = [value] if isinstance(value, dict) else value
+    may_be_messages = not isinstance(value, str | int | float) or fold(column) not in ("output", "response")
+    if may_be_messages and not isinstance(value, int | float):
+        value = read_messages(value, settings.ignore, problem.from_arrow)
+    return value if isinstance(value, list) else [{"role": "assistant", "content": str(value)}]
 
 
-def _reasoning(row: dict[str, Any], completion: str, settings: DataSettings) -> dict[str, str]:
-    """That of a column beside the completion, unless the completion or the prompt has it already."""
+def _with_reasoning(turn: Message, row: dict[str, Any], settings: DataSettings) -> Message:
+    """That of a column, for a turn that has none. One word, such as Nemotron's `on` and `off`, is only a switch."""
+    text = content_text(turn)
+    if "reasoning_content" in turn or any(reasoning_marks(text)):
+        return turn
     for column in filter(None, (find_column(name, row) for name in _REASONINGS)):
         cell = row[column]
         is_in_prompt = column == settings.prompt or f"{{{column}}}" in (settings.template or "")
-        if isinstance(cell, str) and cell.strip() not in completion and not is_in_prompt:
-            return {"reasoning_content": cell}
-    return {}
+        if isinstance(cell, str) and not _SWITCH.fullmatch(cell) and cell.strip() not in text and not is_in_prompt:
+            return turn | {"reasoning_content": cell}
+    return turn
 
 
 def _with_trained_history(problem: Problem, completion: list[Message]) -> tuple[Problem, list[Message]]:

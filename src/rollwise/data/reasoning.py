@@ -25,8 +25,9 @@ _CLOSINGS = (
     r"<\|end\|><\|start\|>assistant",
     "assistantfinal",
 )
-_OPEN = re.compile("|".join(_OPENINGS))
-_CLOSE = re.compile("|".join(_CLOSINGS))
+_UNQUOTED = r"""(?<![\s(=\[,]["'`])"""  # code and prose may name a mark
+_OPEN = re.compile(f"{_UNQUOTED}(?:{'|'.join(_OPENINGS)})")
+_CLOSE = re.compile(f"{_UNQUOTED}(?:{'|'.join(_CLOSINGS)})")
 _EMPTY_AT_END = re.compile(rf"(?:{_OPEN.pattern})\s*(?:{_CLOSE.pattern})\s*\Z")
 _REPLY_HEADER = re.compile(r"(?:assistant|<\|turn>model)(?:<\|\w+\|>|\W){0,8}\Z", re.IGNORECASE)
 _NEXT_TURN = re.compile(r"(?:^|<\W?|>)(?:user|assistant)\b", re.IGNORECASE | re.MULTILINE)
@@ -35,6 +36,8 @@ _NEXT_TURN = re.compile(r"(?:^|<\W?|>)(?:user|assistant)\b", re.IGNORECASE | re.
 def split_reasoning(text: str, in_reasoning: bool = False) -> tuple[str, str]:
     """The reasoning, and what follows it. Nothing does while it is open, as it is at first if `in_reasoning`."""
     *closed, rest = _CLOSE.split(text)  # a chat template may have written the opening mark
+    if len(closed) == 1 and not (rest.strip() or in_reasoning) and (opening := _OPEN.search(closed[0])):
+        return closed[0][opening.end() :], closed[0][: opening.start()]  # the answer came first
     if _OPEN.search(rest) or (in_reasoning and not closed):
         closed.append(rest)
         rest = ""

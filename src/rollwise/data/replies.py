@@ -11,8 +11,8 @@ from rollwise.data.toolcalls import SPELLINGS, UNREADABLE, Call, Spelling, bare_
 
 # A file of responses may have kept the token that ended each.
 _TURN_END = re.compile(
-    r"(?:<\|(?:im_end|eot_id|eom_id|endoftext|end|return|user|observation)\|>"
-    r"|<turn\|>|<\|tool_response>|<end_of_turn>|</s>)\s*\Z"
+    r"(?:<\|(?:im_end|eot_id|eom_id|endoftext|end_of_text|end|return|user|observation)\|>"
+    r"|<turn\|>|<\|tool_response>|<end_of_turn>|<eos>|<\uff5cend▁of▁sentence\uff5c>|</s>)\s*\Z"
 )
 
 
@@ -32,7 +32,7 @@ class ReplyReader:
     bare_json: bool = False
     """Whether the model's calls are JSON without any mark."""
     response_template: Mapping[str, Any] | None = None
-    """The tokenizer's own, for a model whose marks are not known."""
+    """For a model whose marks are not known: the tokenizer's own, or one made from its chat template."""
     prompt: str = ""
     """For that template, a prompt up to where the model writes."""
 

@@ -46,6 +46,10 @@ def _candidates(template: ChatTemplate) -> Iterator[ReplyReader]:
     yield ANY_FAMILY
     if own := getattr(template.tokenizer, "response_template", None):
         yield ReplyReader(response_template=own, prompt=template.closing)
+    opening, found_reasoning, rest = written_turn(template, probes.REASONED).partition(probes.REASONING)
+    if found_reasoning and opening.strip() and (closing := rest.partition(probes.ANSWER)[0].strip()):
+        fields = {"reasoning_content": {"open": opening.strip(), "close": closing}, "content": {}}
+        yield ReplyReader(response_template={"start_anchor": "\0", "fields": fields})
     call = split_reasoning(written_turn(template, probes.CALLING))[1]
     if found := re.search(r"(?s)(\[\s*)?\{.*\}(?(1)\s*\])", call):  # JSON, between marks of this template's own
         opening = call[: found.start()].strip()

@@ -13,6 +13,8 @@ from rollwise.data.problem import Message
 
 _NAME = r"(?P<name>[\w.-]++)"
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
+_BARE_KEY = re.compile(r'(?<=[{,])\s*+([^][{},:"]++):')
+_DEEPSEEK = "<\uff5ctool▁{}\uff5c>"
 _SEPARATORS = re.compile(r"[\s,;]*")
 _UNREADABLE = (ValueError, LookupError, TypeError, SyntaxError, RecursionError, MemoryError)
 
@@ -71,6 +73,14 @@ def _named_call(value: Any) -> list[Call]:
     return [json_call(value)]
 
 
+def _gemma_call(value: Any) -> list[Call]:
+    """Its arguments are JSON with bare keys, Python's `None`, and strings between marks."""
+    pieces = value["function"]["arguments"].split('<|"|>')
+    pieces[1::2] = map(json.dumps, pieces[1::2])
+    pieces[::2] = (_BARE_KEY.sub(r'"\1":', re.sub(r"\bNone\b(?!:)", "null", piece)) for piece in pieces[::2])
+    return [json_call(value["function"] | {"arguments": "".join(pieces)})]
+
+
 @dataclass(frozen=True, eq=False)
 class Spelling:
     opening: str
@@ -92,7 +102,7 @@ class Spelling:
         calls["content_args"] = dict(self.content_args or {})
         if self.closing:
             calls["close_pattern"] = self.closing
-        if self.read is _named_call:
+        if "name" in self.opened.groupindex:
             calls["transform"] = {"function": {"name": "{name}", "arguments": "{content}"}}
         fields = {"tool_calls": calls, "content": {"content_args": {"strip": False}}}
         return load_response_template({"start_anchor": "\0", "fields": fields})
@@ -146,12 +156,7 @@ SPELLINGS = (
         **_tagged(r"<arg_key>(?P<key>[^<]*)</arg_key>\s*<arg_value>(?P<value>.*?)(?:</arg_value>|\Z)"),
     ),
     # Gemma 4
-    Spelling(
-        rf"<\|tool_call>call:{_NAME}",
-        r"<tool_call\|>",
-        content="json",
-        content_args={"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
-    ),
+    Spelling(rf"<\|tool_call>call:{_NAME}", r"<tool_call\|>", _gemma_call),
     # gpt-oss, which names the recipient before or after its channel
     Spelling(
         rf"(?:<\|channel\|>\w+)? ?to=(?:functions\.)?{_NAME}"
@@ -161,6 +166,14 @@ SPELLINGS = (
     # Mistral, since and before Small 3.2
     Spelling(rf"\[TOOL_CALLS\]\s*{_NAME}(?:\[CALL_ID\]\w+)?\[ARGS\]", r"(?=\[TOOL_CALLS\])"),
     json_between("[TOOL_CALLS]", ""),
+    # Llama 3, which also calls without any mark
+    json_between("<|python_tag|>", ""),
+    # DeepSeek V3
+    Spelling(
+        f"(?:{_DEEPSEEK.format('calls▁begin')})?{_DEEPSEEK.format('call▁begin')}(?:function{_DEEPSEEK.format('sep')})?"
+        rf"{_NAME}(?:{_DEEPSEEK.format('sep')}|\s*```json)",
+        f"(?:```)?{_DEEPSEEK.format('call▁end')}(?:{_DEEPSEEK.format('calls▁end')})?",
+    ),
     # OLMo 3
     Spelling(r"<function_calls>(?=\s*\[?[\w.-]+\()", "</function_calls>", _python_calls),
     # LFM2
@@ -193,7 +206,7 @@ CALL_MARKS = frozenset(
 
 def bare_calls(text: str) -> list[Call]:
     """Llama's, which have no marks. So a turn must be nothing but JSON with a name and arguments."""
-    text = text.strip().removeprefix("<|python_tag|>")
+    text = text.strip()
     if not re.match(r'\[?\{\s*"', text) or not re.search(r'"(?:arguments|parameters)"\s*:', text):
         return []
     try:

@@ -35,6 +35,7 @@ _OTHER_KEYS = {"name", "tool_call_id", "id", "index", "timestamp", "created_at",
 _OTHER_KEYS |= {"annotations", "finish_reason", "source", "signature", "cache_control"}
 _TEXT_KEYS = ("text", "value", "content", "thinking", "refusal")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_TAGGED_RESULT = re.compile(r"<tool_response>((?:(?!</?tool_response>).)*+)</tool_response>", re.DOTALL)
 _SPELLED = re.compile(r"""(?:\[\s*){1,2}\{\s*["'](role|content|from)["']\s*:""")
 
 
@@ -107,6 +108,10 @@ def _messages(item: Any, ignored: Collection[str]) -> Iterator[Message]:
         message["content"] = [part for kind, part in parts if kind == "content"] or ""
         reasoning = "".join([reasoning or "", *(text for kind, text in parts if kind == "reasoning")])
         calls = [*_listed(calls), *(call for kind, call in parts if kind == "call")]
+    elif role == "tool" and isinstance(content, str) and not _TAGGED_RESULT.sub("", content).strip():
+        # Hermes's data has the tags that a template would write a second time.
+        yield from (message | {"content": result.strip()} for result in _TAGGED_RESULT.findall(content) or [content])
+        return
     elif content is not None:
         message["content"] = _text(content, role)
     if (reasoning or calls) and role not in ("assistant", "call"):
