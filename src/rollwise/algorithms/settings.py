@@ -1,6 +1,7 @@
 """Settings of the built-in algorithms. A user's own keeps its settings in its class."""
 
 import math
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveInt, model_validator
@@ -22,8 +23,11 @@ from rollwise.settings.limits import (
     check_limit,
     check_limits,
 )
-from rollwise.settings.marks import ByContent, OnResume, Text
+from rollwise.settings.marks import ByContent, IdleWith, Needs, OnResume, Text
 
+_IF_SUMMARISED = Needs("graph.state", "summary")
+_IF_EMBEDDED = Needs("graph.state", "path", "summary")
+_IF_MERGED = IdleWith("graph.state", "none")
 _EXACT_STATES = ("observations", "countdown", "routes", "maze")
 
 
@@ -44,7 +48,7 @@ class Stage(Settings):
 class CreditSettings(Settings):
     """From rewards to advantages, and how the loss is averaged."""
 
-    rule: Annotated[Function, _named_or_own(*RULES)] = "standard"
+    rule: Annotated[Function, _named_or_own(*RULES), IdleWith("method", "sft")] = "standard"
     """From a group's rewards to advantages: standard (z-score), centred, leave-one-out, relative (centred, over
     the mean), or FILE.py:FUNCTION."""
     average: Literal["sequence", "token", "constant", "sum"] = "sequence"
@@ -73,7 +77,7 @@ class ReplaySettings(Stage):
     start_epoch: PositiveInt = 1
     """Replay from this visit to a prompt on. Earlier visits only fill the buffer."""
     max_gb: Annotated[float, Limit(AMOUNT)] = Field(2, gt=0)
-    """The bound on the buffers' memory, in GiB. The oldest records go first."""
+    """The bound on a buffer's memory in GiB, also for rehearse, imitate and review. The oldest records go first."""
 
 
 class ExploreSettings(Stage):
@@ -101,8 +105,6 @@ class RehearseSettings(Stage):
     """Samples stored; by default twice prompts x samples."""
     limit: PositiveInt | None = None
     """The most samples in one rehearsal; by default all."""
-    max_gb: Annotated[float, Limit(AMOUNT)] = Field(2, gt=0)
-    """The bound on the buffer's memory, in GiB."""
 
 
 class ImitateSettings(Stage):
@@ -112,8 +114,6 @@ class ImitateSettings(Stage):
     """Stored right answers in each step, one for a problem; by default six times `prompts`."""
     capacity: PositiveInt = 16
     """Different right answers kept for each problem."""
-    max_gb: Annotated[float, Limit(AMOUNT)] = Field(2, gt=0)
-    """The bound on the buffer's memory, in GiB."""
 
 
 class AdaptiveSettings(Stage):
@@ -134,8 +134,6 @@ class ReviewSettings(Stage):
     """The most updates on stored answers in one step."""
     backoff: bool = True
     """Review less while the reward falls on problems that were never reviewed. One in eight is kept for that."""
-    max_gb: Annotated[float, Limit(AMOUNT)] = Field(2, gt=0)
-    """The bound on the buffer's memory, in GiB."""
 
 
 class EntropySettings(Settings):
@@ -169,21 +167,23 @@ class GraphSettings(Stage):
     state: Annotated[Function, _named_or_own("summary", "path", "none", *_EXACT_STATES)] = "path"
     """A node's state: summary or path (embedded); an exact key (observations, which is an agent's default,
     countdown, routes, maze, FILE.py:FUNCTION); none."""
-    embedder: Annotated[Place, ByContent("the embedder's files")] = "sentence-transformers/all-MiniLM-L6-v2"
+    embedder: Annotated[Place, ByContent("the embedder's files"), _IF_EMBEDDED] = (
+        "sentence-transformers/all-MiniLM-L6-v2"
+    )
     """The sentence-transformers model."""
-    threshold: float = Field(0.98, ge=-1, le=1)
+    threshold: Annotated[float, _IF_EMBEDDED] = Field(0.98, ge=-1, le=1)
     """States with this cosine merge, if their numbers agree. It belongs to the embedder: see rollwise probe."""
-    summariser: Annotated[Place | None, ByContent("the summariser's files")] = None
+    summariser: Annotated[Place | None, ByContent("the summariser's files"), _IF_SUMMARISED] = None
     """A frozen model that writes the summaries; by default the policy does."""
-    summary_prompt: Annotated[str, Text.PROSE] = (
+    summary_prompt: Annotated[str, Text.PROSE, _IF_SUMMARISED] = (
         "State in one short sentence where this unfinished solution has got to.\n\n{path}"
     )
     """The request for a summary, with {path} in it."""
-    summary_tokens: Annotated[PositiveInt, Limit(TOKENS)] = 48
+    summary_tokens: Annotated[PositiveInt, Limit(TOKENS), _IF_SUMMARISED] = 48
     """The length limit of a summary."""
-    pooling: float = Field(0.7, ge=0, le=1)
+    pooling: Annotated[float, _IF_MERGED] = Field(0.7, ge=0, le=1)
     """The weight of other members of a class in a node's value."""
-    efficiency: float = Field(0.1, ge=0)
+    efficiency: Annotated[float, _IF_MERGED] = Field(0.1, ge=0)
     """The weight of the advantage for reaching a state sooner."""
     value: Literal["leaves", "children"] = "leaves"
     """A node's value is the mean over its leaves, or over its children."""
@@ -209,7 +209,7 @@ class AlgorithmSettings(Settings):
     """Seeds the order of problems, the samples and the adapter."""
     prompts: Annotated[PositiveInt, Limit(PROMPTS)] = 8
     """Prompts in a step."""
-    samples: Annotated[PositiveInt, Limit(GROUP)] = 8
+    samples: Annotated[PositiveInt, Limit(GROUP), IdleWith("method", "sft")] = 8
     """Answers for each prompt."""
     max_tokens: Annotated[PositiveInt, Limit(TOKENS)] = 512
     """The length limit of an answer."""
@@ -226,7 +226,7 @@ class AlgorithmSettings(Settings):
     imitate: ImitateSettings = ImitateSettings()
     adaptive: AdaptiveSettings = AdaptiveSettings()
     review: ReviewSettings = ReviewSettings()
-    entropy: EntropySettings = EntropySettings()
+    entropy: Annotated[EntropySettings, Needs("entropy.target")] = EntropySettings()
     graph: GraphSettings = GraphSettings()
 
     @property
@@ -248,7 +248,9 @@ class AlgorithmSettings(Settings):
         """To one prompt in one step."""
         if self.graph.enabled and self.graph.schedule:
             return math.prod(self.graph.schedule)
-        return self.group_size + self.explore.enabled * (self.explore.samples or 4 * self.samples)
+        if self.explore.enabled:
+            return self.group_size + (self.explore.samples or 4 * self.samples)
+        return self.group_size
 
     def within_limits(self) -> Self:
         """For a run that is to start. Stored settings are read whatever their size."""
@@ -260,52 +262,47 @@ class AlgorithmSettings(Settings):
 
     @model_validator(mode="after")
     def _stages_fit(self) -> Self:
-        graph = self.graph.enabled
-        replay = self.replay
-        stages = [name for name, stage in self if isinstance(stage, Stage) and stage.enabled]
-        conflicts = {
-            f"sft samples no answers for {' and '.join(stages)} to work on. Unset that.": self.supervised and stages,
-            "sft learns the likelihood of its rows, which sampling.top_k and sampling.top_p would bend. Unset them.": (
-                self.supervised and (self.sampling.top_k or self.sampling.top_p < 1)
-            ),
-            "optim.mini_batches cannot exceed prompts, since a mini-batch holds whole groups.": (
-                self.optim.mini_batches > self.prompts
-            ),
-            "sft has no importance ratio. Unset loss.ratio.": self.supervised and self.loss.ratio != "token",
-            "explore does not combine with graph growth, which spends its own budget on novel states.": (
-                graph and self.explore.enabled
-            ),
-            "adaptive groups do not combine with explore or graph, which grow their own. Unset adaptive.enabled.": (
-                self.adaptive.enabled and (graph or self.explore.enabled)
-            ),
-            "replay.advantages cannot be mixed for adaptive groups, whose first round is one answer.": (
-                self.adaptive.enabled and replay.enabled and replay.advantages == "mixed"
-            ),
-            "rehearse stores single answers, and a graph's have no advantage. Use replay.enabled.": (
-                graph and self.rehearse.enabled
-            ),
-            "credit.rule does not apply to graphs, which have their own credit: see graph.normalise.": (
-                graph and self.credit.rule != "standard"
-            ),
-            "loss.ratio must be token for graphs, whose answers share their edges.": (
-                graph and self.loss.ratio != "token"
-            ),
-            "replay.advantages cannot be mixed for graphs: a stored graph's advantages are frozen.": (
-                graph and replay.enabled and replay.advantages == "mixed"
-            ),
-            "filter.rule code is about groups of answers, and does not apply to graphs.": (
-                graph and self.filter.rule == "code"
-            ),
-            "replay would do nothing: one record has no advantage among split groups. Raise replay.samples.": (
-                not graph
-                and replay.enabled
-                and replay.advantages == "split"
-                and (replay.capacity == 1 or (replay.samples == 1 and replay.strategy != "full"))
-            ),
-            "entropy.target needs explore.enabled or rehearse.enabled, which are its only levers.": (
-                self.entropy.target and not (self.explore.enabled or self.rehearse.enabled)
-            ),
-        }
-        if found := [message for message, applies in conflicts.items() if applies]:
-            raise ValueError(" ".join(found))
+        conflicts = list(self._conflicts())
+        if self.supervised:
+            conflicts += self._conflicts_with_sft()
+        if self.graph.enabled:
+            conflicts += self._conflicts_with_graphs()
+        if conflicts:
+            raise ValueError(" ".join(conflicts))
         return self
+
+    def _conflicts(self) -> Iterator[str]:
+        replay = self.replay
+        if self.optim.mini_batches > self.prompts:
+            yield "optim.mini_batches cannot exceed prompts, since a mini-batch holds whole groups."
+        if self.adaptive.enabled and (self.graph.enabled or self.explore.enabled):
+            yield "adaptive groups do not combine with explore or graph, which grow their own. Unset adaptive.enabled."
+        if self.adaptive.enabled and replay.enabled and replay.advantages == "mixed":
+            yield "replay.advantages cannot be mixed for adaptive groups, whose first round is one answer."
+        brings_one = replay.capacity == 1 or (replay.samples == 1 and replay.strategy != "full")
+        if replay.enabled and replay.advantages == "split" and brings_one and not self.graph.enabled:
+            yield "replay would do nothing: one record has no advantage among split groups. Raise replay.samples."
+        if self.entropy.target and not (self.explore.enabled or self.rehearse.enabled):
+            yield "entropy.target needs explore.enabled or rehearse.enabled, which are its only levers."
+
+    def _conflicts_with_sft(self) -> Iterator[str]:
+        if stages := [name for name, stage in self if isinstance(stage, Stage) and stage.enabled]:
+            yield f"sft samples no answers for {' and '.join(stages)} to work on. Unset that."
+        if self.sampling.top_k or self.sampling.top_p < 1:
+            yield "sft learns its rows' likelihood, which sampling.top_k and sampling.top_p would bend. Unset them."
+        if self.loss.ratio != "token":
+            yield "sft has no importance ratio. Unset loss.ratio."
+
+    def _conflicts_with_graphs(self) -> Iterator[str]:
+        if self.explore.enabled:
+            yield "explore does not combine with graph growth, which spends its own budget on novel states."
+        if self.rehearse.enabled:
+            yield "rehearse stores single answers, and a graph's have no advantage. Use replay.enabled."
+        if self.credit.rule != "standard":
+            yield "credit.rule does not apply to graphs, which have their own credit: see graph.normalise."
+        if self.loss.ratio != "token":
+            yield "loss.ratio must be token for graphs, whose answers share their edges."
+        if self.replay.enabled and self.replay.advantages == "mixed":
+            yield "replay.advantages cannot be mixed for graphs: a stored graph's advantages are frozen."
+        if self.filter.rule == "code":
+            yield "filter.rule code is about groups of answers, and does not apply to graphs."

@@ -14,7 +14,7 @@ from rollwise.data.settings import DataSettings
 from rollwise.environments.settings import AgentSettings, SearchSettings
 from rollwise.errors import RollwiseError
 from rollwise.execution.sandbox.settings import SandboxSettings
-from rollwise.inference.vllm.settings import ServerSettings
+from rollwise.inference.vllm.settings import VllmSettings
 from rollwise.models.settings import EngineSettings
 from rollwise.settings import Settings
 from rollwise.settings.marks import Help, Names, OnResume, ReadBy
@@ -26,7 +26,7 @@ class _Flags(Settings):
     controls: Annotated[ControlSettings, Help.COMMON] = ControlSettings()
     engine: EngineSettings = EngineSettings()
     dataset: DataSettings = DataSettings()
-    vllm: ServerSettings = ServerSettings()
+    vllm: VllmSettings = VllmSettings()
     agent: AgentSettings = AgentSettings()
     search: SearchSettings = SearchSettings()
     sandbox: SandboxSettings = SandboxSettings()
@@ -36,7 +36,7 @@ def _unread() -> set[str]:
     """The controls keep the run's own settings, but for those that may change and for files that may have moved."""
     changeable = Config.marked(OnResume).keys() | Config.marked(Names).keys()
     fixed = {key for key, _ in _Flags.leaves()} - changeable
-    return fixed | _Flags.keys_with(ReadBy.LEARNER) | {"controls.enabled"}
+    return fixed | _Flags.keys_with(ReadBy.LEARNER) | {"controls.enabled", "vllm.ahead"}
 
 
 @click.command("controls", Command, settings=_Flags, unread=_unread())

@@ -46,8 +46,7 @@ def command(out: Path | None, seed: int, as_json: bool) -> None:
 def _demonstrate(out: Path | None, seed: int) -> dict[str, Any]:
     from rollwise.config.config import Config
     from rollwise.controls.command import conclude
-    from rollwise.runs.curves import training_rows
-    from rollwise.runs.folder import RunFolder
+    from rollwise.runs.folder import RunFolder, training_rows
     from rollwise.storage.files import Journal
     from rollwise.trainer import train
     from rollwise.training.job import prepare

@@ -12,7 +12,7 @@ from pydantic.fields import FieldInfo
 from rollwise.errors import RollwiseError
 from rollwise.settings import kinds
 from rollwise.settings.keys import is_group, type_at
-from rollwise.settings.marks import Text, mark_of
+from rollwise.settings.marks import Text, marks_of
 from rollwise.settings.recipes import bare_value, read_yaml
 
 _KEY = re.compile(r"\w[\w.+-]*")
@@ -49,7 +49,7 @@ class Flag(click.Option):
             return typed
         if dict in self.kinds:
             return {name: item for text in typed for name, item in self._mapping(text).items()}
-        if mark_of(self.field, Text) or self.key == "reward":  # an item may hold a comma
+        if Text.PROSE in marks_of(self.field, Text) or self.key == "reward":  # an item may hold a comma
             return list(typed)
         return [item for text in typed for item in comma_separated(text)]
 

@@ -27,7 +27,7 @@ from rollwise.plugins import plain_value
 from rollwise.rewards.settings import RewardSettings
 from rollwise.settings import Data, Function, Functions, Place, listed
 from rollwise.settings.keys import dotted, nested
-from rollwise.settings.marks import ByContent, Names, OnResume, Text
+from rollwise.settings.marks import ByContent, Names, Needs, OnResume, Text
 from rollwise.settings.recipes import read_yaml, write_yaml
 from rollwise.settings.secrets import check_secrets, without_secrets
 
@@ -63,12 +63,12 @@ class Config(EnvironmentSettings, AlgorithmSettings):
     rewards: RewardSettings = RewardSettings()
     eval: Annotated[HeldOutSettings, OnResume.NOTED] = HeldOutSettings()
     controls: Annotated[ControlSettings, OnResume.FREE] = ControlSettings()
-    lora: LoraSettings = LoraSettings()
+    lora: Annotated[LoraSettings, Needs("lora.rank")] = LoraSettings()
     stop: Annotated[StopSettings, OnResume.FREE] = StopSettings()
     order: OrderSettings = OrderSettings()
     checkpoint: Annotated[CheckpointSettings, OnResume.FREE] = CheckpointSettings()
     log: Annotated[LogSettings, OnResume.FREE] = LogSettings()
-    hub: Annotated[HubSettings, OnResume.FREE] = HubSettings()
+    hub: Annotated[HubSettings, OnResume.FREE, Needs("hub.repo")] = HubSettings()
     vllm: Annotated[VllmSettings, OnResume.FREE] = VllmSettings()
 
     @classmethod

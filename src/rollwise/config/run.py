@@ -6,7 +6,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from rollwise.settings import Settings
 from rollwise.settings.limits import AMOUNT, GROUP, TOKENS, Limit
-from rollwise.settings.marks import Help
+from rollwise.settings.marks import Help, Needs
 
 
 class StopSettings(Settings):
@@ -29,7 +29,7 @@ class OrderSettings(Settings):
     """Shuffle the problems anew for each sweep."""
     revisit: PositiveInt | None = None
     """Bring each prompt back after this many steps, so that a large data set has something to replay."""
-    visits: int = Field(3, ge=2)
+    visits: Annotated[int, Needs("order.revisit")] = Field(3, ge=2)
     """With order.revisit, how often a prompt is drawn before the run moves on."""
 
 

@@ -9,7 +9,7 @@ import pydantic
 
 from rollwise.data.nesting import check_row
 from rollwise.settings import Place, Settings
-from rollwise.settings.marks import OnResume, Text
+from rollwise.settings.marks import Needs, OnResume, Text
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class DataSettings(Settings):
     """The column that holds the prompt, where it is not recognised. `a.b` reaches into a column."""
     answer: str | None = None
     """The column that holds the gold answer, where it is not recognised. `a.b` reaches into a column."""
-    completion: str | None = None
+    completion: Annotated[str | None, Needs("method", "sft")] = None
     """For the method sft, the column that holds what the assistant writes, where it is not `completion`."""
     ignore: tuple[str, ...] = ()
     """Columns, such as `system` or `tools`, and keys of messages that are to stay out of the conversation."""

@@ -9,7 +9,7 @@ from rollwise.execution.sandbox.settings import SandboxSettings
 from rollwise.settings import Function, Functions, Place, Settings
 from rollwise.settings.backslashes import with_line_breaks
 from rollwise.settings.limits import AMOUNT, GROUP, TOKENS, Limit
-from rollwise.settings.marks import ByContent, OnResume, Text
+from rollwise.settings.marks import ByContent, Needs, OnResume, Text
 from rollwise.settings.secrets import Address
 
 _STATEFUL = ("agent.factory", "agent.dialogue", "agent.openenv")
@@ -30,7 +30,7 @@ class AgentSettings(Settings):
     """FILE.py:CLASS with reset(**row) and step(turn). Each episode has an instance, which answers in messages."""
     openenv: Annotated[Address | None, OnResume.FREE] = None
     """The address of an OpenEnv server. Each episode has a session."""
-    branch: Literal["replay", "copy"] = "replay"
+    branch: Annotated[Literal["replay", "copy"], Needs("graph.enabled")] = "replay"
     """How an episode's state reaches a second branch of a graph: by repeating its turns, or by copy.deepcopy."""
     stop: Annotated[str | None, Text.PROSE] = Field(None, min_length=1)
     """Text that ends a turn for agent.environment, .dialogue or .openenv, besides the model's stop token."""
@@ -67,9 +67,9 @@ class SearchSettings(Settings):
     """Or the address of a Search-R1 retriever, ending in /retrieve."""
     top_k: Annotated[NonNegativeInt, Limit(GROUP)] = 3
     """Passages for each search. 0 finds nothing, which shows how much the model knows without."""
-    batch: Annotated[PositiveInt, OnResume.FREE] = 64
+    batch: Annotated[PositiveInt, OnResume.FREE, Needs("search.url")] = 64
     """The most queries in one request to search.url."""
-    retries: Annotated[NonNegativeInt, OnResume.FREE] = 3
+    retries: Annotated[NonNegativeInt, OnResume.FREE, Needs("search.url")] = 3
     """How often a failed request is repeated."""
     instruction: Annotated[str, Text.PROSE] = (
         "Answer the question. You may reason between <think> and </think>. To look something up, write "

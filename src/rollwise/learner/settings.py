@@ -9,7 +9,7 @@ from rollwise.inference.vllm.settings import VllmSettings
 from rollwise.models.settings import EngineSettings, LoraSettings, SamplingSettings
 from rollwise.settings import Settings
 from rollwise.settings.limits import PROCESSES, Limit
-from rollwise.settings.marks import Help, OnResume
+from rollwise.settings.marks import Help, IdleWith, OnResume
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -19,11 +19,11 @@ class LossSettings(Settings):
 
     ratio: Literal["token", "sequence", "product"] = "token"
     """The importance ratio is each token's own; or over its whole answer, the geometric mean or the product."""
-    clip_low: float = Field(0.2, gt=0, le=1)
+    clip_low: Annotated[float, IdleWith("method", "sft", "cispo")] = Field(0.2, gt=0, le=1)
     """The ratio is clipped below at 1 - clip_low."""
-    clip_high: float = Field(0.2, gt=0)
+    clip_high: Annotated[float, IdleWith("method", "sft")] = Field(0.2, gt=0)
     """The ratio is clipped above at 1 + clip_high."""
-    dual_clip: float | None = Field(None, gt=1)
+    dual_clip: Annotated[float | None, IdleWith("method", "sft", "cispo")] = Field(None, gt=1)
     """Caps the ratio where the advantage is negative."""
     kl: Annotated[float, Help.COMMON] = Field(0, ge=0)
     """The weight of the KL divergence from the initial model."""

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator
 from rollwise.settings import Place, Settings
 from rollwise.settings.backslashes import with_line_breaks
 from rollwise.settings.limits import AMOUNT, GROUP, PROCESSES, Limit
-from rollwise.settings.marks import ByContent, Help, OnResume, ReadBy, Text
+from rollwise.settings.marks import ByContent, Help, IdleWith, Needs, OnResume, ReadBy, Text
 
 
 class EngineSettings(Settings):
@@ -17,23 +17,28 @@ class EngineSettings(Settings):
     """auto, cpu, mps, cuda or cuda:N."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The precision of arithmetic. On CUDA auto is bfloat16; on a CPU it allows kernels with 16-bit matmuls."""
-    kernels: Literal[
-        "auto",
-        "fused",
-        "fused-int16",
-        "fused-bfloat16",
-        "fused-onednn",
-        "native",
-        "onednn",
-        "triton",
-        "captured",
-        "paged",
-        "torch",
+    kernels: Annotated[
+        Literal[
+            "auto",
+            "fused",
+            "fused-int16",
+            "fused-bfloat16",
+            "fused-onednn",
+            "native",
+            "onednn",
+            "triton",
+            "captured",
+            "paged",
+            "torch",
+        ],
+        IdleWith("engine.flat"),
     ] = "auto"
     """What the model runs on. On a CPU auto measures them at the first start; on CUDA it is the best that passes."""
-    cache_gb: Annotated[float | None, Limit(AMOUNT)] = Field(None, gt=0)
+    cache_gb: Annotated[
+        float | None, Limit(AMOUNT), IdleWith("engine.flat"), IdleWith("vllm.urls"), IdleWith("vllm.command")
+    ] = Field(None, gt=0)
     """The sampler's cache, in GiB. By default a quarter of the memory, or most of what is free on CUDA."""
-    max_rows: int = Field(256, ge=1)
+    max_rows: Annotated[int, IdleWith("vllm.urls"), IdleWith("vllm.command")] = Field(256, ge=1)
     """The most answers that are sampled at once."""
     batch_tokens: Annotated[int | None, ReadBy.LEARNER] = Field(None, ge=1)
     """Tokens in one forward pass of the learner. It changes memory and speed, and the gradient only by rounding."""
@@ -41,7 +46,7 @@ class EngineSettings(Settings):
     """Recompute activations in the backward pass; auto does so as far as a batch's size calls for it."""
     shard: Annotated[bool, ReadBy.LEARNER] = False
     """Under torchrun, split weights and optimiser over the ranks with FSDP2, instead of repeating them."""
-    shard_size: Annotated[int | None, ReadBy.LEARNER] = Field(None, ge=2)
+    shard_size: Annotated[int | None, ReadBy.LEARNER, Needs("engine.shard")] = Field(None, ge=2)
     """Split them within each group of this many ranks, such as one machine's, and repeat them across the groups."""
     flat: bool = False
     """Run plain sequences through the stock model, sharing nothing."""

@@ -19,7 +19,7 @@ from pydantic_core import ErrorDetails
 
 from rollwise.errors import RollwiseError, suggest
 from rollwise.settings.keys import nested
-from rollwise.settings.marks import Mark, Names, mark_of
+from rollwise.settings.marks import Mark, Names, marks_of
 from rollwise.settings.secrets import MayHoldSecret, with_addresses_hidden, without_secrets
 
 NO_ADDRESS = "rollwise fetches nothing from an address. Download it and give its path, or give a Hub name."
@@ -164,18 +164,21 @@ class Settings(pydantic.BaseModel):
                 yield prefix + name, field
 
     @classmethod
-    def marked(cls, kind: type[Mark]) -> dict[str, Mark]:
-        """The settings that have a mark of this kind, under their dotted keys. A field's own goes over its group's."""
-        found: dict[str, Mark] = {}
+    def marks(cls, kind: type[Mark]) -> Iterator[tuple[str, Mark]]:
+        """Each mark of this kind, with its setting's dotted key. A group's marks come before those of its fields."""
         for name, field in cls.model_fields.items():
-            own = mark_of(field, kind)
+            own = marks_of(field, kind)
             group = field.annotation
             if isinstance(group, type) and issubclass(group, Settings):
-                members = {key: own for key, _ in group.leaves() if own} | group.marked(kind)
-                found |= {f"{name}.{key}": mark for key, mark in members.items()}
-            elif own:
-                found[name] = own
-        return found
+                yield from ((f"{name}.{key}", mark) for mark in own for key, _ in group.leaves())
+                yield from ((f"{name}.{key}", mark) for key, mark in group.marks(kind))
+            else:
+                yield from ((name, mark) for mark in own)
+
+    @classmethod
+    def marked(cls, kind: type[Mark]) -> dict[str, Mark]:
+        """One mark for each setting that has any. A field's own goes over its group's."""
+        return dict(cls.marks(kind))
 
     @classmethod
     def keys_with(cls, mark: object) -> set[str]:

@@ -5,7 +5,7 @@
 
 import enum
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -55,8 +55,27 @@ class Decides(enum.Enum):
     ACCURACY = "how the held-out problems are answered and judged"
 
 
-def mark_of(field: FieldInfo, kind: type[Mark]) -> Mark | None:
-    return next((mark for mark in (*field.metadata, *_metadata(field.annotation)) if isinstance(mark, kind)), None)
+class Condition:
+    """That another setting has one of these values; without any, that it is set."""
+
+    def __init__(self, key: str, *values: str) -> None:
+        self.key = key
+        self.values = values
+
+    def holds(self, settings: Mapping[str, Any]) -> bool:
+        return settings[self.key] in self.values if self.values else bool(settings[self.key])
+
+
+class Needs(Condition):
+    """The marked setting has no effect unless this holds."""
+
+
+class IdleWith(Condition):
+    """The marked setting has no effect if this holds."""
+
+
+def marks_of(field: FieldInfo, kind: type[Mark]) -> list[Mark]:
+    return [mark for mark in (*field.metadata, *_metadata(field.annotation)) if isinstance(mark, kind)]
 
 
 def _metadata(annotation: Any) -> Iterator[Any]:

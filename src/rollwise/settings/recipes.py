@@ -17,7 +17,7 @@ from rollwise.errors import RollwiseError
 from rollwise.settings import kinds
 from rollwise.settings.backslashes import keep_latex
 from rollwise.settings.keys import DEEPEST_SETTING, Keys, is_group, split, type_at
-from rollwise.settings.marks import Text, mark_of
+from rollwise.settings.marks import Text, marks_of
 
 log = logging.getLogger(__name__)
 
@@ -132,7 +132,7 @@ class _Place:
         parent = type_at(self.annotation, keys[:-1])
         own = type_at(self.annotation, keys)
         if is_group(parent) and (field := parent.model_fields.get(keys[-1])):
-            is_prose = mark_of(field, Text) is Text.PROSE
+            is_prose = Text.PROSE in marks_of(field, Text)
             return _Place(own, (*self.path, *keys), is_setting=True, is_text=_takes_text(own), is_prose=is_prose)
         names_data = is_group(own) or (parent is not Any and _takes_text(parent))  # a mixture's part, a held-out set
         return _Place(own, (*self.path, *keys), is_text=names_data)
