@@ -10,7 +10,7 @@ from rollwise.data.problem import Problem
 from rollwise.data.settings import DataSettings
 from rollwise.errors import RollwiseError
 from rollwise.rewards.builtin import NAMES
-from rollwise.rewards.calculator import calculator
+from rollwise.rewards.verifiers.calculator import calculator
 from rollwise.rollout.curriculum import Order
 
 PUZZLE = Problem("", columns={"numbers": [2, 3, 3, 8], "target": 24})

@@ -19,7 +19,7 @@ from rollwise.environments.remote import RemoteRetriever
 from rollwise.environments.retriever import SearchFailed
 from rollwise.environments.search import Search
 from rollwise.environments.settings import AgentSettings, SearchSettings
-from rollwise.rewards.text import exact, f1
+from rollwise.rewards.verifiers.text import exact, f1
 
 LOOKUP = {"corpus": "generated:lookup", "instruction": "{question}"}
 RUN = {"data": "generated:lookup,count=600", "reward": "exact", "prompts": 8, "samples": 8, "max_tokens": 16}

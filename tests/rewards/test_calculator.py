@@ -4,7 +4,7 @@ from fractions import Fraction
 import pytest
 
 from rollwise.data.problem import Problem
-from rollwise.rewards.calculator import calculator, evaluate
+from rollwise.rewards.verifiers.calculator import calculator, evaluate
 
 
 @pytest.mark.parametrize(

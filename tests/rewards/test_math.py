@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from rollwise.data.problem import Problem
-from rollwise.rewards.extract import final_answers
-from rollwise.rewards.maths import judge
 from rollwise.rewards.scorer import Response, Scorer
 from rollwise.rewards.settings import RewardSettings
+from rollwise.rewards.verifiers.extract import final_answers
+from rollwise.rewards.verifiers.maths import judge
 
 REPORTED = [json.loads(line) for line in Path(__file__).with_name("reported_faults.jsonl").open()]
 

@@ -11,8 +11,8 @@ from rollwise.cli import main
 from rollwise.data.load import fingerprint, load_problems
 from rollwise.data.settings import DataSettings
 from rollwise.rewards.scorer import Response
-from rollwise.rewards.sql.extract import extract_query
-from rollwise.rewards.sql.results import Expected, ordering
+from rollwise.rewards.verifiers.sql.extract import extract_query
+from rollwise.rewards.verifiers.sql.results import Expected, ordering
 
 TABLE = "CREATE TABLE pets (name TEXT, age INTEGER)"
 ROW = {"db_id": "zoo", "question": "Which pets?", "query": "SELECT name, age FROM pets", "sql": {"select": []}}

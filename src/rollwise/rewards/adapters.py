@@ -1,4 +1,4 @@
-"""Users' reward functions, called as TRL or verl would call them."""
+"""Users' reward functions, called as TRL or verl would call them, and the rewards of their environments."""
 
 import copy
 import functools
@@ -8,16 +8,17 @@ import math
 import numbers
 import re
 import reprlib
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
 from rollwise.data.messages import prompt_text
 from rollwise.data.problem import Message, Problem
 from rollwise.errors import RollwiseError, suggest
+from rollwise.execution.faults import Failure
 from rollwise.rewards import signatures
-from rollwise.rewards.base import Failed, Log, Outcome, Response, RewardError, TrainerState
-from rollwise.rewards.calls import Caller
+from rollwise.rewards.base import Failed, Log, Outcome, Response, Reward, RewardError, TrainerState
+from rollwise.rewards.calls import Caller, as_failed
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ _WANTED_MESSAGES = re.compile(r"string indices must be integers|'str' object has
 _WANTED_TEXT = re.compile(r"'list' object has no attribute|(?:got|not) '?list\b")
 
 
-class Function(ABC):
+class UserFunction(Reward):
     def __init__(self, name: str, function: Callable[..., Any], caller: Caller, log: Log) -> None:
         self._name = name
         self._function = function
@@ -41,17 +42,8 @@ class Function(ABC):
         self._has_given_nan = False
 
     @abstractmethod
-    def check(self, problems: Sequence[Problem]) -> None: ...
-
-    @abstractmethod
-    def score(self, responses: Sequence[Response], state: TrainerState) -> list[Outcome]: ...
-
-    @abstractmethod
     def why_always_zero(self) -> str | None:
         """What the function may be missing, if it gives nothing but 0."""
-
-    def unreadable(self, problems: Sequence[Problem]) -> list[bool]:
-        return [False] * len(problems)
 
     def _require(self, offered: Collection[str], note: str = "") -> None:
         for name in signatures.required(self._parameters):
@@ -110,7 +102,7 @@ class Function(ABC):
         return RewardError(f"The reward '{self._name}'{source} returned {returned}.")
 
 
-class TrlFunction(Function):
+class TrlFunction(UserFunction):
     """Called once a batch, by keyword, with one list entry a response."""
 
     def __init__(self, name: str, function: Callable[..., Any], caller: Caller, log: Log) -> None:
@@ -186,7 +178,7 @@ class TrlFunction(Function):
         return results
 
 
-class VerlFunction(Function):
+class VerlFunction(UserFunction):
     """Called once a response, or with lists once a batch. A result is a number, or a dict of `score` and metrics."""
 
     def __init__(self, name: str, function: Callable[..., Any], caller: Caller, log: Log, with_prompt: bool) -> None:
@@ -250,10 +242,30 @@ class VerlFunction(Function):
         return super()._read(result[total], response)
 
 
-def adapt(name: str, function: Callable[..., Any], caller: Caller, log: Log, with_prompt: bool) -> Function:
+class EnvironmentReward(Reward):
+    """The reward `environment`: what `get_reward` of an episode's own instance gave."""
+
+    def score(self, responses: Sequence[Response], state: TrainerState) -> list[Outcome]:
+        if any(response.environment is None for response in responses):
+            raise RewardError("The reward 'environment' scores only episodes in an environment with state.")
+        return [_environment_outcome(response.environment_reward) for response in responses]
+
+
+def adapt(name: str, function: Callable[..., Any], caller: Caller, log: Log, with_prompt: bool) -> UserFunction:
     if signatures.response_parameter(inspect.signature(function).parameters):
         return VerlFunction(name, function, caller, log, with_prompt)
     return TrlFunction(name, function, caller, log)
+
+
+def _environment_outcome(given: object) -> Outcome:
+    if isinstance(given, Failure):
+        return as_failed(given).outcome()
+    value = getattr(given, "item", lambda: given)()  # NumPy's and PyTorch's scalars
+    if value is None:
+        return Outcome(None)
+    if not isinstance(value, numbers.Real) or math.isinf(value):
+        raise RewardError(f"get_reward returned {given!r:.60}. A reward is a finite number, or None to skip.")
+    return Outcome(None if math.isnan(value) else float(value))
 
 
 def _prompt(problem: Problem, form: Form) -> str | list[Message]:

@@ -1,9 +1,10 @@
 """What goes into a reward, and what comes out."""
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from rollwise.data.problem import Message, Problem
 from rollwise.data.reasoning import has_channels, split_reasoning
@@ -11,7 +12,7 @@ from rollwise.data.replies import ANY_FAMILY, Reply, ReplyReader
 from rollwise.data.toolcalls import as_message
 from rollwise.errors import RollwiseError
 
-Failure = Literal["timeout", "error"]
+FailureKind = Literal["timeout", "error"]
 
 
 class RewardError(RollwiseError):
@@ -85,7 +86,7 @@ class Score:
     correct: bool
     parts: dict[str, float | None] = field(default_factory=dict)
     """Each reward's value, before its weight."""
-    failure: Failure | None = None
+    failure: FailureKind | None = None
     """With no reward beside it, the response was not judged, and is neither right nor wrong."""
     extracted: str | None = None
     """The normalised final answer, where a built-in reward knows it."""
@@ -105,19 +106,18 @@ class Outcome:
 
     value: float | None
     extracted: str | None = None
-    failure: Failure | None = None
+    failure: FailureKind | None = None
     detail: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class Failed:
-    """Stands for the result of a call that gave none."""
+    """A check that gave no verdict. It may stand for several responses, each of which gets its `outcome`."""
 
-    kind: Failure
+    kind: FailureKind
     detail: str
     by_response: bool = True
-    """Whether the response seems to have caused it. If not, another try may succeed."""
-    retry_after: float = 0
+    """Whether the response seems to have caused it."""
 
     def outcome(self, extracted: str | None = None) -> Outcome:
         # 0 and not None: a policy could otherwise escape a bad score by breaking the checker.
@@ -145,13 +145,15 @@ class Log:
             self.extra(column, values)
 
 
-class Reward(Protocol):
-    def check(self, problems: Sequence[Problem]) -> None:
+class Reward(ABC):
+    def check(self, problems: Sequence[Problem]) -> None:  # noqa: B027 (for some, any problem will do)
         """Raise where these problems lack something that the reward needs."""
 
     def unreadable(self, problems: Sequence[Problem]) -> list[bool]:
         """For each problem, whether the reward can make no sense of its gold."""
+        return [False] * len(problems)
 
+    @abstractmethod
     def score(self, responses: Sequence[Response], state: TrainerState) -> list[Outcome]: ...
 
 

@@ -7,20 +7,20 @@ from rollwise.data.generated import task_function, tasks_with
 from rollwise.data.problem import Problem
 from rollwise.errors import RollwiseError
 from rollwise.execution.sandbox.base import Sandbox
-from rollwise.rewards import calculator, text
+from rollwise.rewards.adapters import EnvironmentReward
 from rollwise.rewards.base import Outcome, Response, Reward, TrainerState, require_golds
-from rollwise.rewards.choice import Choice
-from rollwise.rewards.code.reward import Code
-from rollwise.rewards.environment import EnvironmentReward
-from rollwise.rewards.gym import Gym
-from rollwise.rewards.maths import Math
-from rollwise.rewards.normalise import normalise, normalise_as_squad
-from rollwise.rewards.pool import Pool
-from rollwise.rewards.sql.reward import Sql
+from rollwise.rewards.verifiers import calculator, text
+from rollwise.rewards.verifiers.choice import Choice
+from rollwise.rewards.verifiers.code.reward import Code
+from rollwise.rewards.verifiers.gym import Gym
+from rollwise.rewards.verifiers.maths import Math
+from rollwise.rewards.verifiers.normalise import normalise, normalise_as_squad
+from rollwise.rewards.verifiers.pool import Pool
+from rollwise.rewards.verifiers.sql.reward import Sql
 
 
 @dataclass(frozen=True, slots=True)
-class Rule:
+class Rule(Reward):
     """A reward that is a quick function of a problem, a response's text and whether that was cut off."""
 
     grade: Callable[[Problem, str, bool], float]
@@ -48,16 +48,10 @@ class Rule:
 
 
 @dataclass(frozen=True, slots=True)
-class Form:
+class StyleRule(Reward):
     """A reward for how a response is written, whatever it answers."""
 
     grade: Callable[[Response], float]
-
-    def check(self, problems: Sequence[Problem]) -> None:
-        """Any problem will do."""
-
-    def unreadable(self, problems: Sequence[Problem]) -> list[bool]:
-        return [False] * len(problems)
 
     def score(self, responses: Sequence[Response], state: TrainerState) -> list[Outcome]:
         return [Outcome(float(self.grade(response))) for response in responses]
@@ -70,7 +64,7 @@ RULES: dict[str, Reward] = {
     "f1": Rule(text.f1, normalise, text.short_answer),
     "squad-exact": Rule(text.squad_exact, normalise_as_squad, text.squad_answer),
     "squad-f1": Rule(text.squad_f1, normalise_as_squad, text.squad_answer),
-    "format": Form(text.well_formed),
+    "format": StyleRule(text.well_formed),
     "environment": EnvironmentReward(),
 }
 NAMES = ("math", "code", "sql", "length", "reasoning-gym", *RULES, *tasks_with("reward"))
@@ -92,10 +86,10 @@ def builtin(name: str, pool: Pool, sandbox: Sandbox, max_tokens: int | None) -> 
     return _solution(task_function(name, "reward"))
 
 
-def _length(max_tokens: int | None) -> Form:
+def _length(max_tokens: int | None) -> StyleRule:
     if not max_tokens:
         raise RollwiseError("The reward 'length' needs tokens and a length limit, as in training or evaluation.")
-    return Form(lambda response: -min(1.0, len(response.token_ids) / max_tokens))
+    return StyleRule(lambda response: -min(1.0, len(response.token_ids) / max_tokens))
 
 
 def _solution(reward: Callable[[Problem, str], float]) -> Rule:

@@ -34,7 +34,7 @@ class Caller:
         """Each call's result, or `Failed`. Those that are worth another try are repeated together."""
         results: dict[int, Any] = {}
 
-        def attempt() -> list[Failed]:
+        def attempt() -> list[Failure]:
             due = [index for index in range(len(calls)) if index not in results or _worth_retrying(results[index])]
             results.update(zip(due, self._run_once([calls[index] for index in due]), strict=True))
             return list(filter(_worth_retrying, results.values()))
@@ -46,17 +46,15 @@ class Caller:
             retry_error_callback=lambda state: None,
         )
         retrying(attempt)
-        return list(results.values())
+        return [_as_reward(result) for result in results.values()]
 
     def _run_once(self, calls: Sequence[Call]) -> list[Any]:
         self._executor = executor = Executor(self._seconds, self._concurrency or _ASYNC_CONCURRENCY)
         with closing(executor):
             if len(calls) == 1 or self._concurrency in (None, 1):
-                results = executor.run_in_turn(calls)
-            else:
-                futures = [executor.submit(call) for call in calls]
-                results = [future.result() for future in futures]
-        return [_as_reward(result) for result in results]
+                return executor.run_in_turn(calls)
+            futures = [executor.submit(call) for call in calls]
+            return [future.result() for future in futures]
 
 
 def _as_reward(result: Any) -> Any:
@@ -68,7 +66,7 @@ def _as_reward(result: Any) -> Any:
 
 
 def as_failed(failure: Failure) -> Failed:
-    return Failed("error", _users_traceback(failure.error), failure.kind == "error", failure.retry_after)
+    return Failed("error", _users_traceback(failure.error), by_response=failure.kind == "error")
 
 
 def _users_traceback(error: BaseException) -> str:
@@ -82,10 +80,10 @@ def _users_traceback(error: BaseException) -> str:
 
 
 def _worth_retrying(result: Any) -> bool:
-    return isinstance(result, Failed) and not result.by_response
+    return isinstance(result, Failure) and result.kind != "error"
 
 
 def _pause(state: tenacity.RetryCallState) -> float:
     assert state.outcome is not None
-    asked: float = max(failed.retry_after for failed in state.outcome.result())
+    asked: float = max(failure.retry_after for failure in state.outcome.result())
     return min(max(tenacity.wait_exponential(_FIRST_PAUSE)(state), asked), _LONGEST_PAUSE)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from rollwise.rewards.base import Failure, Outcome, RewardError
+from rollwise.rewards.base import FailureKind, Outcome, RewardError
 from rollwise.rewards.settings import RewardSettings
 
 logger = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ class Health:
     _has_worked: bool = False
     _recent: list[bool] = field(default_factory=list)
     """Whether each of the latest batches failed."""
-    _reported: set[tuple[Failure, bool]] = field(default_factory=set)
+    _reported: set[tuple[FailureKind, bool]] = field(default_factory=set)
 
     def observe(self, outcomes: Sequence[Outcome]) -> None:
         """Warn of each failed batch and of the first failure of each kind, and raise when they persist."""

@@ -14,14 +14,14 @@ from rollwise.errors import RollwiseError, suggest
 from rollwise.execution.sandbox.choice import choose_sandbox
 from rollwise.execution.sandbox.settings import SandboxSettings
 from rollwise.plugins import load_function
-from rollwise.rewards.adapters import Function, VerlFunction, adapt
+from rollwise.rewards.adapters import UserFunction, VerlFunction, adapt
 from rollwise.rewards.base import Log, Outcome, Response, Reward, RewardError, Score, TrainerState
 from rollwise.rewards.builtin import NAMES, builtin
 from rollwise.rewards.calls import Caller
 from rollwise.rewards.correctness import Correctness
 from rollwise.rewards.health import Health
-from rollwise.rewards.pool import Pool
 from rollwise.rewards.settings import RewardSettings
+from rollwise.rewards.verifiers.pool import Pool
 
 __all__ = ["Response", "RewardError", "Score", "Scorer", "TrainerState"]
 
@@ -121,7 +121,7 @@ class Scorer:
         with self._lock:
             doubts = list(self.correctness.doubts())
             for name, reward in self._rewards.items():
-                if self._only_zero.get(name) and isinstance(reward, Function) and (why := reward.why_always_zero()):
+                if self._only_zero.get(name) and isinstance(reward, UserFunction) and (why := reward.why_always_zero()):
                     doubts.append(f"Every score of '{name}' is 0. {why}")
             if self._only_reasoning:
                 doubts.append("The prompt opens the reasoning, and no answer has closed it, so none has a conclusion.")

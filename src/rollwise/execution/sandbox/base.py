@@ -4,7 +4,7 @@ import inspect
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass
 from types import ModuleType
@@ -72,6 +72,11 @@ class Sandbox(ABC):
                 return list(pool.map(function, items))
             finally:
                 abandoned.set()
+
+    def map_distinct(self, function: Callable[[Item], Result], items: Iterable[Item]) -> dict[Item, Result]:
+        """By item, what `map` gives. Equal items are run once."""
+        distinct = list(dict.fromkeys(items))
+        return dict(zip(distinct, self.map(function, distinct), strict=True))
 
     def embedded(self, module: ModuleType) -> str:
         """The start of a program that has the names of this module, which imports only the standard library."""

@@ -9,15 +9,15 @@ from rollwise.errors import RollwiseError
 from rollwise.execution.sandbox.base import Run
 from rollwise.execution.sandbox.settings import SandboxSettings
 from rollwise.execution.sandbox.unconfined import Unconfined
-from rollwise.rewards.base import Failed, Outcome, Response, TrainerState, require_golds
-from rollwise.rewards.sql import query
-from rollwise.rewards.sql.extract import extract_query
-from rollwise.rewards.sql.results import Expected, ordering
+from rollwise.rewards.base import Failed, Outcome, Response, Reward, TrainerState, require_golds
+from rollwise.rewards.verifiers.sql import query
+from rollwise.rewards.verifiers.sql.extract import extract_query
+from rollwise.rewards.verifiers.sql.results import Expected, ordering
 
 Query = tuple[Path | None, str]
 
 
-class Sql:
+class Sql(Reward):
     """SQLite itself keeps a query to reading, so it needs no sandbox. A process for each sets the limits."""
 
     def __init__(self, settings: SandboxSettings) -> None:
@@ -41,14 +41,11 @@ class Sql:
         self.check(problems)
         golds = self._golds(problems)
         asked = [(_gold(r.problem), extract_query(r.answering, r.truncated)) for r in responses]
-        distinct = list(dict.fromkeys(asked))
-        judged = self._processes.map(lambda pair: self._judge(pair[0], golds[pair[0]], pair[1]), distinct)
-        outcomes = dict(zip(distinct, judged, strict=True))
+        outcomes = self._processes.map_distinct(lambda pair: self._judge(pair[0], golds[pair[0]], pair[1]), asked)
         return [outcomes[pair] for pair in asked]
 
     def _golds(self, problems: Sequence[Problem]) -> dict[Query, Expected | Failed]:
-        distinct = list(dict.fromkeys(map(_gold, problems)))
-        return dict(zip(distinct, self._processes.map(self._expected, distinct), strict=True))
+        return self._processes.map_distinct(self._expected, map(_gold, problems))
 
     def _expected(self, gold: Query) -> Expected | Failed:
         database, text = gold

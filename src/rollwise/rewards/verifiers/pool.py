@@ -19,7 +19,7 @@ from rollwise.rewards.base import Failed, RewardError
 from rollwise.rewards.settings import RewardSettings
 
 Request = tuple[Any, ...]
-"""The name of a function in `symbolic`, or MODULE.FUNCTION within this package, and its arguments."""
+"""A module of this package, the name of a function in it, and its arguments."""
 
 _START_SECONDS = 120
 _WALL_PER_CPU_SECOND = 10  # a worker times itself in CPU seconds; this catches one that gets no CPU
@@ -94,7 +94,7 @@ class _Workers:
             if self._dismissed:
                 raise RewardError("The scorer was closed while it was scoring.")
             worker = self._workers[threading.get_ident()] = subprocess.Popen(
-                [sys.executable, "-P", "-m", "rollwise.rewards.worker", *limits],
+                [sys.executable, "-P", "-m", "rollwise.rewards.verifiers.worker", *limits],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env=os.environ | {"PYTHONPATH": path, "PYTHONHASHSEED": "0", "OPENBLAS_NUM_THREADS": "1"},

@@ -1,4 +1,4 @@
-"""A process that answers one JSON line with another: `python -m rollwise.rewards.worker SECONDS BYTES`."""
+"""A process of `pool.py`, which answers one JSON line with another. Its arguments are its seconds and its bytes."""
 
 import contextlib
 import ctypes
@@ -24,16 +24,15 @@ def main(seconds: float, memory: int) -> None:
     os.dup2(2, 1)
     logging.disable(logging.WARNING)  # Math-Verify warns that its own alarm is off
 
-    from rollwise.rewards import symbolic
+    from rollwise.rewards.verifiers import symbolic
 
     symbolic.matches("x + 1", ["1 + x"])  # the parser builds its tables on first use, off the clock
     with contextlib.suppress(ValueError, OSError):  # macOS refuses, and so does a lower limit of the user's
         resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
     replies.write(b"{}\n")
     for line in sys.stdin:
-        path, *arguments = json.loads(line)
-        module, _, name = path.rpartition(".")
-        function = getattr(importlib.import_module(f"rollwise.rewards.{module or 'symbolic'}"), name)  # off the clock
+        module, name, *arguments = json.loads(line)
+        function = getattr(importlib.import_module(f"{__package__}.{module}"), name)  # off the clock
         signal.setitimer(signal.ITIMER_PROF, seconds)  # CPU time: a busy machine must not change a verdict
         try:
             reply = {"result": function(*arguments)}

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from fractions import Fraction
 
-from rollwise.rewards.markup import TEXT_MACRO
+from rollwise.rewards.verifiers.markup import TEXT_MACRO
 
 DECIMALS = 6
 """A decimal stands for any value that rounds to it at this many places, as in Math-Verify."""

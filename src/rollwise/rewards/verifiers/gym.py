@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from rollwise.data.gym import NAME, gym_tasks
 from rollwise.data.problem import Problem
 from rollwise.errors import RollwiseError
-from rollwise.rewards.base import Failed, Outcome, Response, TrainerState
-from rollwise.rewards.extract import closed_boxes
-from rollwise.rewards.markup import answer_tags
-from rollwise.rewards.pool import Pool
+from rollwise.rewards.base import Failed, Outcome, Response, Reward, TrainerState
+from rollwise.rewards.verifiers.extract import closed_boxes
+from rollwise.rewards.verifiers.markup import answer_tags
+from rollwise.rewards.verifiers.pool import Pool, Request
 
 # These scorers run an answer as Python: by `eval`, or by SymPy's parser, which also runs the strings in it.
 _BY_EVAL = {"binary_matrix", "n_queens", "spiral_matrix", "string_insertion"}
@@ -22,7 +22,7 @@ _HARMLESS_NAME = re.compile(r"[A-Z]+|[a-z_]|a?(sin|cos|tan|cot|sec|csc)h?|sqrt|e
 
 
 @dataclass(frozen=True, slots=True)
-class Gym:
+class Gym(Reward):
     pool: Pool
 
     def check(self, problems: Sequence[Problem]) -> None:
@@ -32,9 +32,6 @@ class Gym:
                 f"The reward '{NAME}' needs a task's name in metadata.source_dataset, as --data {NAME}:TASK has it. "
                 f"{len(strays)} of {len(problems)} problems have none (first: {strays[0].where})."
             )
-
-    def unreadable(self, problems: Sequence[Problem]) -> list[bool]:
-        return [False] * len(problems)
 
     def score(self, responses: Sequence[Response], state: TrainerState) -> list[Outcome]:
         self.check([response.problem for response in responses])
@@ -70,7 +67,7 @@ def _is_inert(answer: str, barred: str) -> bool:
     return has_plain_signs and all(map(_HARMLESS_NAME.fullmatch, _NAME.findall(answer)))
 
 
-def _request(problem: Problem, answer: str | None) -> tuple[str, str | None, str | None, str]:
+def _request(problem: Problem, answer: str | None) -> Request:
     """The entry is pickled, since scorers tell its tuples from lists."""
     entry = base64.b64encode(pickle.dumps(dict(problem.columns))).decode()
-    return "gym_worker.score", _task(problem), answer, entry
+    return "gym_worker", "score", _task(problem), answer, entry

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from rollwise.data.golds import Parts
 from rollwise.data.problem import Problem
 from rollwise.data.reasoning import reasoning_marks
-from rollwise.rewards.abbreviations import without_inner_stops
 from rollwise.rewards.base import Response, golds
-from rollwise.rewards.extract import ANY_MARKER, closed_boxes, side_by_side, statements
-from rollwise.rewards.markup import TEXT_MACRO, answer_tags
-from rollwise.rewards.normalise import normalise, normalise_as_squad, other_spellings
-from rollwise.rewards.numeric import without_bracketed_units
+from rollwise.rewards.verifiers.abbreviations import without_inner_stops
+from rollwise.rewards.verifiers.extract import ANY_MARKER, closed_boxes, side_by_side, statements
+from rollwise.rewards.verifiers.markup import TEXT_MACRO, answer_tags
+from rollwise.rewards.verifiers.normalise import normalise, normalise_as_squad, other_spellings
+from rollwise.rewards.verifiers.numeric import without_bracketed_units
 
 Normaliser = Callable[[str], str]
 

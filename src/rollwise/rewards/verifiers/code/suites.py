@@ -16,8 +16,8 @@ from rollwise.data.problem import Problem
 from rollwise.data.spelled import unpack
 from rollwise.errors import RollwiseError
 from rollwise.rewards.base import golds
-from rollwise.rewards.code.syntax import parse
-from rollwise.rewards.fences import fenced
+from rollwise.rewards.verifiers.code.syntax import parse
+from rollwise.rewards.verifiers.fences import fenced
 
 _COLUMNS = ("test_list", "test", "tests", "test_cases", "input_output", "reward_model.ground_truth")
 _DEFINITION = re.compile(r"^(?:def|class) +(\w+)", re.MULTILINE)

@@ -12,15 +12,15 @@ from rollwise.data.messages import prompt_text
 from rollwise.data.problem import Problem
 from rollwise.errors import RollwiseError
 from rollwise.execution.sandbox.base import Run, Sandbox, SandboxUnavailable
-from rollwise.rewards.base import Failed, Outcome, Response, TrainerState
-from rollwise.rewards.code import bridge, driver
-from rollwise.rewards.code.extract import extract_program
-from rollwise.rewards.code.suites import Assertions, Calls, Suite, read_suite, readings
+from rollwise.rewards.base import Failed, Outcome, Response, Reward, TrainerState
+from rollwise.rewards.verifiers.code import bridge, driver
+from rollwise.rewards.verifiers.code.extract import extract_program
+from rollwise.rewards.verifiers.code.suites import Assertions, Calls, Suite, read_suite, readings
 
 log = logging.getLogger(__name__)
 
 
-class Code:
+class Code(Reward):
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
         self._bridge = sandbox.embedded(bridge)
@@ -68,9 +68,7 @@ class Code:
         problems = {id(response.problem): response.problem for response in responses}
         suites = {key: _suite(problem) for key, problem in problems.items()}
         asked = [(id(response.problem), _program(response, suites[id(response.problem)])) for response in responses]
-        distinct = list(dict.fromkeys(asked))
-        judged = self._sandbox.map(lambda pair: self._judge(suites[pair[0]], pair[1]), distinct)
-        outcomes = dict(zip(distinct, judged, strict=True))
+        outcomes = self._sandbox.map_distinct(lambda pair: self._judge(suites[pair[0]], pair[1]), asked)
         return [outcomes[pair] for pair in asked]
 
     def _judge(self, suite: Suite | Failed, program: str) -> Outcome:

@@ -3,8 +3,8 @@
 import json
 import re
 
-from rollwise.rewards.fences import code_blocks
-from rollwise.rewards.markup import TEXT_MACRO, boxes
+from rollwise.rewards.verifiers.fences import code_blocks
+from rollwise.rewards.verifiers.markup import TEXT_MACRO, boxes
 
 _DIALECTS = ("sql", "sqlite", "mysql", "postgres", "postgresql", "pgsql", "tsql", "plsql")
 _OPENING = r"(?:select\b|with\s++(?:recursive\s++)?\w++\s*+(?:\(|as\s*+\())"

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rollwise.data.problem import Problem
-from rollwise.rewards.base import Failed, Outcome, Response, TrainerState, golds, require_golds
-from rollwise.rewards.extract import final_answers, tidy
-from rollwise.rewards.markup import TEXT_MACRO, boxes, to_latex
-from rollwise.rewards.numeric import Number, read_number, same_number, without_bracketed_units
-from rollwise.rewards.pool import Pool
+from rollwise.rewards.base import Failed, Outcome, Response, Reward, TrainerState, golds, require_golds
+from rollwise.rewards.verifiers.extract import final_answers, tidy
+from rollwise.rewards.verifiers.markup import TEXT_MACRO, boxes, to_latex
+from rollwise.rewards.verifiers.numeric import Number, read_number, same_number, without_bracketed_units
+from rollwise.rewards.verifiers.pool import Pool
 
 _LONGEST = 5000  # characters of an answer
 _LAYOUT = re.compile(r"\\(?:left|right|displaystyle)(?![A-Za-z])|(?<!\\)\\[,;:! ]|\s")
@@ -23,7 +23,7 @@ _SYMBOL_UNIT = re.compile(r"(?<=\d) [mgshLJNWVK](?:\^\{?[23]\}?)?$")
 
 
 @dataclass(frozen=True, slots=True)
-class Math:
+class Math(Reward):
     pool: Pool
 
     def check(self, problems: Sequence[Problem]) -> None:
@@ -33,7 +33,7 @@ class Math:
         texts = [_gold(problem.answer or "") for problem in problems]
         known = {text: _readable(text) for text in texts}
         asked = [text for text, verdict in known.items() if verdict is None]
-        replies = self.pool.map([("readable", text) for text in asked])
+        replies = self.pool.map([("symbolic", "readable", text) for text in asked])
         known.update((text, reply is True) for text, reply in zip(asked, replies, strict=True))
         return [not known[text] for text in texts]
 
@@ -47,7 +47,7 @@ class Math:
         verdicts: dict[tuple[str, tuple[str, ...]], bool | Failed | None]
         verdicts = {pair: judge(*pair) for row in pairs for pair in row}
         asked = [pair for pair, verdict in verdicts.items() if verdict is None]
-        verdicts.update(zip(asked, self.pool.map([("matches", *pair) for pair in asked]), strict=True))
+        verdicts.update(zip(asked, self.pool.map([("symbolic", "matches", *pair) for pair in asked]), strict=True))
         stuck = {part for (_, answer), verdict in verdicts.items() if isinstance(verdict, Failed) for part in answer}
         forms = self._forms({part for answer in answers for part in answer}, stuck)
         return [
@@ -60,7 +60,7 @@ class Math:
         plain = {answer: _value(answer) or _words(answer) for answer in answers}
         forms = {answer: [str(plain[answer] or _squeeze(answer))] for answer in answers}
         asked = [answer for answer in sorted(answers - stuck) if not plain[answer] and _is_formula(answer)]
-        replies = zip(asked, self.pool.map([("normal_forms", answer) for answer in asked]), strict=True)
+        replies = zip(asked, self.pool.map([("symbolic", "normal_forms", answer) for answer in asked]), strict=True)
         return forms | {answer: reply for answer, reply in replies if reply and not isinstance(reply, Failed)}
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 from math_verify import LatexExtractionConfig, grader, parse, verify
 
-from rollwise.rewards.numeric import DECIMALS, RELATIVE_ERROR
+from rollwise.rewards.verifiers.numeric import DECIMALS, RELATIVE_ERROR
 
 # LaTeX alone: Math-Verify's other extractor hands text to `eval`. Its unit rule reads `2m` as 2.
 _LATEX = LatexExtractionConfig(

@@ -9,9 +9,9 @@ from itertools import takewhile
 from rollwise.data.boxes import Span
 from rollwise.data.messages import prompt_text
 from rollwise.data.problem import Problem
-from rollwise.rewards.base import Outcome, Response, TrainerState, golds, require_golds
-from rollwise.rewards.extract import ANY_MARKER, REVISION, closed_boxes, side_by_side, statements
-from rollwise.rewards.markup import TEXT_MACRO, answer_tags
+from rollwise.rewards.base import Outcome, Response, Reward, TrainerState, golds, require_golds
+from rollwise.rewards.verifiers.extract import ANY_MARKER, REVISION, closed_boxes, side_by_side, statements
+from rollwise.rewards.verifiers.markup import TEXT_MACRO, answer_tags
 
 # Chinese, Japanese and Korean put no space after a label.
 _WORD_GOES_ON = r"(?![^\W\u3040-\ud7af]|')"
@@ -47,7 +47,7 @@ _LONGEST = 1000  # characters of a line that are read
 _SHORT_OPTION = 4  # words
 
 
-class Choice:
+class Choice(Reward):
     def check(self, problems: Sequence[Problem]) -> None:
         require_golds("choice", problems)
 

@@ -4,9 +4,9 @@ import re
 import textwrap
 from collections.abc import Sequence
 
-from rollwise.rewards.code import syntax
-from rollwise.rewards.code.suites import Assertions, Calls, Streams, Suite
-from rollwise.rewards.fences import Block, code_blocks
+from rollwise.rewards.verifiers.code import syntax
+from rollwise.rewards.verifiers.code.suites import Assertions, Calls, Streams, Suite
+from rollwise.rewards.verifiers.fences import Block, code_blocks
 
 _DEFINITION = re.compile(r"^[ \t]*+(?:async +)?(?:def|class) +(\w+)|^(\w+) *= *lambda\b", re.MULTILINE)
 _INDENTED = re.compile(r"[\r\n]*+[ \t]")

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from itertools import pairwise, takewhile
 
 from rollwise.data.boxes import Span
-from rollwise.rewards.abbreviations import without_abbreviations_before_numbers
-from rollwise.rewards.markup import answer_tags, boxes, to_latex
+from rollwise.rewards.verifiers.abbreviations import without_abbreviations_before_numbers
+from rollwise.rewards.verifiers.markup import answer_tags, boxes, to_latex
 
 _WINDOW = 1000  # characters that one statement may take; bounds the work of the patterns below
 _MARKER = re.compile(
