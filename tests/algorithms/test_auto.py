@@ -7,9 +7,8 @@ import tiny
 import torch
 
 import rollwise
-from rollwise.algorithms import backoff
-from rollwise.algorithms.auto import Review
-from rollwise.algorithms.backoff import BLOCK, Backoff
+from rollwise.algorithms import auto
+from rollwise.algorithms.auto import BLOCK, Backoff, Review
 from rollwise.learner.learner import Learner
 from rollwise.tree import Author
 
@@ -107,7 +106,7 @@ def test_an_agents_episode_is_reviewed_without_its_observations(model_folder, tm
 
 
 def test_review_backs_off_when_unreviewed_problems_get_worse(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(backoff, "BLOCK", 8)
+    monkeypatch.setattr(auto, "BLOCK", 8)
     stored, store = set(), Review._store
     monkeypatch.setattr(Review, "_store", lambda self, *args: stored.add(args[0].problem) or store(self, *args))
 
@@ -143,7 +142,7 @@ def test_backoff_seldom_takes_noise_for_harm_and_recovers():
 
 
 def test_it_resumes_bit_for_bit(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(backoff, "BLOCK", 5)
+    monkeypatch.setattr(auto, "BLOCK", 5)
     settings = {"reward": [looping.starts_in_hex, graded], "data": MANY[:24], "method": "auto", "review.rate": 3}
     whole = looping.train(model_folder(), tmp_path / "whole", **settings, steps=6)
     looping.train(model_folder(), tmp_path / "halves", **settings, steps=2)

@@ -3,8 +3,7 @@ import pytest
 import torch
 from looping import ROWS, always, never, starts_in_hex, steps, train, weights
 
-from rollwise.algorithms.eframe import CATEGORIES, Rehearsal, filtered
-from rollwise.algorithms.entropy_control import EntropyController
+from rollwise.algorithms.eframe import CATEGORIES, EntropyController, Rehearsal, filtered
 from rollwise.algorithms.rules import standard
 from rollwise.algorithms.settings import EntropySettings
 from rollwise.tree import Finish, Origin, Segment

@@ -8,9 +8,8 @@ import torch
 from looping import ROWS, steps, train, watch_gradients, weights
 
 from rollwise import RollwiseError
-from rollwise.algorithms.replay import retrieval
-from rollwise.algorithms.replay.buffer import Buffer
-from rollwise.algorithms.replay.records import Record
+from rollwise.algorithms import retrieval
+from rollwise.algorithms.buffer import Buffer, Record
 from rollwise.tree import Author, Origin, Segment
 
 ONE_BATCH = ROWS[:4]

@@ -5,25 +5,27 @@ Each part can be switched on alone.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from statistics import fmean
+from dataclasses import dataclass, field, replace
+from statistics import fmean, variance
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from rollwise.algorithms.backoff import Backoff
 from rollwise.algorithms.batch import Advantages, Batch, Updates
+from rollwise.algorithms.buffer import Buffer, Record
 from rollwise.algorithms.grpo import GRPO
 from rollwise.algorithms.imitation import likelihood_terms
-from rollwise.algorithms.replay.buffer import Buffer
-from rollwise.algorithms.replay.records import Record
 from rollwise.algorithms.rules import all_equal
-from rollwise.algorithms.stages import Growth, Storing
-from rollwise.rollout.judge import Score
+from rollwise.algorithms.stages import BufferStage, Growth
+from rollwise.rollout.judge import ScoreLeaves
 from rollwise.tree import Origin, Segment, Tree, stream
 
 _CONTROL_EVERY = 8  # one problem in so many is never reviewed
 _LEAST_NEED = 0.005  # so that answers which are known by heart still come up now and then
+BLOCK = 256  # problems whose mean reward the backoff reads at once
+_STANDARD_ERRORS = 2.5  # a fall by fewer is taken for noise
+_LEAST_VOLUME = 1 / 64
 
 
 class Auto(GRPO):
@@ -39,7 +41,7 @@ class AdaptiveGroups(Growth):
         super().__init__(algorithm)
         self._best_reward = -math.inf  # of any correct answer so far
 
-    async def grow(self, tree: Tree, score: Score) -> None:
+    async def grow(self, tree: Tree, score: ScoreLeaves) -> None:
         (first,) = await self.algorithm.writer.answers(tree, [tree.root], self.algorithm.request)
         await score(tree, [first])
         if first.correct and first.reward is not None and first.reward >= self._best_reward:
@@ -71,7 +73,41 @@ class AdaptiveGroups(Growth):
         (self._best_reward,) = state["adaptive/best_reward"].tolist()
 
 
-class Review(Storing):
+@dataclass
+class Backoff:
+    """Notices, without held-out data, that review does harm: the reward falls on problems that it has never seen.
+
+    It compares each block's mean reward with that of the best two blocks in a row so far.
+    While it is lower beyond noise, each block quarters `volume`. Any other block doubles it, up to 1.
+    """
+
+    volume: float = 1.0
+    _best: float = -math.inf
+    _previous: float = math.nan
+    _rewards: list[float] = field(default_factory=list)
+
+    def observe(self, reward: float) -> None:
+        self._rewards.append(reward)
+        if len(self._rewards) == BLOCK:
+            self._read(fmean(self._rewards), variance(self._rewards))
+            self._rewards.clear()
+
+    def state(self) -> dict[str, NDArray[np.float64]]:
+        return {"backoff": np.array([self.volume, self._best, self._previous, *self._rewards])}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.volume, self._best, self._previous, *self._rewards = state["backoff"].tolist()
+
+    def _read(self, mean: float, spread: float) -> None:
+        error = math.sqrt(spread / BLOCK + spread / (2 * BLOCK))
+        has_fallen = self._best - mean > _STANDARD_ERRORS * error + 1e-9
+        self.volume = max(self.volume / 4, _LEAST_VOLUME) if has_fallen else min(2 * self.volume, 1.0)
+        if not math.isnan(self._previous):
+            self._best = max(self._best, (self._previous + mean) / 2)
+        self._previous = mean
+
+
+class Review(BufferStage):
     """Keeps each problem's latest right answer, and imitates it the more often, the harder it was to find.
 
     Only new successes earn reviews. So where nothing new is found, nothing is imitated and no time is spent.

@@ -6,23 +6,23 @@ Each of its three parts can be switched on alone.
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from rollwise.algorithms.batch import Advantages, Batch, ScoredGroup, Updates, token_mean
-from rollwise.algorithms.entropy_control import EntropyController
+from rollwise.algorithms.buffer import Buffer, Record
 from rollwise.algorithms.grpo import GRPO
-from rollwise.algorithms.replay.buffer import Buffer
-from rollwise.algorithms.replay.records import Record
-from rollwise.algorithms.stages import Growth, Stage, Storing
+from rollwise.algorithms.settings import EntropySettings
+from rollwise.algorithms.stages import BufferStage, Growth, Stage
 from rollwise.errors import RollwiseError
-from rollwise.rollout.judge import Score
+from rollwise.rollout.judge import ScoreLeaves
 from rollwise.tree import Advantage, Finish, Origin, Segment, Tree, is_nonzero, stream
 
 CATEGORIES = ("regular", "no_signal", "high_quality", "low_quality")
 KEPT = ("regular", "high_quality")
+_RESET_STEPS = 15  # a steady error doubles the controller's response in this many steps
 
 
 def category(answer: Segment, advantage: Advantage, rule: str) -> str:
@@ -43,6 +43,44 @@ def filtered(advantages: Advantages, rule: str) -> Advantages:
 
 class EFRame(GRPO):
     defaults = {"explore.enabled": True, "filter.enabled": True, "rehearse.enabled": True, "credit.average": "token"}
+
+
+@dataclass
+class EntropyController:
+    """Holds `entropy.target` by the temperature of exploration and the volume of rehearsal.
+
+    It is a proportional-integral rule with one output, `level`.
+    At 0 the settings apply as given. Towards 1, exploration is at its hottest and nothing is rehearsed;
+    towards -1, exploration is at its coolest and rehearsal at its largest.
+    """
+
+    settings: EntropySettings
+    usual_temperature: float
+    integral: float = 0.0
+    level: float = 0.0
+
+    @property
+    def temperature(self) -> float:
+        coolest, hottest = self.settings.temperatures
+        usual = min(max(self.usual_temperature, coolest), hottest) if self.settings.target else self.usual_temperature
+        return float(np.interp(self.level, (-1, 0, 1), (coolest, usual, hottest)))
+
+    @property
+    def volume(self) -> float:
+        return float(np.interp(self.level, (-1, 0, 1), (self.settings.max_volume, 1, 0)))
+
+    def metrics(self) -> dict[str, float]:
+        if not self.settings.target:
+            return {}
+        return {"entropy/control": self.level, "explore/temperature": self.temperature, "rehearse/volume": self.volume}
+
+    def observe(self, entropy: float) -> None:
+        if self.settings.target:
+            error = max(1 - entropy / self.settings.target, -1)
+            wanted = self.integral + self.settings.gain * error
+            self.level = min(max(wanted, -1), 1)
+            if self.level == wanted:  # summing errors at a bound would only delay the way back
+                self.integral += self.settings.gain * error / _RESET_STEPS
 
 
 class Monitor(Stage):
@@ -77,7 +115,7 @@ class Exploration(Stage):
         super().__init__(algorithm)
         self.controller = controller
 
-    async def grow_more(self, tree: Tree, score: Score) -> None:
+    async def grow_more(self, tree: Tree, score: ScoreLeaves) -> None:
         if not tree.is_hard:
             return
         # Scored at their own temperature, hot samples would not move entropy, and the controller needs them to.
@@ -98,7 +136,7 @@ class Filter(Stage):
         return filtered(advantages, self.config.filter.rule)
 
 
-class Rehearsal(Storing):
+class Rehearsal(BufferStage):
     """Periodic updates on one queue of high-quality answers, whose advantages and log-probs are frozen."""
 
     name = "rehearse"

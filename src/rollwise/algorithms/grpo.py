@@ -21,7 +21,7 @@ from rollwise.inference.request import Request
 from rollwise.learner.objective import TokenBatch, clipped_surrogate
 from rollwise.ledger import Ledger
 from rollwise.rollout.curriculum import Curriculum
-from rollwise.rollout.judge import Score
+from rollwise.rollout.judge import ScoreLeaves
 from rollwise.rollout.task import Task
 from rollwise.rollout.writers import writer_for
 from rollwise.tree import Advantage, Author, Origin, Segment, Tokens, Tree
@@ -63,7 +63,7 @@ class GRPO:
         """The indices of the next `count` problems. `position` is how many the run has drawn so far."""
         return self.curriculum.upcoming(position, count)
 
-    async def grow(self, tree: Tree, score: Score) -> None:
+    async def grow(self, tree: Tree, score: ScoreLeaves) -> None:
         """Sample answers below `tree.root`, and score them."""
         answers = await self.writer.answers(tree, [tree.root] * self.config.samples, self.request)
         await score(tree, answers)

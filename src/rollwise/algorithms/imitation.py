@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from rollwise.algorithms.batch import Batch, ScoredGroup
+from rollwise.algorithms.buffer import Buffer, Record
 from rollwise.algorithms.grpo import GRPO
-from rollwise.algorithms.replay.buffer import Buffer
-from rollwise.algorithms.replay.records import Record
-from rollwise.algorithms.stages import Storing
+from rollwise.algorithms.stages import BufferStage
 from rollwise.rollout.task import Task
 from rollwise.tree import Term, stream
 
@@ -21,7 +20,7 @@ def likelihood_terms(task: Task, records: Sequence[Record], weight: float) -> li
     return [Term(turn, 1.0, weight / answer.written, imitated=True) for answer in answers for turn in answer.turns()]
 
 
-class Imitation(Storing):
+class Imitation(BufferStage):
     """Keeps each problem's different right answers. A rare one is drawn as often as a common one."""
 
     name = "imitate"

@@ -15,7 +15,7 @@ from rollwise.algorithms.own import StateWatch
 from rollwise.algorithms.stages import Growth, Part, Stage
 from rollwise.errors import RollwiseError
 from rollwise.rollout.growth import grow
-from rollwise.rollout.judge import Score
+from rollwise.rollout.judge import ScoreLeaves
 from rollwise.tree import Tree, stream
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Method:
             return []
         return checked_problems(self.algorithm.draw(position, count), count, len(self.algorithm.task.problems))
 
-    def grow(self, trees: Sequence[Tree], sampler: Sampler, score: Score) -> None:
+    def grow(self, trees: Sequence[Tree], sampler: Sampler, score: ScoreLeaves) -> None:
         """All trees side by side. Each has its leaves scored when it needs to know how they did."""
         if self._config.supervised:
             return
@@ -116,7 +116,7 @@ class Method:
         for part in self._parts:
             part.load_state_dict(state)
 
-    async def _grow_one(self, tree: Tree, score: Score) -> None:
+    async def _grow_one(self, tree: Tree, score: ScoreLeaves) -> None:
         await self.growth.grow(tree, score)
         for stage in self.stages:
             await stage.grow_more(tree, score)

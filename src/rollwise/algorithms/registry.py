@@ -8,20 +8,17 @@ from pydantic import SecretStr
 from rollwise.algorithms.auto import AdaptiveGroups, Auto, Review
 from rollwise.algorithms.cispo import CISPO
 from rollwise.algorithms.dapo import DAPO, Resampling
-from rollwise.algorithms.dr_grpo import DrGRPO
 from rollwise.algorithms.eframe import EFRame, Exploration, Filter, Monitor, Rehearsal
 from rollwise.algorithms.graphpo.algorithm import Graph, GraphPO, UnmergedTree
 from rollwise.algorithms.grpo import GRPO, Context
-from rollwise.algorithms.gspo import GSPO
 from rollwise.algorithms.imitation import Imitation
-from rollwise.algorithms.maxrl import MaxRL
 from rollwise.algorithms.method import Method
 from rollwise.algorithms.own import check_class, overridden
 from rollwise.algorithms.repo import Replay, RePO
-from rollwise.algorithms.rloo import RLOO
 from rollwise.algorithms.settings import AlgorithmSettings
 from rollwise.algorithms.sft import SFT, Demonstrations
 from rollwise.algorithms.stages import Growth, Stage
+from rollwise.algorithms.variants import GSPO, RLOO, DrGRPO, MaxRL
 from rollwise.errors import RollwiseError, blamed, suggest
 from rollwise.plugins import load_function
 from rollwise.settings import Settings

@@ -3,11 +3,10 @@
 import numpy as np
 
 from rollwise.algorithms.batch import Batch, ScoredGroup
+from rollwise.algorithms.buffer import Buffer, Record
 from rollwise.algorithms.grpo import GRPO
-from rollwise.algorithms.replay.buffer import Buffer
-from rollwise.algorithms.replay.records import Record
-from rollwise.algorithms.replay.retrieval import STRATEGIES
-from rollwise.algorithms.stages import Storing
+from rollwise.algorithms.retrieval import STRATEGIES
+from rollwise.algorithms.stages import BufferStage
 from rollwise.errors import RollwiseError
 from rollwise.plugins import guarded, resolve
 from rollwise.tree import Origin, Tree
@@ -17,7 +16,7 @@ class RePO(GRPO):
     defaults = {"replay.enabled": True}
 
 
-class Replay(Storing):
+class Replay(BufferStage):
     """A record is one answer. For a graph it is a whole tree, whose advantages stay as they were."""
 
     name = "replay"

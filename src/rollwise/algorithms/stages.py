@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from rollwise.algorithms.batch import Advantages, Batch, ScoredGroup, Updates, weighted_terms
+from rollwise.algorithms.buffer import Buffer
 from rollwise.algorithms.checks import checked_advantages
 from rollwise.algorithms.grpo import GRPO
 from rollwise.algorithms.metrics import answer_metrics, signal_metrics
-from rollwise.algorithms.replay.buffer import Buffer
 from rollwise.errors import RollwiseError
-from rollwise.rollout.judge import Score
+from rollwise.rollout.judge import ScoreLeaves
 from rollwise.tree import Origin, Segment, Term, Tree
 
 
@@ -47,7 +47,7 @@ class Growth(Part):
     replaces: ClassVar[Sequence[str]] = ()
     """The algorithm's hooks that it never calls."""
 
-    async def grow(self, tree: Tree, score: Score) -> None:
+    async def grow(self, tree: Tree, score: ScoreLeaves) -> None:
         await self.algorithm.grow(tree, score)
 
     def advantages(self, tree: Tree) -> Advantages:
@@ -75,7 +75,7 @@ class Growth(Part):
 class Stage(Part):
     """What `NAME.enabled` adds to any algorithm. It overrides the hooks at which it acts, and calls no other stage."""
 
-    async def grow_more(self, tree: Tree, score: Score) -> None:
+    async def grow_more(self, tree: Tree, score: ScoreLeaves) -> None:
         """After the growth."""
 
     def more_advantages(self, tree: Tree) -> Advantages:
@@ -99,7 +99,7 @@ class Stage(Part):
         return []
 
 
-class Storing(Stage):
+class BufferStage(Stage):
     """A stage that keeps answers from one step to the next. Its buffer is reported and saved under its name."""
 
     name: ClassVar[str]

@@ -44,8 +44,8 @@ def task_maker(
         def make(own: Sequence[Problem], scorer: AnyScorer, max_tokens: int) -> Task:
             scorer.join_environment(isinstance(environment, Stateful) and environment.has_reward)
             own = [_introduced(problem, environment, prompter) for problem in own] if environment else own
-            room = _room(context, max_tokens, config.observed_tokens)
-            kept, _, longest = fit_prompts(own, prompter, room, config.dataset)
+            prompt_limit = _prompt_limit(context, max_tokens, config.observed_tokens)
+            kept, _, longest = fit_prompts(own, prompter, prompt_limit, config.dataset)
             stop = config.sampling.stop
             return Task(kept, tokenizer, config.chat, prompter, decode, scorer, longest, environment, stop)
 
@@ -87,7 +87,7 @@ def context_length(model_config: Any) -> int | None:
     return getattr(text_config, "max_position_embeddings", None)
 
 
-def _room(context: int | None, max_tokens: int, observed: int) -> int | None:
+def _prompt_limit(context: int | None, max_tokens: int, observed: int) -> int | None:
     """How long a prompt may be, if the model has a limit."""
     if not context or context < 0:
         return None

@@ -1,4 +1,4 @@
-"""Growing many trees at once. Each tree's growth is a coroutine, which awaits the wishes below, or a future."""
+"""Growing many trees at once. Each tree's growth is a coroutine, which awaits the functions below, or a future."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-Growth = Coroutine[Any, Any, Result]
+GrowthCoroutine = Coroutine[Any, Any, Result]
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +32,7 @@ class _Batched:
 
 @dataclass(frozen=True, slots=True)
 class _Together:
-    growths: Sequence[Growth[Any]]
+    growths: Sequence[GrowthCoroutine[Any]]
 
 
 @types.coroutine
@@ -50,12 +50,12 @@ def batched(
 
 
 @types.coroutine
-def together(growths: Sequence[Growth[Result]]) -> Generator[Any, Any, list[Result]]:
+def together(growths: Sequence[GrowthCoroutine[Result]]) -> Generator[Any, Any, list[Result]]:
     """Run growths side by side, none waiting for another, and return what they return."""
     return (yield _Together(growths)) if growths else []
 
 
-def grow(sampler: Sampler, growths: Sequence[Growth[Result]]) -> list[Result]:
+def grow(sampler: Sampler, growths: Sequence[GrowthCoroutine[Result]]) -> list[Result]:
     """Run all growths, and return what they return. Without futures, their requests alone decide the schedule."""
 
     async def everything() -> list[Result]:
@@ -72,7 +72,7 @@ def grow(sampler: Sampler, growths: Sequence[Growth[Result]]) -> list[Result]:
 
 @dataclass(eq=False, slots=True)
 class _Job:
-    growth: Growth[Any]
+    growth: GrowthCoroutine[Any]
     place: tuple[int, ...] = ()
     """Its index among its siblings, after those of its ancestors."""
     parent: _Job | None = None
@@ -88,9 +88,9 @@ class _Scheduler:
         self._waiting: dict[Future[Any], _Job] = {}
         self._calls: dict[_Job, _Batched] = {}
         self._result: Any = None
-        self.started: list[Growth[Any]] = []
+        self.started: list[GrowthCoroutine[Any]] = []
 
-    def run(self, growth: Growth[Any]) -> Any:
+    def run(self, growth: GrowthCoroutine[Any]) -> Any:
         self.started.append(growth)
         self._resume(_Job(growth), None)
         while self._writing or self._waiting or self._calls:
@@ -107,10 +107,10 @@ class _Scheduler:
 
     def _resume(self, job: _Job, value: Any) -> None:
         try:
-            wish = job.growth.send(value)
+            awaited = job.growth.send(value)
         except StopIteration as stop:
             return self._return(job, stop.value)
-        match wish:
+        match awaited:
             case _Extend(requests):
                 job.results = [self._sampler.submit(*request) for request in requests]
                 job.missing = len(requests)
@@ -122,9 +122,9 @@ class _Scheduler:
                 for index, growth in enumerate(growths):
                     self._resume(_Job(growth, (*job.place, index), job), None)
             case _Batched():
-                self._calls[job] = wish
+                self._calls[job] = awaited
             case _:
-                self._waiting[wish] = job
+                self._waiting[awaited] = job
         return None
 
     def _return(self, job: _Job, result: Any) -> None:

@@ -1,9 +1,9 @@
 """Scoring the answers of growing trees: all in one batch, or each group while the others are still sampled."""
 
+import threading
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 
-from rollwise.execution.threads import in_daemon_thread
 from rollwise.ledger import Ledger
 from rollwise.rewards.base import TrainerState
 from rollwise.rollout.growth import batched
@@ -11,7 +11,7 @@ from rollwise.rollout.task import Task
 from rollwise.tree import Finish, Segment, Tree
 
 Answer = tuple[Tree, Segment]
-Score = Callable[[Tree, Sequence[Segment]], Awaitable[None]]  # gives leaves their `reward`, `correct` and `parts`
+ScoreLeaves = Callable[[Tree, Sequence[Segment]], Awaitable[None]]  # gives leaves their `reward`, `correct` and `parts`
 
 
 class Judge:
@@ -34,9 +34,9 @@ class Judge:
             await batched(self._wait, [self._start(answers)])
         else:
             await batched(self._score_now, answers)
-        self._lower_stand_ins(tree)
+        self._lower_failed_and_cut_off(tree)
 
-    def _lower_stand_ins(self, tree: Tree) -> None:
+    def _lower_failed_and_cut_off(self, tree: Tree) -> None:
         """A failed or cut-off answer must not beat a wrong one that was scored in another round, as under `auto`."""
         rewards = {leaf: leaf.reward for leaf in tree.root.walk() if leaf.reward is not None}
         lowest = min(rewards.values(), default=0.0)
@@ -64,7 +64,7 @@ class Judge:
             self._task.score(answers, trainer_state)
 
         self._count(answers)
-        self._latest = in_daemon_thread(score_in_turn)
+        self._latest = _in_daemon_thread(score_in_turn)
         return self._latest
 
     def _wait(self, started: list[Future[None]]) -> list[None]:
@@ -74,3 +74,18 @@ class Judge:
     def _count(self, answers: list[Answer]) -> None:
         self._ledger.add("calls/verifier", len(answers))
         self.judged += answers
+
+
+def _in_daemon_thread(call: Callable[[], None]) -> Future[None]:
+    """Unlike a call in a thread pool, one that hangs does not keep the program from exiting."""
+    future: Future[None] = Future()
+
+    def work() -> None:
+        try:
+            call()
+            future.set_result(None)
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future

@@ -158,7 +158,8 @@ class Task:
 def check_golds(scorer: AnyScorer, problems: Sequence[Problem]) -> None:
     """Raise where a reward lacks what it needs, and warn of golds that it cannot read, by a quick sample."""
     scorer.check(problems)
-    sample = problems[:: len(problems) // _GOLDS_TRIED + 1]
+    stride = len(problems) // _GOLDS_TRIED + 1
+    sample = problems[::stride]
     if unreadable := scorer.unreadable(sample):
         log.warning(
             "The reward cannot read %d of %d golds tried, such as %r (%s). rollwise data counts them all.",

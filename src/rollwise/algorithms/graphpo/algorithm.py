@@ -6,12 +6,11 @@ from dataclasses import replace
 from rollwise.algorithms.batch import Advantages, Batch
 from rollwise.algorithms.graphpo.advantages import graph_advantages
 from rollwise.algorithms.graphpo.merging import Classes
-from rollwise.algorithms.graphpo.metrics import graph_metrics
 from rollwise.algorithms.graphpo.schedule import Layers, share_out
 from rollwise.algorithms.graphpo.states import state_function
 from rollwise.algorithms.grpo import GRPO
 from rollwise.algorithms.stages import Growth
-from rollwise.rollout.judge import Score
+from rollwise.rollout.judge import ScoreLeaves
 from rollwise.tree import Segment, Tree
 
 
@@ -34,7 +33,7 @@ class Graph(Growth):
         self.states = state_function(self.config.graph, self.task, self.config.engine, algorithm.ledger)
         self.layers = Layers.of(self.config, environment.settings.turns if environment else None)
 
-    async def grow(self, tree: Tree, score: Score) -> None:
+    async def grow(self, tree: Tree, score: ScoreLeaves) -> None:
         """Extend the live nodes, merge their children by state, and give the novel ones more children."""
         *inner_layers, last_layer = self.layers.schedule
         one_edge = replace(self.algorithm.request, edge=self.layers.edge)
@@ -56,7 +55,7 @@ class Graph(Growth):
         return [segment]  # every edge has its own advantage
 
     def metrics(self, batch: Batch) -> dict[str, float]:
-        return graph_metrics(batch.trees)
+        return _graph_metrics(batch.trees)
 
 
 def _parents(tree: Tree, live: Sequence[Segment], novel: Sequence[bool], children: int) -> list[Segment]:
@@ -64,3 +63,19 @@ def _parents(tree: Tree, live: Sequence[Segment], novel: Sequence[bool], childre
     counts = share_out(children, novel)
     tree.moved += sum(count - children for count in counts if count > children)
     return [node.tip for node, count in zip(live, counts, strict=True) for _ in range(count)]
+
+
+def _graph_metrics(trees: Sequence[Tree]) -> dict[str, float]:
+    inner = sum(len(tree.classes) for tree in trees)
+    sizes = [len(members) for tree in trees for node, members in tree.classes.items() if node is members[0]]
+    tokens = sum(len(edge.tokens) for tree in trees for edge in tree.edges())
+    paths = [(leaf.written, len(leaf.turns())) for tree in trees for leaf in tree.leaves()]
+    return {
+        "graph/merge_rate": 1 - len(sizes) / inner if inner else 0,
+        "graph/largest_class": max(sizes, default=0),
+        "graph/states_per_token": len(sizes) / tokens,
+        "graph/budget_moved": sum(tree.moved for tree in trees),
+        "graph/tokens_saved": sum(length for length, _ in paths) - tokens,
+        "graph/leaves": len(paths) / len(trees),
+        "graph/mean_depth": sum(depth for _, depth in paths) / len(paths),
+    }

@@ -31,9 +31,8 @@ def state_function(settings: GraphSettings, task: Task, engine: EngineSettings, 
     if settings.state not in ("path", "summary"):
         return functools.partial(_exact, task, guarded(resolve(settings.state, {}), "graph.state"))
 
-    # These import PyTorch, which reading a configuration should not wait for.
-    from rollwise.algorithms.graphpo.embedding import Embedder
-    from rollwise.algorithms.graphpo.summaries import Summariser
+    # This imports PyTorch, which reading a configuration should not wait for.
+    from rollwise.algorithms.graphpo.embedding import Embedder, Summariser
 
     embedder = Embedder(settings.embedder, engine, ledger)
     summariser = Summariser(settings, task, engine, ledger) if settings.state == "summary" else None

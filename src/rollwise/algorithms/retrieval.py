@@ -1,4 +1,4 @@
-"""RePO's strategies. Each takes a prompt's stored rewards, oldest first, and picks `count` indices."""
+"""The choices of `replay.strategy`. Each takes a prompt's stored rewards, oldest first, and picks `count` indices."""
 
 from collections.abc import Callable, Iterable
 from fractions import Fraction
