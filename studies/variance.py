@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from rollwise.config.config import Config
-from rollwise.learner.engine import Engine
+from rollwise.learner.engine import LocalEngine
 from rollwise.learner.settings import WorkerSettings
 from rollwise.study.settings import Study
 from rollwise.training.job import prepare
@@ -24,7 +24,7 @@ from rollwise.tree import stream
 
 def measure(config, problems, repeats):
     with prepare(config) as job:
-        engine = Engine(WorkerSettings.part_of(config), config.objective, job.pictures, job.ledger)
+        engine = LocalEngine(WorkerSettings.part_of(config), config.objective, job.pictures, job.ledger)
         state = State(job, engine, engine.sampler)
         advantages = defaultdict(list)
         gradients = []

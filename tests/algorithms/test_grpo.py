@@ -88,6 +88,5 @@ def test_the_unbiased_estimator_gives_the_exact_policy_gradient(tmp_path):
             terms.append(Term(edge, value(edge) - baseline, chance * share))
 
     policy = load_policy(folder, EngineSettings(device="cpu"), LoraSettings())
-    assert not policy.flat
     assert Learner(policy, LossSettings(), OptimSettings(), Truncation(), Ledger()).accumulate(terms)
     assert tiny.relative_error(tiny.gradient(policy.model), tiny.gradient(stock)) < 1e-4

@@ -16,8 +16,7 @@ from rollwise.data.problem import Problem
 from rollwise.data.settings import DataSettings
 from rollwise.environments.bm25 import Bm25, read_corpus
 from rollwise.environments.remote import RemoteRetriever
-from rollwise.environments.retriever import SearchFailed
-from rollwise.environments.search import Search
+from rollwise.environments.search import Search, SearchFailed
 from rollwise.environments.settings import AgentSettings, SearchSettings
 from rollwise.rewards.verifiers.text import exact, f1
 

@@ -15,7 +15,7 @@ import pytest
 
 from rollwise.execution.executor import Executor
 from rollwise.execution.faults import Failure
-from rollwise.execution.jobs import Lane
+from rollwise.execution.jobs import WorkerThread
 
 LIMIT = 0.3
 
@@ -93,20 +93,20 @@ def test_the_process_that_a_call_waits_for_ends_with_it(executor):
         assert not psutil.pid_exists(child.pid)
 
 
-def test_a_call_waits_its_turn_on_a_lane_and_runs_only_if_it_is_not_reported(executor, released):
+def test_a_call_waits_its_turn_on_a_worker_and_runs_only_if_it_is_not_reported(executor, released):
     done = []
 
     def slow():
         released.wait()
         done.append("slow")
 
-    with closing(Lane()) as lane:
-        results = [executor.run(call, lane) for call in (slow, lambda: done.append("behind"))]
+    with closing(WorkerThread()) as worker:
+        results = [executor.run(call, worker) for call in (slow, lambda: done.append("behind"))]
         assert kinds(results) == ["timeout", "timeout"] and "not run" in str(results[1])
         released.set()
-        while lane.is_busy:
+        while worker.is_busy:
             time.sleep(0.01)
-        assert executor.run(lambda: done, lane) == []
+        assert executor.run(lambda: done, worker) == []
 
 
 def test_a_blocking_async_call_costs_others_neither_their_results_nor_their_time():

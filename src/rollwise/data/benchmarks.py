@@ -7,7 +7,9 @@ from pathlib import Path
 
 from rollwise.data.columns import fold
 from rollwise.data.files import READERS, extension
+from rollwise.data.generated import is_generated
 from rollwise.data.geometry import DIAGRAM
+from rollwise.data.gym import is_gym
 from rollwise.data.load import load_problems
 from rollwise.data.messages import content_text
 from rollwise.data.problem import Problem
@@ -76,20 +78,20 @@ BENCHMARKS = (
         hub_file="test6.jsonl",
     ),
 )
-SUITES = {"repo-math": BENCHMARKS[:7]}
+SUITES = {"repo-math": ("gsm8k", "math500", "minerva", "olympiadbench", "aime24", "aime25", "amc23")}
 
 
 def find_benchmarks(name: str) -> list[Benchmark]:
     """The benchmarks that a name stands for: one, a suite's, or none."""
     for suite, members in SUITES.items():
         if fold(name) == fold(suite):
-            return list(members)
+            return [benchmark for benchmark in BENCHMARKS if benchmark.name in members]
     return [benchmark for benchmark in BENCHMARKS if fold(name) in map(fold, (benchmark.name, *benchmark.files))]
 
 
 def named_benchmarks(data: object) -> list[Benchmark]:
     """The benchmarks in a data setting that lists their names; none if it is something else."""
-    if not isinstance(data, str) or data.startswith(("generated:", "reasoning-gym:")):
+    if not isinstance(data, str) or is_generated(data) or is_gym(data):
         return []
     found = {name: find_benchmarks(name) for name in data.split(",")}
     if not any(found.values()):
@@ -117,7 +119,7 @@ def load_benchmark(benchmark: Benchmark, folder: Path | None) -> list[Problem]:
         problems = load_problems(benchmark.hub_id, DataSettings(config=benchmark.config, split=benchmark.split))
     if benchmark.task_ids:
         ids = {str(number) for number in benchmark.task_ids}
-        problems = [problem for problem in problems if str(problem.columns.get("task_id", min(ids))) in ids]
+        problems = [each for each in problems if "task_id" not in each.columns or str(each.columns["task_id"]) in ids]
     if len(problems) != benchmark.size:
         log.warning(
             "%s has %d problems here and %d as published, so scores will not compare with others'.",

@@ -60,8 +60,9 @@ def gym_problems(source: str, settings: DataSettings, default_split: str) -> lis
     options = _options(task, pairs)
     count = options.pop("count", 2048)
     check_limit(f"The count of {source}", count, PROBLEMS)
-    # A problem is drawn from the seed plus its index, so a nearby seed gives nearly the same ones.
-    seed = options.pop("seed", 0) + PROBLEMS * (split == "test")
+    seed = options.pop("seed", 0)
+    if split == "test":  # a problem is drawn from the seed plus its index, so a nearby seed gives nearly the same ones
+        seed += PROBLEMS
     try:
         entries = _entries(task, {"size": count, "seed": seed, **options})
     except Exception as error:  # its tasks refuse options by assertions, and in many other ways

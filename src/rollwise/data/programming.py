@@ -22,8 +22,8 @@ _SPIDER_FOLDERS = ("database", "test_database")
 _NO_INPUTS = re.compile(r'\s*(?:\{\}|null)\s*$|\{(?:"fn_name": "\w*", )?"inputs": ?\[\]')
 
 
-class Poser:
-    """For the rows of one source, whose own folder is `folder`."""
+class ProgrammingLayouts:
+    """Finds the prompts and the databases of one source's rows. Its own folder is `folder`."""
 
     def __init__(self, folder: Path, settings: DataSettings) -> None:
         self._settings = settings
@@ -39,7 +39,7 @@ class Poser:
         places = (place / f"{name}.sqlite" for folder in self._folders for place in (folder / str(name), folder))
         return next((place.resolve() for place in places if os.path.isfile(place)), None)  # noqa: PTH113
 
-    def pose(self, row: Row) -> Row:
+    def with_prompt(self, row: Row) -> Row:
         """The row with a `prompt`, if it has one of the layouts and the user has not said what the prompt is."""
         if "prompt" in row or self._settings.prompt or self._settings.template:
             return row
@@ -53,6 +53,8 @@ class Poser:
             return {"answer": row["query"]} | row | {"prompt": self._spider(row)}
         return row
 
+    pose = with_prompt
+
     def _spider(self, row: Row) -> str:
         if (database := self.database(row)) is None:
             name = row["db_id"]
@@ -64,6 +66,9 @@ class Poser:
             self._schemas[database] = _schema(database)
         question = _text(row, "question")
         return f"{self._schemas[database]}\n\n{question}\n\nAnswer with one SQLite query in a ```sql block."
+
+
+Poser = ProgrammingLayouts
 
 
 def without_untested(rows: Iterable[tuple[str, Row]], settings: DataSettings) -> list[tuple[str, Row]]:

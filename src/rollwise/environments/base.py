@@ -4,11 +4,13 @@ import types
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from rollwise.data.problem import Problem
 from rollwise.environments.calls import Calls
 from rollwise.environments.settings import AgentSettings
+from rollwise.execution.faults import Failure
 from rollwise.tree import Observation
 
 Result = TypeVar("Result")
@@ -49,3 +51,8 @@ def waited(future: Future[Result]) -> Generator[Any, Any, Result]:
     if not future.done():
         yield future
     return future.result()
+
+
+def with_failure(observation: Observation, failure: Failure) -> Observation:
+    """For an observation that tells the model of a failed call. After an outage its episode is left out."""
+    return replace(observation, failures=1, outage=failure.kind == "outage")

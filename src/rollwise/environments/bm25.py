@@ -14,7 +14,7 @@ from rollwise.data.columns import Row, find_column, is_blank
 from rollwise.data.files import read_rows
 from rollwise.data.generated import task_function, tasks_with
 from rollwise.data.settings import DataSettings
-from rollwise.environments.retriever import Document, Retriever
+from rollwise.environments.search import Document, Retriever
 from rollwise.errors import RollwiseError, import_extra
 
 # Scripts without spaces are indexed character by character.

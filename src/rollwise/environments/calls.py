@@ -18,7 +18,7 @@ _DEAD_CALLS = 8
 
 
 @dataclass(slots=True)
-class _Silence:
+class _FailureStreak:
     """A function's outages and time-outs since its last result."""
 
     calls: int = 0
@@ -31,7 +31,7 @@ class Calls(Executor):
     def __init__(self, settings: AgentSettings) -> None:
         super().__init__(settings.timeout, settings.concurrency)
         self._reported: set[tuple[str, type]] = set()
-        self._silences: defaultdict[str, _Silence] = defaultdict(_Silence)
+        self._streaks: defaultdict[str, _FailureStreak] = defaultdict(_FailureStreak)
 
     def noted(self, name: str, result: Any) -> Any:
         """Takes note of what a function gave, and returns that. Its first error of each kind is logged."""
@@ -40,11 +40,11 @@ class Calls(Executor):
         except Exception as error:  # as for an integer of thousands of digits, which the model could not be told
             result = Failure.of(error)
         if not isinstance(result, Failure):
-            self._silences.pop(name, None)
+            self._streaks.pop(name, None)
             return result
         if result.kind != "error":
-            self._silences[name].calls += 1
-            self._silences[name].latest = result
+            self._streaks[name].calls += 1
+            self._streaks[name].latest = result
         if (name, type(result.error)) not in self._reported:
             self._reported.add((name, type(result.error)))
             fate = "Its episode is left out" if result.kind == "outage" else "The model is told"
@@ -53,13 +53,13 @@ class Calls(Executor):
 
     def check(self, step: int) -> None:
         """Raise if a function is dead. Going on would train on nothing, or teach the model to do without it."""
-        for name, silence in self._silences.items():
-            if failure := silence.latest:
-                silence.latest = None
-                silence.steps.add(step)
-                if len(silence.steps) >= _DEAD_STEPS and silence.calls >= _DEAD_CALLS:
+        for name, streak in self._streaks.items():
+            if failure := streak.latest:
+                streak.latest = None
+                streak.steps.add(step)
+                if len(streak.steps) >= _DEAD_STEPS and streak.calls >= _DEAD_CALLS:
                     remedy = "" if failure.kind == "outage" else ", or raise --agent.timeout"
                     raise RollwiseError(
-                        f"{name} has given no result in its last {silence.calls} calls, over {len(silence.steps)} "
+                        f"{name} has given no result in its last {streak.calls} calls, over {len(streak.steps)} "
                         f"steps ({failure!s:.200}). Check that its server is up{remedy}, and resume the run."
                     ) from failure.error

@@ -2,11 +2,10 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from rollwise.data.settings import ChatSettings
-from rollwise.environments.base import waited
+from rollwise.environments.base import waited, with_failure
 from rollwise.environments.messages import Messenger, read_messages
 from rollwise.environments.settings import AgentSettings
 from rollwise.environments.stateful import Episode, Stateful
@@ -31,7 +30,7 @@ class Dialogue(Stateful):
         reply = self.calls.noted(self.name, await waited(step))
         if isinstance(reply, Failure):
             told = self._messenger.observation(turn, stop_token, read_messages(str(reply), self.name))
-            return replace(told, failures=1, outage=reply.kind == "outage")
+            return with_failure(told, reply)
         if reply is None:
             return None
         return self._messenger.observation(turn, stop_token, read_messages(reply, f"The step of {self.name}"))

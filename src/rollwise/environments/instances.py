@@ -9,7 +9,7 @@ from typing import Any
 
 from rollwise.execution.executor import Executor
 from rollwise.execution.faults import Failure, Overrun
-from rollwise.execution.jobs import Lane
+from rollwise.execution.jobs import WorkerThread
 
 log = logging.getLogger(__name__)
 
@@ -23,17 +23,17 @@ class Instance:
         self.has_overrun = False
         """Whether a call was ended half way, so that not even `reset` can be trusted to mend its state."""
         self._calls = calls
-        self._lane = Lane()
+        self._worker = WorkerThread()
         self._submitted: list[Future[Any]] = []
         self.made = self.submit(functools.partial(self._make, make))
 
     def submit(self, call: Callable[[], Any]) -> Future[Any]:
-        self._submitted.append(self._calls.submit(call, self._lane))
+        self._submitted.append(self._calls.submit(call, self._worker))
         return self._submitted[-1]
 
     def clean_up(self, call: Callable[[], Any]) -> Future[Any]:
         """On another thread if a call still has its own: closing may be what ends that call."""
-        return self._calls.submit(call, None if self._lane.is_busy else self._lane)
+        return self._calls.submit(call, None if self._worker.is_busy else self._worker)
 
     def settle(self) -> None:
         """Drop the calls that have not started, and wait for the others."""
@@ -42,7 +42,7 @@ class Instance:
         self._submitted.clear()
 
     def retire(self) -> None:
-        self._lane.close()
+        self._worker.close()
 
     def _make(self, make: Callable[[], Any]) -> Any:
         self.object = make()

@@ -7,7 +7,7 @@ from typing import Any
 
 from rollwise.data.problem import Problem
 from rollwise.data.settings import ChatSettings
-from rollwise.environments.base import Stateless, waited
+from rollwise.environments.base import Stateless, waited, with_failure
 from rollwise.environments.encoding import Encoder
 from rollwise.environments.messages import Messenger, read_messages
 from rollwise.environments.settings import AgentSettings
@@ -30,22 +30,24 @@ class OwnEnvironment(Stateless):
         self._messenger = Messenger(tokenizer, chat, settings.observation_tokens)
 
     async def respond(self, problem: Problem, turns: Sequence[str], stop_token: str) -> Observation | None:
-        failures = 0
-        outage = False
         call = self.calls.submit(functools.partial(self._function, problem, list(turns)))
-        text = self.calls.noted("agent.environment", await waited(call))
-        if isinstance(text, Failure):
-            failures = 1
-            outage = text.kind == "outage"
-            text = f"\n{text}\n"
-        if text is None:
+        reply = self.calls.noted("agent.environment", await waited(call))
+        if isinstance(reply, Failure):
+            return with_failure(self._appended(turns[-1], f"\n{reply}\n"), reply)
+        if reply is None:
             return None
-        if not isinstance(text, str):
-            return self._messenger.observation(turns[-1], stop_token, read_messages(text, "agent.environment"))
-        # Not defused: the function is the user's own, and may well open the next turn of a chat.
+        if isinstance(reply, str):
+            return self._appended(turns[-1], reply)
+        return self._messenger.observation(turns[-1], stop_token, read_messages(reply, "agent.environment"))
+
+    def _appended(self, turn: str, text: str) -> Observation:
+        """The text is not defused: the function is the user's own, and may well open the next turn of a chat."""
         if not (tokens := self._encoder.encode(text)):
             raise RollwiseError(f"agent.environment must return some text, or None to end the episode, not {text!r}.")
-        if len(tokens) > (limit := self.settings.observation_tokens):  # its end may open the next turn, and must stay
-            tokens[limit // 2 : len(tokens) - (limit - limit // 2)] = []
-        messages = [{"role": "assistant", "content": turns[-1]}, {"role": "tool", "content": text}]
-        return Observation(tokens, messages, frozenset([text]), 1, failures, outage)
+        limit = self.settings.observation_tokens
+        if len(tokens) > limit:  # its end may open the next turn, and must stay
+            head = limit // 2
+            tail = limit - head
+            tokens = tokens[:head] + tokens[-tail:]
+        messages = [{"role": "assistant", "content": turn}, {"role": "tool", "content": text}]
+        return Observation(tokens, messages, frozenset([text]), calls=1)

@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 from tenacity import stop_after_attempt, wait_exponential
 
-from rollwise.environments.retriever import Document, Retriever, SearchFailed
+from rollwise.environments.search import Document, Retriever, SearchFailed
 from rollwise.environments.settings import AgentSettings, SearchSettings
 from rollwise.errors import RollwiseError
 from rollwise.execution.executor import Executor

@@ -11,7 +11,7 @@ from typing import Any
 
 from rollwise.execution.faults import Failure, Overrun
 from rollwise.execution.interruption import interruptible
-from rollwise.execution.jobs import AsyncJob, Job, Lane, PlainJob
+from rollwise.execution.jobs import AsyncJob, Job, PlainJob, WorkerThread
 
 Call = Callable[[], Any]
 
@@ -32,13 +32,13 @@ class Executor:
         self._watchers = ThreadPoolExecutor(concurrency, "rollwise-call")
         self._is_closed = False
 
-    def run(self, call: Call, lane: Lane | None = None) -> Any:
-        """Without a lane, a plain function gets a thread of its own."""
-        return self._awaited(self._on_lane(call, lane))
+    def run(self, call: Call, worker: WorkerThread | None = None) -> Any:
+        """Without a `worker`, a plain function gets a thread of its own."""
+        return self._awaited(self._on_worker(call, worker))
 
-    def submit(self, call: Call, lane: Lane | None = None) -> Future[Any]:
+    def submit(self, call: Call, worker: WorkerThread | None = None) -> Future[Any]:
         """`run`, as soon as fewer than `concurrency` calls are running."""
-        return self._watchers.submit(self.run, call, lane)
+        return self._watchers.submit(self.run, call, worker)
 
     def run_in_turn(self, calls: Sequence[Call]) -> list[Any]:
         """Plain functions run one after the other, and async ones side by side.
@@ -62,18 +62,18 @@ class Executor:
             job.run()
             return job.result
         if threading.current_thread() is not threading.main_thread():  # where no signal can end a sleep
-            return self._on_lane(call, None)
+            return self._on_worker(call, None)
         with interruptible(lambda: job.thread is not None):
             watching = self._watchers.submit(self._watch, job)
             job.run()
             return watching.result()
 
-    def _on_lane(self, call: Call, lane: Lane | None) -> Any:
-        if lane is None:
-            with closing(Lane()) as own:
-                return self._on_lane(call, own)
-        job = PlainJob(call, lane)
-        lane.put(job)
+    def _on_worker(self, call: Call, worker: WorkerThread | None) -> Any:
+        if worker is None:
+            with closing(WorkerThread()) as own:
+                return self._on_worker(call, own)
+        job = PlainJob(call, worker)
+        worker.put(job)
         return self._watch(job)
 
     def _awaited(self, result: Any) -> Any:

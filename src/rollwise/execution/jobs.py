@@ -1,4 +1,4 @@
-"""One call on the thread that runs it: a plain function on a lane, or a coroutine on the event loop."""
+"""One call on the thread that runs it: a plain function on a worker thread, or a coroutine on the event loop."""
 
 import asyncio
 import contextlib
@@ -54,14 +54,14 @@ class Job(ABC):
             self.is_stopped = True
         if self.has_begun:
             self._lost_at = time.monotonic() + grace
-            threading.Thread(target=self._insist, name="rollwise-interrupt", daemon=True).start()
+            threading.Thread(target=self._interrupt_until_ended, name="rollwise-interrupt", daemon=True).start()
 
     def _begin(self) -> bool:
         with self._lock:
             self.has_begun = not self.is_stopped
         return self.has_begun
 
-    def _insist(self) -> None:
+    def _interrupt_until_ended(self) -> None:
         self._interrupt()
         while not self.ended.wait(_INTERRUPT_EVERY):
             self._interrupt()
@@ -71,20 +71,20 @@ class Job(ABC):
 
 
 class PlainJob(Job):
-    def __init__(self, call: Callable[[], Any], lane: "Lane | None" = None) -> None:
+    def __init__(self, call: Callable[[], Any], worker: "WorkerThread | None" = None) -> None:
         super().__init__()
         self.thread: int | None = None
         """Set while the user's code runs."""
         self._call = call
-        self._lane = lane
+        self._worker = worker
 
     @property
     def is_held_up(self) -> bool:
-        return self._lane is not None and not self.has_begun
+        return self._worker is not None and not self.has_begun
 
     @property
     def is_stranded(self) -> bool:
-        return self._lane is not None and self.is_held_up and self._lane.is_lost
+        return self._worker is not None and self.is_held_up and self._worker.is_lost
 
     def run(self) -> None:
         if not self._begin():
@@ -114,13 +114,13 @@ class PlainJob(Job):
                 interrupt(thread)
 
 
-class Lane:
+class WorkerThread:
     """A thread for calls that must all run on the same one, as those of an SQLite connection."""
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[PlainJob | None] = queue.SimpleQueue()
         self._latest: PlainJob | None = None
-        threading.Thread(target=self._serve, name="rollwise-lane", daemon=True).start()
+        threading.Thread(target=self._serve, name="rollwise-worker", daemon=True).start()
 
     @property
     def is_busy(self) -> bool:

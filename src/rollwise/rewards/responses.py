@@ -11,7 +11,7 @@ from rollwise.data.layout import Layout, find_layout, read_problem
 from rollwise.data.load import is_arrow
 from rollwise.data.messages import content_text
 from rollwise.data.problem import Message, Problem
-from rollwise.data.programming import Poser
+from rollwise.data.programming import ProgrammingLayouts
 from rollwise.data.readings import settle_golds
 from rollwise.data.reasoning import opens_reasoning
 from rollwise.data.settings import DataSettings
@@ -28,13 +28,13 @@ def read_responses(
     responses = []
     rows = list(read_rows(path, settings))
     settings = settle_golds(rows, settings)
-    poser = Poser(path.parent, settings)
+    programming = ProgrammingLayouts(path.parent, settings)
     for where, row in rows:
         if all(map(is_blank, row.values())):
             continue
         with blamed(where):
-            response = _read(poser.pose(row), where, settings, column, chat, is_arrow(path))
-        problem = dataclasses.replace(response.problem, database=poser.database(row))
+            response = _read(programming.with_prompt(row), where, settings, column, chat, is_arrow(path))
+        problem = dataclasses.replace(response.problem, database=programming.database(row))
         responses.append(dataclasses.replace(response, problem=problem))
     if not responses:
         raise RollwiseError(f"{path} has no rows.")
@@ -58,8 +58,8 @@ def _read(row: Row, where: str, settings: DataSettings, column: str | None, chat
         chat = True
     problem = _problem({name: cell for name, cell in row.items() if name != key}, where, settings, from_arrow)
     in_reasoning = _is_set(row, "in_reasoning") or _opens_reasoning(problem)
-    if chat and isinstance(problem.prompt, str):
-        problem = dataclasses.replace(problem, prompt=[{"role": "user", "content": problem.prompt}])
+    if chat:
+        problem = dataclasses.replace(problem, prompt=list(problem.conversation.messages))
     text = "" if is_blank(value) else str(value)
     return Response(problem, text, truncated=_is_set(row, "truncated"), in_reasoning=in_reasoning)
 

@@ -38,6 +38,10 @@ TASKS: dict[str, tuple[FunctionName, ...]] = {
 _UNSET = DataSettings()
 
 
+def is_generated(source: object) -> bool:
+    return isinstance(source, str) and source.startswith("generated:")
+
+
 def tasks_with(function: FunctionName) -> list[str]:
     return [task for task, functions in TASKS.items() if function in functions]
 
