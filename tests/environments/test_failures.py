@@ -70,7 +70,7 @@ def test_calls_behind_a_slow_one_earn_what_the_model_was_told(model_folder, tmp_
     finally:
         released.set()
     for thread in threading.enumerate():
-        if thread.name == "rollwise-lane":
+        if thread.name == "rollwise-worker":
             thread.join(0.1)
     assert row["calls/tool_failed"] == row["calls/tool"] > 16 and not any(game.moves for game in played)
 
