@@ -12,8 +12,7 @@ from statistics import fmean
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
-from rollwise.runs.curves import held_out_curve
-from rollwise.runs.folder import RunFolder
+from rollwise.runs.folder import RunFolder, held_out_curve
 from rollwise.runs.report.charts import Chart, Line
 from rollwise.study.report import curve_line
 

@@ -96,8 +96,8 @@ def test_a_busy_worker_dies_with_an_unguarded_script(tmp_path):
         "from rollwise.rewards.settings import RewardSettings\n"
         "from rollwise.data.problem import Problem\n"
         "scorer = Scorer(['math'], RewardSettings(workers=1, worker_seconds=120))\n"
-        f"print(scorer.score([{RIGHT!r}])[0].correct, flush=True)\n"
-        f"scorer.score([{ENDLESS!r}])\n"
+        f"print(scorer.score([Response({RIGHT.problem!r}, {RIGHT.text!r})])[0].correct, flush=True)\n"
+        f"scorer.score([Response({ENDLESS.problem!r}, {ENDLESS.text!r})])\n"
     )
     with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True) as parent:
         try:

@@ -104,6 +104,3 @@ def _metric_of_part(name: str, key: str) -> str:
     if not name:
         return key
     return key.replace("/", f"/{name}/", 1) if key.startswith("rewards/") else f"{name}/{key}"
-
-
-AnyScorer = MixedScorer

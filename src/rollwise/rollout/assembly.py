@@ -17,7 +17,7 @@ from rollwise.environments.stateful import Stateful
 from rollwise.errors import RollwiseError
 from rollwise.models.tokenizers import load_processor, load_tokenizer, sees
 from rollwise.rewards.decoding import Decoder
-from rollwise.rewards.mixed import AnyScorer
+from rollwise.rewards.mixed import MixedScorer
 from rollwise.rollout.settings import TaskSettings
 from rollwise.rollout.task import Task
 
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 @contextmanager
 def task_maker(
     model: str, model_config: Any, config: TaskSettings, problems: Sequence[Problem]
-) -> Iterator[Callable[[Sequence[Problem], AnyScorer, int], Task]]:
+) -> Iterator[Callable[[Sequence[Problem], MixedScorer, int], Task]]:
     """A function from some of `problems`, a scorer and a length limit to the task of those whose prompts fit."""
     context = context_length(model_config)
     tokenizer, image_processor = load_reader(
@@ -41,7 +41,7 @@ def task_maker(
         )
         decode = Decoder(tokenizer, config.chat)
 
-        def make(own: Sequence[Problem], scorer: AnyScorer, max_tokens: int) -> Task:
+        def make(own: Sequence[Problem], scorer: MixedScorer, max_tokens: int) -> Task:
             scorer.join_environment(isinstance(environment, Stateful) and environment.has_reward)
             own = [_introduced(problem, environment, prompter) for problem in own] if environment else own
             prompt_limit = _prompt_limit(context, max_tokens, config.observed_tokens)

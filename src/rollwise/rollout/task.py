@@ -18,7 +18,7 @@ from rollwise.environments.base import Environment
 from rollwise.environments.stateful import Stateful, opened
 from rollwise.errors import RollwiseError
 from rollwise.rewards.decoding import Decoder
-from rollwise.rewards.mixed import AnyScorer
+from rollwise.rewards.mixed import MixedScorer
 from rollwise.rewards.scorer import Response, TrainerState
 from rollwise.tree import Author, Finish, Segment, Tree
 
@@ -37,7 +37,7 @@ class Task:
     chat: ChatSettings
     prompter: Prompter
     decode: Decoder
-    scorer: AnyScorer
+    scorer: MixedScorer
     longest_prompt: int
     environment: Environment | None = None
     stop: tuple[str, ...] = ()
@@ -155,7 +155,7 @@ class Task:
         return text[: min((text.index(stop) + len(stop) for stop in self.stop if stop in text), default=None)]
 
 
-def check_golds(scorer: AnyScorer, problems: Sequence[Problem]) -> None:
+def check_golds(scorer: MixedScorer, problems: Sequence[Problem]) -> None:
     """Raise where a reward lacks what it needs, and warn of golds that it cannot read, by a quick sample."""
     scorer.check(problems)
     stride = len(problems) // _GOLDS_TRIED + 1
