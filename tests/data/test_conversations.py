@@ -6,7 +6,8 @@ import json
 import datasets
 import pytest
 import templates
-from looping import write_rows
+import tiny
+from looping import train, write_rows
 
 from rollwise import RollwiseError
 from rollwise.cli import main
@@ -176,7 +177,11 @@ def test_a_template_sees_the_given_day():
         ({"prompt": "a", "completion": "b", "tools": ["hammer"]}, "qwen2_5", "--dataset.ignore tools"),
         ({"prompt": "a", "completion": "b", "history": "A cough."}, "qwen2_5", "--dataset.ignore history"),
         ({"question": [[ASKED], [ASKED]], "completion": "b"}, "qwen2_5", "2 turns without the replies"),
-        ({"system": "a", "messages": [{"role": "system", "content": "b"}, ASKED, said("c")]}, "qwen2_5", "different"),
+        (
+            {"system": "a", "messages": [{"role": "system", "content": "b"}, ASKED, said("c")]},
+            "qwen2_5",
+            "that the messages have",
+        ),
         ({"messages": [ASKED, said("a")], "tools": [RAIN]}, "smollm2", "does not show the row's tools"),
         ({"messages": [ASKED, said("a", thinking="b")]}, "qwen2_5", "leaves out the reasoning"),
         ({"messages": [ASKED, {"role": "tool", "content": "Rain"}, said("a")]}, "phi4", "message 2, tool"),
@@ -218,3 +223,17 @@ def test_tags_and_schemas_that_the_data_has_written_out_are_not_written_twice():
 def test_an_ignored_key_is_left_out():
     row = {"messages": [ASKED, said("a", thinking="b", toxic=False)]}
     assert trained(row, ignore=["thinking", "toxic"]) == ["a<|im_end|>\n"]
+    unknown = {"history": "A cough.", "weight": 70}
+    assert trained(row | unknown, ignore=["thinking", "*"]) == ["a<|im_end|>\n"]
+
+
+def test_beside_a_system_column_a_reward_still_gets_text(model_folder, tmp_path):
+    seen = []
+
+    def watch(prompts, completions, **_):
+        seen.extend(zip(prompts, completions, strict=True))
+        return [0.0] * len(prompts)
+
+    (row,) = train(model_folder(), tmp_path, watch, [{"system": "add", "prompt": "1+1"}], steps=1, prompts=1).metrics
+    assert {(prompt, type(completion)) for prompt, completion in seen} == {("1+1", str)}
+    assert row["tokens/prefilled"] == len(tiny.tokenizer().encode("<s><system>add<user>1+1<bot>")) - 1

@@ -9,7 +9,7 @@ from rollwise.data.messages import prompt_text
 from rollwise.data.problem import Message, Problem
 from rollwise.data.settings import DataSettings
 from rollwise.data.spelled import unpack
-from rollwise.data.transcripts import read_prompt
+from rollwise.data.transcripts import ANY_UNKNOWN, read_prompt
 from rollwise.errors import RollwiseError
 
 _NAMES = {
@@ -45,18 +45,15 @@ def read_messages(cell: Any, ignored: Collection[str], from_arrow: bool) -> str 
 
 def with_setting(problem: Problem, columns: ConversationColumns) -> Problem:
     """The problem with what these of its columns add to its conversation."""
-    for name, cell in _cells(problem, columns.tools):
-        problem = replace(problem, tools=_joined(problem.tools, _tools(name, cell, problem.from_arrow)))
-    for name, cell in _cells(problem, columns.args):
-        args = _template_args(name, cell)
-        tools = _joined(problem.tools, _tools(f"{name}.tools", args.pop("tools", []), problem.from_arrow))
-        problem = replace(problem, tools=tools, template_args=args)
-    for name, cell in _cells(problem, columns.history):
-        if isinstance(cell := unpack(cell), str) and columns.is_prompt_named:
-            continue
-        problem = _with_history(problem, _history(name, cell, columns.ignored, problem.from_arrow))
-    for name, cell in _cells(problem, columns.system):
-        problem = _with_system(problem, name, cell)
+    readers = [(columns.tools, _with_tools), (columns.args, _with_args)]
+    readers += [(columns.history, _with_history), (columns.system, _with_system)]
+    for names, read in readers:
+        for name, cell in _cells(problem, names):
+            try:
+                problem = read(problem, name, cell, columns)
+            except _NotUnderstood:
+                if ANY_UNKNOWN not in columns.ignored:
+                    raise
     if _system_lists_tools(problem):
         problem = replace(problem, tools=())
     if problem.tools and not isinstance(problem.prompt, str):
@@ -101,11 +98,12 @@ def _without_nulls(value: Any, kept: Collection[str] = ()) -> Any:
     return [_without_nulls(item, kept) for item in value] if isinstance(value := as_list(value), list) else value
 
 
-def _misread(name: str, expected: str, cell: Any) -> RollwiseError:
-    return RollwiseError(
-        f"'{name}' should be {expected}, not {cell!r:.60}. If it is no part of the conversation, give "
-        f"--dataset.ignore {name}."
-    )
+class _NotUnderstood(RollwiseError):
+    def __init__(self, name: str, expected: str, cell: Any) -> None:
+        super().__init__(
+            f"'{name}' should be {expected}, not {cell!r:.60}. If it is no part of the conversation, give "
+            f"--dataset.ignore {name}."
+        )
 
 
 def _tools(name: str, cell: Any, from_arrow: bool) -> list[dict[str, Any]]:
@@ -117,7 +115,7 @@ def _tools(name: str, cell: Any, from_arrow: bool) -> list[dict[str, Any]]:
     if not all(isinstance(each, Mapping) and isinstance(each.get("name"), str) for each in functions):
         if fold(name).startswith("function") and not any(functions):  # it may be a formula, or code
             return []
-        raise _misread(name, "a list of tools' schemas, each with a name", cell)
+        raise _NotUnderstood(name, "a list of tools' schemas, each with a name", cell)
     return [{"type": "function", "function": _function(each)} for each in functions if each]
 
 
@@ -129,47 +127,44 @@ def _function(given: Mapping[str, Any]) -> dict[str, Any]:
     return dict(_without_nulls(function, kept=("default", "const")))
 
 
-def _joined(tools: Sequence[dict[str, Any]], more: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], ...]:
-    return (*tools, *(tool for tool in more if tool not in tools))
+def _with_tools(problem: Problem, name: str, cell: Any, columns: ConversationColumns) -> Problem:
+    more = [tool for tool in _tools(name, cell, problem.from_arrow) if tool not in problem.tools]
+    return replace(problem, tools=(*problem.tools, *more))
 
 
-def _template_args(name: str, cell: Any) -> dict[str, Any]:
-    if not isinstance(args := unpack(cell), Mapping):
-        raise _misread(name, "a record of arguments for the chat template", cell)
-    return dict(_without_nulls(args))
+def _with_args(problem: Problem, name: str, cell: Any, columns: ConversationColumns) -> Problem:
+    if not isinstance(given := unpack(cell), Mapping):
+        raise _NotUnderstood(name, "a record of arguments for the chat template", cell)
+    args = dict(_without_nulls(given))
+    tools = args.pop("tools", [])
+    return _with_tools(replace(problem, template_args=args), name, tools, columns)
 
 
-def _history(name: str, cell: Any, ignored: Collection[str], from_arrow: bool) -> list[Message]:
+def _with_history(problem: Problem, name: str, cell: Any, columns: ConversationColumns) -> Problem:
     """Alpaca's pairs of a question and its answer, or messages."""
+    if isinstance(cell := unpack(cell), str) and columns.is_prompt_named:
+        return problem
     turns = [as_list(turn) for turn in cell] if isinstance(cell, list) else [cell]
+    history: Any
     if all(isinstance(turn, list) and len(turn) == 2 and all(isinstance(t, str) for t in turn) for turn in turns):
         roles = ("user", "assistant")
-        return [{"role": role, "content": text} for turn in turns for role, text in zip(roles, turn, strict=True)]
-    if not all(isinstance(turn, Mapping) for turn in turns):
-        raise _misread(name, "pairs of a question and its answer, or messages", cell)
-    return list(read_messages(turns, ignored, from_arrow))  # type: ignore[arg-type]
+        history = [{"role": role, "content": text} for turn in turns for role, text in zip(roles, turn, strict=True)]
+    elif all(isinstance(turn, Mapping) for turn in turns):
+        history = read_messages(turns, columns.ignored, problem.from_arrow)
+    else:
+        raise _NotUnderstood(name, "pairs of a question and its answer, or messages", cell)
+    return replace(problem, preamble=(*problem.preamble, *history))
 
 
-def _with_history(problem: Problem, history: Sequence[Message]) -> Problem:
-    messages = problem.conversation.messages
-    if not history:
-        return problem
-    start = int(messages[0]["role"] == "system")
-    return replace(problem, prompt=[*messages[:start], *history, *messages[start:]])
-
-
-def _with_system(problem: Problem, name: str, system: Any) -> Problem:
+def _with_system(problem: Problem, name: str, system: Any, columns: ConversationColumns) -> Problem:
     if not isinstance(system, str):
-        raise _misread(name, "the text of a system prompt", system)
-    messages = problem.conversation.messages
+        raise _NotUnderstood(name, "the text of a system prompt", system)
+    first = problem.conversation.messages[0]
+    if first["role"] == "system":
+        if system.strip() not in prompt_text([first]):
+            raise _NotUnderstood(name, "the system prompt that the messages have", system)
+        return problem
     is_in_text = isinstance(problem.prompt, str) and len(system.split()) > 3 and system.strip() in problem.prompt
     if is_in_text:
         return problem
-    if messages[0]["role"] != "system":
-        return replace(problem, prompt=[{"role": "system", "content": system}, *messages])
-    if system.strip() not in prompt_text([messages[0]]):
-        raise RollwiseError(
-            f"the column '{name}' and the first message are different system prompts. "
-            f"Remove one, or give --dataset.ignore {name}."
-        )
-    return problem
+    return replace(problem, preamble=({"role": "system", "content": system}, *problem.preamble))

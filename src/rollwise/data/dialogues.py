@@ -1,7 +1,7 @@
 """A row of supervised data as a dialogue: its prompt, and the completion whose assistant turns are trained."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from rollwise.data.columns import PROMPT_TIERS, find_column, find_path, fold, is_blank, pick
@@ -12,6 +12,7 @@ from rollwise.data.problem import Message, Problem
 from rollwise.data.reasoning import reasoning_marks
 from rollwise.data.settings import DataSettings
 from rollwise.data.spelled import unpack
+from rollwise.data.transcripts import ANY_UNKNOWN
 from rollwise.errors import RollwiseError, suggest
 
 _COMPLETIONS = ("completion", "output", "response")
@@ -38,16 +39,17 @@ def read_dialogue(problem: Problem, settings: DataSettings) -> Dialogue:
         transcript = None  # its reply is in that column
     if transcript:
         start = _first_reply(transcript)
-        problem = replace(problem, prompt=transcript[:start])
+        problem = problem.with_messages(transcript[:start])
         completion = transcript[start:]
     else:
         completion = declared_only(_completion(row, problem, settings), problem.tools)
         if any(_lists_turns(pick(row, (name,))) for name in find_columns(list(row), settings).history):
             problem, completion = _with_trained_history(problem, completion)
     _check_completion(completion)
-    _check_row_marks(row, content_text(completion[-1]))
-    if not (settings.prompt or settings.template):
-        _check_nothing_is_left(row, [*problem.conversation.messages, *completion])
+    if ANY_UNKNOWN not in settings.ignore:
+        _check_row_marks(row, content_text(completion[-1]))
+        if not (settings.prompt or settings.template):
+            _check_nothing_is_left(row, [*problem.conversation.messages, *completion])
     if completion[-1]["role"] == "assistant":
         completion[-1] = _with_reasoning(completion[-1], row, settings)
     pictured = [message["role"] for message in completion if any(map(is_picture, content_parts(message)))]
@@ -109,7 +111,7 @@ def _transcript(problem: Problem, settings: DataSettings) -> list[Message] | Non
     cell = next((cell for cell in cells if not is_blank(cell)), "")
     if isinstance(messages := read_messages(unpack(cell), settings.ignore, problem.from_arrow), str):
         return None
-    whole = with_setting(replace(problem, prompt=messages), find_columns(list(problem.columns), settings))
+    whole = with_setting(problem.with_messages(messages), find_columns(list(problem.columns), settings))
     messages = list(whole.conversation.messages)
     return placed(messages, len(problem.pictures)) if problem.pictures else messages
 
@@ -153,4 +155,4 @@ def _with_trained_history(problem: Problem, completion: list[Message]) -> tuple[
     """As LLaMA-Factory, whose layout this is, trains the answers in Alpaca's `history` too."""
     messages = list(problem.conversation.messages)
     start = _first_reply(messages)
-    return replace(problem, prompt=messages[:start]), [*messages[start:], *completion]
+    return problem.with_messages(messages[:start]), [*messages[start:], *completion]

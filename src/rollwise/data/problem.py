@@ -1,7 +1,7 @@
 """A problem, as every reader and generator delivers it, and the conversation that it opens."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,8 @@ class Problem:
     """Where a run has several data sets, the name of this problem's."""
     database: Path | None = field(default=None, compare=False)
     """The SQLite file that its question is about."""
+    preamble: Sequence[Message] = ()
+    """A system prompt and earlier turns from other columns. `prompt` stays the row's own, for users' functions."""
     tools: Sequence[dict[str, Any]] = ()
     template_args: Mapping[str, Any] = field(default_factory=dict)
     from_arrow: bool = field(default=False, compare=False, repr=False)
@@ -47,7 +49,12 @@ class Problem:
     @property
     def conversation(self) -> Conversation:
         messages = [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
-        return Conversation(messages, self.tools, self.template_args)
+        start = int(bool(self.preamble) and messages[0]["role"] == "system")
+        return Conversation([*messages[:start], *self.preamble, *messages[start:]], self.tools, self.template_args)
+
+    def with_messages(self, messages: Sequence[Message]) -> "Problem":
+        """These in place of all of its conversation's."""
+        return replace(self, prompt=list(messages), preamble=())
 
     @property
     def picture_digests(self) -> str:
@@ -56,5 +63,5 @@ class Problem:
     @property
     def identity(self) -> str:
         """Equal for copies of one problem."""
-        setting = str((self.tools, self.template_args)) if self.tools or self.template_args else ""
-        return str(self.prompt) + setting + self.picture_digests
+        setting = (self.preamble, self.tools, self.template_args)
+        return str(self.prompt) + (str(setting) if any(setting) else "") + self.picture_digests

@@ -132,7 +132,7 @@ class Prompter:
             self._check_nothing_is_added(problem, text)
             return text
         if self.template is None and isinstance(prompt, str):
-            messages = [{"role": "user", "content": self._without_template(problem, prompt)}]
+            messages[-1] = {"role": "user", "content": self._without_template(problem, prompt)}
         else:
             messages = [self._escaped(problem, message) for message in messages]
         if self._system:
@@ -165,6 +165,8 @@ class Prompter:
             raise RollwiseError("the prompt is already templated, so agent.tools cannot be shown in it.")
         if self._system:
             raise RollwiseError("the prompt is already templated, so --system has no place in it.")
+        if any(content_text(message).strip() not in text for message in problem.preamble):
+            raise RollwiseError("the prompt is already templated, and lacks the row's system prompt or history.")
         if any(tool["function"]["name"] not in text for tool in problem.tools):
             raise RollwiseError("the prompt is already templated, and lacks the row's tools. Give it as messages.")
 

@@ -19,7 +19,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def records(problems: Sequence[Problem], prompter: Prompter | None) -> Iterator[dict[str, Any]]:
     tokens = prompter.lengths(problems) if prompter else iter(())
     for problem in problems:
-        record: dict[str, Any] = {"prompt": problem.prompt, "answer": problem.answer}
+        record: dict[str, Any] = {"prompt": _whole_prompt(problem), "answer": problem.answer}
         if problem.alternatives:
             record["alternatives"] = problem.alternatives
         if problem.tools:
@@ -34,10 +34,10 @@ def records(problems: Sequence[Problem], prompter: Prompter | None) -> Iterator[
 def example(problem: Problem, prompter: Prompter | None) -> str:
     if prompter:
         text = prompter.text(problem)
-    elif isinstance(problem.prompt, str):
-        text = problem.prompt
+    elif isinstance(prompt := _whole_prompt(problem), str):
+        text = prompt
     else:
-        text = "\n".join(map(_shown_message, problem.prompt))
+        text = "\n".join(map(_shown_message, prompt))
     golds = " | ".join(filter(None, (problem.answer, *problem.alternatives))) or "(none)"
     shown = f"--- prompt ({problem.where or 'the first'})\n{text}\n--- answer\n{golds}"
     return _printable(shown)
@@ -47,6 +47,10 @@ def trained_example(problem: Problem, pieces: Sequence[tuple[bool, str]]) -> str
     """A supervised row's texts, each with whether it carries a loss."""
     sections = [f"--- {'trained' if is_trained else 'context'}\n{text}" for is_trained, text in pieces]
     return _printable("\n".join([f"{problem.where or 'The first row'}:", *sections]))
+
+
+def _whole_prompt(problem: Problem) -> str | Sequence[Message]:
+    return problem.conversation.messages if problem.preamble else problem.prompt
 
 
 def _shown_message(message: Message) -> str:

@@ -18,6 +18,8 @@ from rollwise.data.spelled import unpack
 from rollwise.data.toolcalls import json_call
 from rollwise.errors import RollwiseError
 
+ANY_UNKNOWN = "*"  # in `dataset.ignore`
+
 _ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
@@ -67,8 +69,8 @@ def _given(record: Mapping[str, Any], ignored: Collection[str]) -> dict[str, Any
     return {key: as_list(value) for key, value in record.items() if value is not None and key not in ignored}
 
 
-def _refuse_unknown(record: Mapping[str, Any], known: Collection[str], what: str) -> None:
-    for key, value in record.items():
+def _refuse_unknown(record: Mapping[str, Any], known: Collection[str], what: str, ignored: Collection[str]) -> None:
+    for key, value in () if ANY_UNKNOWN in ignored else record.items():
         if key not in known and key not in _OTHER_KEYS and not is_blank(value):
             raise RollwiseError(
                 f"{what} has the key '{key}' ({value!r:.40}), which rollwise does not understand. "
@@ -96,7 +98,7 @@ def _messages(item: Any, ignored: Collection[str]) -> Iterator[Message]:
         raise RollwiseError(f"a chat message needs a 'role' and a 'content', unlike {item!r:.60}.")
     if (role := _ROLE_OF.get(name.strip().lower().replace("-", "_"))) is None:
         raise RollwiseError(f"a message has the role '{name}'. Make it system, user, assistant or tool.")
-    _refuse_unknown(given, _READ_KEYS, "a message")
+    _refuse_unknown(given, _READ_KEYS, "a message", ignored)
     message = {"role": role, "content": "", **{key: given[key] for key in given if key in _OTHER_KEYS}}
     if role == "call":
         reasoning, calls = _spelled_calls(content, reasoning)
@@ -119,7 +121,7 @@ def _messages(item: Any, ignored: Collection[str]) -> Iterator[Message]:
     if not is_blank(reasoning):
         message["reasoning_content"] = _text(reasoning, role)
     if calls:
-        message["tool_calls"] = [_call(call) for call in _listed(calls)]
+        message["tool_calls"] = [_call(call, ignored) for call in _listed(calls)]
     if role in ("assistant", "call") and not _is_trained(given):
         message["weight"] = 0
     yield message
@@ -152,7 +154,7 @@ def _part(item: Any, ignored: Collection[str]) -> tuple[str, Any]:
     part = _given(item, ignored) if isinstance(item, Mapping) else {"text": item}
     kind = part.get("type") or ("image" if "image" in part else "text")
     if kind in ("image", "image_url", "input_image"):
-        _refuse_unknown(part, ("type", "detail", *SOURCE_KEYS), "a picture")
+        _refuse_unknown(part, ("type", "detail", *SOURCE_KEYS), "a picture", ignored)
         return "content", part | {"type": "image_url" if kind == "input_image" else kind}
     if kind in ("tool_use", "tool_call"):
         return "call", part.get("tool_call", part)
@@ -163,7 +165,7 @@ def _part(item: Any, ignored: Collection[str]) -> tuple[str, Any]:
         raise RollwiseError(
             f"a message has a part of type '{kind}'; only text, pictures, reasoning, tool calls and results are read."
         )
-    _refuse_unknown(part, ("type", *_TEXT_KEYS), f"a part of type '{kind}'")
+    _refuse_unknown(part, ("type", *_TEXT_KEYS), f"a part of type '{kind}'", ignored)
     if not isinstance(text := _one_of(part, _TEXT_KEYS), str):
         raise RollwiseError(f"a part of type '{kind}' should have a 'text', unlike {item!r:.60}.")
     return ("content", {"type": "text", "text": text}) if kind in _TEXT_PARTS else ("reasoning", text)
@@ -179,7 +181,7 @@ def _spelled_calls(content: Any, reasoning: Any) -> tuple[Any, Any]:
     return reasoning or reply.reasoning, [content] if reply.calls else unpack(reply.answer.strip()) or [content]
 
 
-def _call(value: Any) -> dict[str, Any]:
+def _call(value: Any, ignored: Collection[str]) -> dict[str, Any]:
     value = unpack(value)
     try:
         call = json_call(value)
@@ -187,8 +189,8 @@ def _call(value: Any) -> dict[str, Any]:
         raise RollwiseError(
             f"a tool call needs a function with a 'name' and an object of 'arguments', unlike {value!r:.80}: {error}."
         ) from error
-    function = _given(value.get("function") or value, ())
-    _refuse_unknown(function, ("type", "call_id", "arguments", "parameters", "input", "args"), "a tool call")
+    function = _given(value.get("function") or value, ignored)
+    _refuse_unknown(function, ("type", "call_id", "arguments", "parameters", "input", "args"), "a tool call", ignored)
     identity = {"id": value["id"]} if value.get("id") else {}
     return identity | {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 

@@ -37,7 +37,7 @@ def templated_turns(dialogue: Dialogue, prompter: Prompter) -> Iterator[Turn]:
         if is_trained(message):
             if messages[-1]["role"] == "assistant":
                 raise RollwiseError("the assistant has two messages in a row. Join them.")
-            before = replace(problem, prompt=messages, pictures=problem.pictures[: sum(map(_places, messages))])
+            before = replace(problem.with_messages(messages), pictures=problem.pictures[: sum(map(_places, messages))])
             yield _turn(before, message, prompter)
         messages = [*messages, message]
 

@@ -69,9 +69,9 @@ class SupervisedTask(Task):
 def with_demonstrations(
     task: Task, context: int | None, settings: DataSettings, parts: Mapping[str, DataSettings]
 ) -> SupervisedTask:
-    """Every row is encoded here, so that a faulty one stops the run before the model loads. `parts` are a mixture's."""
+    """Every row is encoded here, so that a faulty one stops the run before the model loads. `parts` are the layouts."""
     encoder = DemonstrationEncoder(task.prompter, task.environment)
-    demonstrations = [encoder.encode(problem, parts.get(problem.part, settings)) for problem in task.problems]
+    demonstrations = [encoder.encode(problem, parts[problem.part]) for problem in task.problems]
     lengths = [demonstration.length for demonstration in demonstrations]
     limit = context if context and context > 0 else None
     kept = fit_lengths(task.problems, lengths, limit, settings, "rows with their completions", "Shorten them")
