@@ -4,7 +4,6 @@ import datetime
 import json
 import os
 import re
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,28 +19,23 @@ from rollwise.data.problem import Problem
 from rollwise.data.prompts import Prompter
 from rollwise.data.sets import fingerprint, split_problems
 from rollwise.runs.folder import RunFolder
-from rollwise.training.state import State
+from rollwise.storage.files import Journal
 
-STORED = Path(__file__).parents[1] / "stored"
 READ_ANEW = "reads it in a corrected way"
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
 
-@pytest.fixture
-def enter(tmp_path, monkeypatch):
-    return lambda name: monkeypatch.chdir(shutil.copytree(STORED / name, tmp_path / "moved"))
+def answers(tensors):
+    """Of all buffers, each record's problem and tokens."""
+    buffers = sorted(name.removesuffix("tokens_ends") for name in tensors if name.endswith("/tokens_ends"))
+    arrays = ({name.removeprefix(prefix): each.numpy() for name, each in tensors.items()} for prefix in buffers)
+    return [(record.problem, record.tokens.tolist()) for own in arrays for record in from_arrays(own)]
 
 
 def edit(path, old, new):
     assert old in Path(path).read_text()
     Path(path).write_text(Path(path).read_text().replace(old, new))
-
-
-def test_every_stored_run_comes_out_with_todays_settings():
-    todays = Config.build({"model": "m", "data": "d"}).plain().keys()
-    records = [RunFolder(path.parent).stored_record() for path in STORED.rglob("run.json")]
-    assert len(records) > 10 and all(record["config"].keys() == todays for record in records)
 
 
 def test_a_setting_is_renamed_removed_or_given_another_default_by_one_line(enter, monkeypatch):
@@ -124,11 +118,43 @@ def test_format_1_tells_a_column_that_is_read_now_from_an_edit_of_any_row(enter,
     assert resume(rows) == 0 and READ_ANEW in caplog.text and "no longer apply" not in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("folder", "name", "total", "by_samples"),
+    [
+        ("format-1", "buffers", 2, False),
+        *(("format-1-ee1cb20", "auto", total, False) for total in (1, 4, 5)),
+        ("format-1-ee1cb20", "auto", 1, True),
+    ],
+)
+def test_format_1_keeps_its_answers_when_a_row_is_no_longer_a_problem(
+    enter, restored, monkeypatch, folder, name, total, by_samples
+):
+    """That release took a spreadsheet's row of totals for a problem, and trained on it or held it out."""
+    enter(folder)
+    rows = looping.ROWS[:6]
+    lines = ["Total,15" if index == total else f"{row['prompt']},{row['answer']}" for index, row in enumerate(rows)]
+    Path("rows.csv").write_text("\n".join(["prompt,answer", *lines]))
+    then = [each.prompt for each in split_problems([Problem(row["prompt"]) for row in rows], 2, seed=0)[0]]
+    now = [prompt for prompt in then if prompt != rows[total]["prompt"]]
+    stored = answers(RunFolder(Path(name)).checkpoints.latest().tensors("method"))
+    if by_samples:
+        monkeypatch.setattr("rollwise.migrations.problems._likely_places", lambda config, reading: [])
+
+    moved = ["--model", "start", "--data", "rows.csv", "--reward", "own.py:reward"]
+    assert main(["train", f"{name}/config.yaml", "--out", name, "--resume", *moved]) == 0
+    kept = [(now[problem], tokens) for problem, tokens in answers(restored["method"])]
+    assert kept == [(then[problem], tokens) for problem, tokens in stored if then[problem] in now] != []
+    last = RunFolder(Path(name)).evaluations()[-1]
+    assert {row["prompt"] for row in Journal(last)} == {row["prompt"] for row in rows} - {*then, rows[total]["prompt"]}
+
+
 @pytest.mark.parametrize("in_memory", [False, True])
-def test_state_follows_its_problems_through_a_corrected_reading(model_folder, tmp_path, monkeypatch, caplog, in_memory):
+def test_state_follows_its_problems_through_a_corrected_reading(
+    model_folder, tmp_path, monkeypatch, caplog, restored, in_memory
+):
     """A later release leaves out the first row, and asks the second in other words."""
     settings = {"method": "auto", "replay.enabled": True, "prompts": 12, "resume": True}
-    restored, restore, read_problems = {}, State.restore, load.load_problems
+    read_problems = load.load_problems
 
     def train(rows, steps):
         data = rows if in_memory else looping.write_rows(tmp_path / "rows.jsonl", rows)
@@ -138,22 +164,14 @@ def test_state_follows_its_problems_through_a_corrected_reading(model_folder, tm
         _, second, *rest = read_problems(*args, **kwargs)
         return [replace(second, prompt=f"{second.prompt}=?"), *rest]
 
-    def watched(self, checkpoint):
-        restore(self, checkpoint)
-        restored.update({name: array.clone().numpy() for name, array in self.tensors(tmp_path)["method"].items()})
-
-    def answers(arrays):
-        records = from_arrays({name.removeprefix("replay/"): array for name, array in arrays.items()})
-        return [(record.problem, record.tokens.tolist()) for record in records]
-
     checkpoint = RunFolder(train(looping.ROWS, 1).folder).checkpoints.latest()
-    stored = {name: array.numpy() for name, array in checkpoint.tensors("method").items()}
+    stored = checkpoint.tensors("method")
     monkeypatch.setattr("rollwise.training.held_out.load_problems", corrected)
-    monkeypatch.setattr(State, "restore", watched)
     with pytest.raises(RollwiseError, match="the problems differ"):
         train([*looping.ROWS[:-1], {"prompt": "9+9", "answer": "18"}], 2)
     assert looping.steps(train(looping.ROWS, 2))[-1]["tokens/replayed"] > 0 and READ_ANEW in caplog.text
 
+    restored = restored["method"]
     assert answers(restored) == [(problem - 1, tokens) for problem, tokens in answers(stored) if problem > 1] != []
     for name in ("curriculum/visits", "review/needs"):
         assert restored[name].tolist() == [0, *stored[name][2:]] and restored[name].any()
@@ -166,7 +184,7 @@ def test_a_study_on_data_that_is_read_anew_is_summed_up_and_not_added_to(enter, 
     def corrected(*args, **kwargs):
         return [replace(problem, alternatives=("?",)) for problem in read_problems(*args, **kwargs)]
 
-    for reader in ("training.held_out", "migrations"):
+    for reader in ("training.held_out", "migrations.problems"):
         monkeypatch.setattr(f"rollwise.{reader}.load_problems", corrected)
     compare = ["compare", "study.yaml", "--out", "study", "--dry-run"]
     assert main(compare) == 0 and READ_ANEW in capsys.readouterr().err

@@ -1,71 +1,94 @@
 """What an earlier release stored opens whole. `storing.py` wrote these folders, and they never change."""
 
 import json
-import shutil
+import runpy
 from pathlib import Path
 
 import looping
 import pytest
 import storing
-from safetensors.torch import load_file
+import torch
 
 from rollwise import migrations
 from rollwise.cli import main
+from rollwise.config.config import Config
 from rollwise.evaluation import measure
 from rollwise.learner import checkpoints
 from rollwise.runs.folder import RunFolder
+from rollwise.storage.rows import is_evaluation
 from rollwise.study import summary
-from rollwise.training.state import State
 
 STORED = Path(__file__).parents[1] / "stored"
-
-
-@pytest.fixture(autouse=True)
-def _in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(STORED / "format-1", tmp_path / "moved"))
+RUNS = sorted(path.parent.relative_to(STORED).as_posix() for path in STORED.rglob("run.json"))
+# Their held-out problems had no system prompt, or were training problems too.
+NEW_CURVES = {f"format-1-ee1cb20/{name}" for name in ("sft", "mixture", "overlap")}
 
 
 def test_todays_formats_are_among_them():
     latest = max(module.FORMAT for module in (checkpoints, migrations, measure, summary))
-    assert {f"format-{version}" for version in range(1, latest + 1)} <= {path.name for path in STORED.iterdir()}
+    assert {f"format-{version}" for version in range(1, latest + 1)} <= {run.partition("/")[0] for run in RUNS}
 
 
-@pytest.mark.parametrize("name", storing.RUNS)
-def test_a_run_exports_and_resumes_with_all_of_its_state(name, monkeypatch):
-    run, restored, restore = RunFolder(Path(name)), {}, State.restore
-    rows, checkpoint = run.metrics.read(), run.checkpoints.latest()
-    stored = {file: checkpoint.tensors(file) for file in ("weights", "optimizer", "method")}
+def resume(path, steps):
+    """As its user would, after moving the folder."""
+    if path == "objects":
+        stopping = runpy.run_path("program.py")["train"](steps, resume=True)
+        assert stopping.early_stopping_patience_counter == 3  # it was stored at 2
+        return
+    moved = ["--model", "start", "--data", "rows.jsonl", "--reward", "own.py:reward", "--stop.tokens", "null"]
+    recipe = [f"{path}.yaml"] if Path(f"{path}.yaml").exists() else [f"{path}/config.yaml", *moved]
+    assert main(["train", *recipe, "--out", path, "--resume", "--steps", str(steps)]) == 0
 
-    if not stored["method"]["controller"].any():  # it was written by methods that have none, too
-        del stored["method"]["controller"]
 
-    def watched(self, checkpoint):
-        restore(self, checkpoint)
-        for file, tensors in self.tensors(Path("unused")).items():
-            restored[file] = {key: tensor.clone() for key, tensor in tensors.items()}
+@pytest.mark.parametrize("name", RUNS)
+def test_every_run_opens_exports_and_resumes_with_all_of_its_state(name, enter, restored, no_report):
+    folder, _, path = name.partition("/")
+    enter(folder)
+    run = RunFolder(Path(path))
+    assert run.stored_record()["config"].keys() == Config.build({"model": "m", "data": "d"}).plain().keys()
 
-    assert main(["export", name, "--model", "start", "--out", "exported"]) == 0
+    assert main(["export", path, "--model", "start", "--out", "exported"]) == 0
     assert looping.weights("exported").allclose(looping.weights(run.model), atol=1e-6)
 
-    monkeypatch.setattr(State, "restore", watched)
-    moved = ["--model", "start", "--data", "rows.jsonl", "--reward", "own.py:reward"]
-    assert main(["train", f"{name}/config.yaml", "--resume", "--steps", "4", *moved]) == 0
+    before, checkpoint, steps = run.metrics.read(), run.checkpoints.latest(), run.last_step() + 1
+    stored = {file: checkpoint.tensors(file) for file in ("weights", "optimizer", "method")}
+    if "controller" in stored["method"] and not stored["method"]["controller"].any():  # the method has none
+        del stored["method"]["controller"]
+    assert stored["weights"]
+    resume(path, steps)
     for file, tensors in stored.items():
-        assert len(tensors) > 3 and all(restored[file][key].equal(tensor) for key, tensor in tensors.items())
-    later = run.metrics.read()
-    assert later[: len(rows)] == rows and later[len(rows)]["tokens/replayed"] > rows[-2]["tokens/replayed"] > 0
-    assert load_file(run.model / "model.safetensors") and (run.path / "report.html").exists()
+        torch.testing.assert_close(
+            {key: restored[file][key] for key in tensors}, tensors, rtol=0, atol=0, equal_nan=True
+        )
+
+    if name in NEW_CURVES:
+        assert RunFolder(run.path / "earlier-evaluations-1").metrics.read() == list(filter(is_evaluation, before))
+        before = [row for row in before if not is_evaluation(row)]
+    after = run.metrics.read()
+    assert after[: len(before)] == before and after[-1]["step"] == run.model_step() == steps
+    if path in storing.RUNS:
+        assert after[len(before)]["tokens/replayed"] > before[-2]["tokens/replayed"] > 0
 
 
-def test_a_study_is_reported_and_summed_up_again_without_training(capsys):
-    before = json.loads(Path("study/summary.json").read_text())
-    assert main(["report", "study"]) == main(["compare", "study.yaml", "--out", "study"]) == 0
+def test_the_first_runs_are_reported(enter):
+    enter("format-1")
+    for name in (*storing.RUNS, "study"):
+        assert main(["report", name]) == 0 and Path(name, "report.html").exists()
+
+
+@pytest.mark.parametrize(("folder", "name"), [("format-1", "study"), ("format-1-ee1cb20", "shares")])
+def test_a_study_is_summed_up_again_without_training(folder, name, enter, capsys):
+    enter(folder)
+    before = json.loads(Path(name, "summary.json").read_text())["arms"]
+    assert main(["compare", f"{name}.yaml", "--out", name]) == 0
     assert " 0 are still to do" in capsys.readouterr().out
-    after = json.loads(Path("study/summary.json").read_text())
-    assert all(after["arms"][arm]["accuracy"] == own["accuracy"] for arm, own in before["arms"].items())
+    after = json.loads(Path(name, "summary.json").read_text())["arms"]
+    for arm, own in before.items():
+        assert (after[arm]["accuracy"], after[arm]["share"]) == (own["accuracy"], own.get("share", 1))
 
 
-def test_an_evaluation_finds_its_responses():
+def test_an_evaluation_finds_its_responses(enter):
+    enter("format-1")
     before = {path: path.read_bytes() for path in Path("responses").glob("*.jsonl")}
     assert main(storing.EVALUATION.split()) == 0
     assert before and {path: path.read_bytes() for path in Path("responses").glob("*.jsonl")} == before

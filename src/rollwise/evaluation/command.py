@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from rollwise.backends.base import Policy
 from rollwise.data.benchmarks import Benchmark, load_benchmark, named_benchmarks
 from rollwise.data.gym import default_reward
 from rollwise.data.load import Source
@@ -31,7 +32,6 @@ from rollwise.evaluation.settings import EvalConfig
 from rollwise.evaluation.statistics import Outcomes, paired
 from rollwise.learner.checkpoints import Checkpoint
 from rollwise.models.loading import Pictures
-from rollwise.models.policy import Policy
 from rollwise.models.saving import weights_fingerprint
 from rollwise.models.settings import LoraSettings
 from rollwise.models.sources import load_config

@@ -11,6 +11,7 @@ from typing import Self
 
 import torch
 
+from rollwise.backends.base import Policy
 from rollwise.errors import RollwiseError
 from rollwise.evaluation.measure import Decoding, measure
 from rollwise.evaluation.statistics import Outcomes, is_judged
@@ -22,7 +23,6 @@ from rollwise.inference.vllm.settings import VllmSettings
 from rollwise.learner.checkpoints import Checkpoint
 from rollwise.learner.engine import trained_tokens
 from rollwise.models.loading import Pictures
-from rollwise.models.policy import Policy
 from rollwise.models.saving import save_for_servers, weights_fingerprint
 from rollwise.models.settings import LoraSettings
 from rollwise.rewards.scorer import TrainerState

@@ -11,10 +11,9 @@ from typing import Any
 from transformers import IntervalStrategy, TrainerCallback, TrainerControl, TrainerState
 from transformers.trainer_callback import ExportableState
 
+from rollwise.backends.base import Policy
 from rollwise.errors import RollwiseError
-from rollwise.inference.tree_check import attend_by
 from rollwise.learner.checkpoints import Checkpoint
-from rollwise.models.policy import Policy
 from rollwise.plugins import exit_as_error, load_function
 from rollwise.runs.folder import RunFolder
 from rollwise.storage.files import Journal
@@ -189,14 +188,10 @@ def _handles(callback: TrainerCallback, event: str) -> bool:
 @contextmanager
 def _lent(policy: Policy) -> Iterator[None]:
     """The model as transformers runs it, so that `generate` works. A call of its `train()` is undone."""
-    tuned = policy.model.config.get_text_config()._attn_implementation
-    if not policy.flat:
-        attend_by(policy, "eager")
     try:
-        yield
+        with policy.as_stock():
+            yield
     finally:
-        if not policy.flat:
-            attend_by(policy, tuned)
         policy.model.eval()
 
 

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from rollwise.backends.base import Policy
 from rollwise.config.config import Config
 from rollwise.errors import RollwiseError
 from rollwise.evaluation.origin import write_origin
 from rollwise.inference.startup import load_policy
 from rollwise.learner.checkpoints import Checkpoint, Checkpoints
 from rollwise.learner.engine import trained_tokens
-from rollwise.models.policy import Policy
 from rollwise.models.saving import save_model, weights_fingerprint
 from rollwise.models.settings import EngineSettings
 from rollwise.runs.folder import record_in

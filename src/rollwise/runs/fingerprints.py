@@ -23,7 +23,7 @@ _BLOCKS = 2**10
 def source_fingerprint(config: Config, problems: Sequence[Problem]) -> str:
     """Of the training data as the user keeps it, so that it stays when a release reads that data in another way."""
     digest = hashlib.sha256()
-    for source, layout in sources(config):
+    for source, layout in sources(config).values():
         if isinstance(source, str) and Path(source).is_file():
             with Path(source).open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
@@ -41,9 +41,9 @@ def source_fingerprint(config: Config, problems: Sequence[Problem]) -> str:
     return digest.hexdigest()[:16]
 
 
-def sources(config: Config) -> list[tuple[Any, DataSettings]]:
-    """The training data, or each part of it, with its layout."""
-    return [(part.data, part.dataset) for part in config.parts.values()]
+def sources(config: Config) -> dict[str, tuple[Any, DataSettings]]:
+    """Each part of the training data with its layout."""
+    return {name: (part.data, part.dataset) for name, part in config.parts.items()}
 
 
 def tokenizer_fingerprint(tokenizer: Any, template: str | None) -> str:

@@ -10,7 +10,8 @@ import torch
 from rollwise.config.config import FUNCTIONS, Config
 from rollwise.errors import RollwiseError
 from rollwise.inference.startup import load_policy
-from rollwise.migrations import Reading, Record
+from rollwise.migrations import Record
+from rollwise.migrations.problems import Reading
 from rollwise.models.loading import Pictures
 from rollwise.models.memory import choose_device, choose_dtype
 from rollwise.models.saving import weights_fingerprint

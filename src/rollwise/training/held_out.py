@@ -1,7 +1,7 @@
 """Which problems a run trains on and which it is evaluated on. No problem is on both sides."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -35,18 +35,26 @@ class Split:
 
 def split_data(config: Config) -> Split:
     """A run decides at its start which problems it trains on, and keeps to that."""
+    settings = config.eval
+    read: list[Problem] = []
     problems: list[Problem] = []
     candidates: list[Problem] = []
     held: list[Problem] = []
     for name, part in config.parts.items():
         with blamed_on_part(name):
-            own, own_candidates = (_in_part(name, each) for each in _read(part))
-        problems += own
-        candidates += own_candidates
-        held += _chosen(config.eval, own_candidates)
+            own = _in_part(name, _load_training(part))
+            kept, aside = split_problems(own, settings.holdout or 0, settings.seed, settings.by_wording)
+            if part.eval.data is not None:
+                aside = _in_part(name, _load_held_out(part))
+        read += own
+        problems += kept
+        candidates += aside
+        held += _chosen(settings, aside)
     folder = RunFolder(Path(config.out)) if config.out and Path(config.out, "run.json").exists() else None
-    if folder and config.eval.holdout:
-        problems, held = _as_first_split(folder, problems, candidates, held)
+    # Data that is read with a row more or less is split anew, which would hold out what the run has trained on.
+    if folder and settings.holdout and _is_split_anew(asked := _first_questions(folder), problems, candidates):
+        problems = [problem for problem in read if question(problem.prompt) not in asked]
+        held = [problem for problem in read if question(problem.prompt) in asked]
     taken_out = folder.record()["taken_out"] if folder else _to_take_out(config, problems, candidates, held)
     training = _without(problems, taken_out)
     if not training:
@@ -64,18 +72,14 @@ def split_data(config: Config) -> Split:
     return Split(training, _without(held, seen), taken_out, len(seen))
 
 
-def _read(config: Config) -> tuple[list[Problem], list[Problem]]:
+def _load_training(config: Config) -> list[Problem]:
     assert config.data is not None
     if benchmarks := named_benchmarks(config.data):
         raise RollwiseError(
             f"{config.data} names a benchmark, which is for eval.data. To train on its source, give a file or a Hub "
             f"data set, such as {benchmarks[0].hub_id}."
         )
-    problems = load_problems(config.data, config.dataset)
-    settings = config.eval
-    if settings.data is None:
-        return split_problems(problems, settings.holdout or 0, settings.seed, settings.by_wording)
-    return problems, _load_held_out(config)
+    return load_problems(config.data, config.dataset)
 
 
 def _in_part(name: str, problems: Sequence[Problem]) -> list[Problem]:
@@ -109,25 +113,24 @@ def _to_take_out(
     )
 
 
-def _as_first_split(
-    folder: RunFolder, problems: list[Problem], candidates: list[Problem], held: list[Problem]
-) -> tuple[list[Problem], list[Problem]]:
-    """Data that is read with a row more or less is split anew, which would hold out what the run has trained on."""
-    asked = {question(prompt) for prompt in _first_prompts(folder)}
-    moved = asked & {question(each.prompt) for each in problems} - {question(each.prompt) for each in candidates}
-    if not moved:
-        return problems, held
-    parts = list(dict.fromkeys(problem.part for problem in problems))
-    everything = sorted([*problems, *candidates], key=lambda problem: parts.index(problem.part))
-    kept = [problem for problem in everything if question(problem.prompt) in asked]
-    return [problem for problem in everything if question(problem.prompt) not in asked], kept
+def _is_split_anew(asked: set[str], problems: Sequence[Problem], candidates: Sequence[Problem]) -> bool:
+    """Whether a question that the run first held out is now among the training problems, or is gone."""
+    held = {question(problem.prompt) for problem in candidates}
+    missing = asked - held
+    if missing & {question(problem.prompt) for problem in problems}:
+        return True
+    # A corrected reading or an environment may have added words to a question that is still held out.
+    others = held - asked
+    gone = (text for text in missing if not any(text in other or other in text for other in others))
+    return bool(asked & held) and any(gone)
 
 
-def _first_prompts(folder: RunFolder) -> Iterator[str | list[dict[str, object]]]:
+def _first_questions(folder: RunFolder) -> set[str]:
+    """Those of the run's first evaluation."""
     for curve in ("earlier-evaluations-1", "evaluations"):
         if first := min((folder.path / curve).glob("step-*.jsonl"), default=None):
-            return (row["prompt"] for row in Journal(first, is_response))
-    return iter(())
+            return {question(row["prompt"]) for row in Journal(first, is_response)}
+    return set()
 
 
 def _reads_rows(config: Config) -> bool:

@@ -5,7 +5,8 @@ from typing import Any
 
 from rollwise.data.sets import fingerprint
 from rollwise.learner.checkpoints import Checkpoint
-from rollwise.migrations import FORMAT, Reading, Record, migrate_content
+from rollwise.migrations import FORMAT, Record
+from rollwise.migrations.problems import Reading, migrate_content
 from rollwise.runs.fingerprints import named_fingerprints, source_fingerprint, sources, tokenizer_fingerprint
 from rollwise.runs.folder import RunFolder
 from rollwise.runs.identity import given_in_python

@@ -21,7 +21,7 @@ from rollwise.inference.sampler import Samplers
 from rollwise.learner.checkpoints import Checkpoint
 from rollwise.learner.engine import Engine
 from rollwise.learner.optimizer import lr_factor
-from rollwise.migrations import migrate_arrays
+from rollwise.migrations.problems import migrate_arrays
 from rollwise.models.truncation import Truncation
 from rollwise.rewards.scorer import TrainerState
 from rollwise.rollout.judge import Judge
@@ -30,6 +30,7 @@ from rollwise.runs.renumbering import new_places, problem_keys, renumbered
 from rollwise.signals import Interrupts
 from rollwise.training.job import Job
 from rollwise.training.progress import Progress
+from rollwise.training.record import reading_of
 from rollwise.tree import Tree, stream
 
 log = logging.getLogger(__name__)
@@ -177,7 +178,7 @@ class State:
         stored = {name: tensor.numpy() for name, tensor in checkpoint.tensors("method").items()}
         drawn = functools.partial(job.curriculum.upcoming, 0, self.progress.drawn)
         run = checkpoint.path.parents[1]
-        stored = migrate_arrays(stored, record_in(checkpoint), job.task.problems, self._keys, run, drawn)
+        stored = migrate_arrays(stored, record_in(checkpoint), reading_of(job), self._keys, run, drawn)
         keys = stored.pop("curriculum/keys", self._keys)
         if np.array_equal(keys, self._keys):
             return stored

@@ -1,13 +1,9 @@
-"""The one door for stored runs: whatever format a run was written in, it comes out in today's.
+"""Which of today's problems a run of format 1 had. It stored only a hash of them, as they were read then."""
 
-To rename or remove a setting, or to change its default, add a line to one of the tables. Any other change to what a run
-stores takes a new `FORMAT`, a step here, and a folder in `tests/stored/`.
-"""
-
-import datetime
+import itertools
 import json
-import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,112 +18,15 @@ from rollwise.data.gym import is_gym
 from rollwise.data.load import load_problems, source_rows
 from rollwise.data.messages import prompt_text
 from rollwise.data.problem import Problem
-from rollwise.data.sets import fingerprint
+from rollwise.data.sets import fingerprint, split_problems
 from rollwise.data.settings import DataSettings
 from rollwise.data.textfiles import read_lines
 from rollwise.data.totals import is_total
-from rollwise.errors import RollwiseError, check_format
-from rollwise.plugins import plain_value
-from rollwise.settings import Settings
-from rollwise.settings.secrets import without_secrets
+from rollwise.migrations import Record
 from rollwise.storage.files import Journal
-from rollwise.storage.records import damage_in, read_json
 from rollwise.storage.rows import is_response, is_sample
 from rollwise.tree import stream
 
-FORMAT = 2  # of `run.json` and `config.yaml`, and with them of a run's other files
-
-# Settings, under their dotted keys. A key that is listed is never used again, so these two hold for every format.
-_RENAMED: dict[str, str] = {}
-_REMOVED = {"checkpoint.reread", "imitate.max_gb", "rehearse.max_gb", "review.max_gb"}
-# Under the last format that had them. A run keeps them, so that the command that began it also resumes it.
-_FORMER_DEFAULTS: dict[int, dict[str, Any]] = {1: {}}
-
-Record = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What today's code makes of a run's data."""
-
-    problems: Sequence[Problem]
-    held_out: Sequence[Problem]
-    first_prompt: Sequence[int]
-    sources: Sequence[tuple[Any, DataSettings]]
-    """The training data, or each part of it, with its layout."""
-
-
-def read_run(path: Path, settings: type[Settings] = Settings) -> Record:
-    """The record in a `run.json`. Those of `settings` that were added since it was written have their defaults."""
-    return migrate_run(read_json(path), path, settings)
-
-
-def migrate_run(stored: Mapping[str, Any], path: Path, settings: type[Settings]) -> Record:
-    """`path` is the file that holds the record."""
-    version = stored.get("format", 1)  # the copy in a checkpoint of format 1 states none
-    check_known(path, version)
-    with damage_in(path):
-        record = _run_from_1(stored, path, settings) if version == 1 else dict(stored)
-        config = _todays_keys(record["config"])
-        former = {key: config.get(key, old) for key, old in _former_defaults(version).items()}
-        pinned = former | _todays_keys(record["pinned"])
-    added = {key: value for key, value in (_defaults(settings) | pinned).items() if key not in config}
-    return record | {"format": FORMAT, "config": config | added, "pinned": pinned}
-
-
-def migrate_recipe(stored: Mapping[str, Any], version: int) -> dict[str, Any]:
-    """The settings in a run's `config.yaml`, under dotted keys."""
-    implied = _BOOSTED_AUTO if version == 1 and _is_boosted_auto(stored) else {}
-    return _former_defaults(version) | implied | _todays_keys(stored)
-
-
-def pinned_settings(run: Any) -> dict[str, Any]:
-    """What goes over today's defaults for the run in this folder, if there is one."""
-    if not isinstance(run, str | os.PathLike):
-        return {}
-    try:
-        return dict(read_run(Path(os.path.expanduser(run), "run.json"))["pinned"])  # noqa: PTH111
-    except RollwiseError:  # no run, or damage that opening it reports
-        return {}
-
-
-def check_known(path: object, version: Any) -> None:
-    if version not in range(1, FORMAT):
-        check_format(path, version, FORMAT)
-
-
-def _todays_keys(stored: Mapping[str, Any]) -> dict[str, Any]:
-    settings = {_RENAMED.get(key, key): value for key, value in stored.items() if key not in _REMOVED}
-    if bounds := _buffer_bounds(stored):
-        settings["replay.max_gb"] = max(bounds)  # so that no buffer loses a record
-    if parts := settings.get("mixture"):
-        settings["mixture"] = {name: _todays_keys(p) if isinstance(p, dict) else p for name, p in parts.items()}
-    return settings
-
-
-def _buffer_bounds(stored: Mapping[str, Any]) -> list[float]:
-    """Of the buffers in use, in a run that stored a bound for each."""
-    if "rehearse.max_gb" not in stored:
-        return []
-    stages = ("replay", "rehearse", "imitate", "review")
-    return [stored[f"{stage}.max_gb"] for stage in stages if stored.get(f"{stage}.enabled")]
-
-
-def _former_defaults(version: int) -> dict[str, Any]:
-    newest_first = range(FORMAT, version - 1, -1)
-    return {key: old for each in newest_first for key, old in _FORMER_DEFAULTS.get(each, {}).items()}
-
-
-def _defaults(settings: type[Settings]) -> dict[str, Any]:
-    optional = {key: field for key, field in settings.leaves() if not field.is_required() and key != "resume"}
-    return {key: plain_value(field.get_default(call_default_factory=True)) for key, field in optional.items()}
-
-
-# Format 1. It knew data only by a hash of the problems as they were read then, so its runs are migrated in two stages:
-# the record when it is opened, and what it says of the data once that has been read again.
-
-_BOOSTED_AUTO = {"adaptive.enabled": False, "review.enabled": False}
-_GIVEN_IN_PYTHON = re.compile("<rows given in Python>|:<lambda>|__main__:")
 _WITH_OWN_KEYS = ("chat.args", "vision.args", "eval.data", "mixture", "algorithm")
 # Columns that format 1 passed over. The first only add to a problem, so that its old reading can be worked out.
 _IN_THE_PROMPT = ("system", "history")
@@ -138,22 +37,15 @@ _MOST_SEARCHED = 100
 _OTHER = "other"  # equals no fingerprint
 
 
-def _run_from_1(stored: Mapping[str, Any], path: Path, settings: type[Settings]) -> Record:
-    config = without_secrets(settings, stored["config"])
-    # Under a template that writes the date, the file could be written again only on the day that the run began.
-    pinned: dict[str, Any] = {"chat.date": datetime.date.fromtimestamp(path.stat().st_mtime).isoformat()}
-    if _is_boosted_auto(config):
-        pinned |= _BOOSTED_AUTO | {"optim.norm_boost": config["optim.norm_boost"]}
-    from_python = [key for key, value in config.items() if _GIVEN_IN_PYTHON.search(str(value))]
-    content = dict(stored["content"])
-    first_prompt = content.pop("prompt")
-    own = {"config": config, "content": content, "pinned": pinned, "first_prompt": first_prompt}
-    return {"given_in_python": from_python, "taken_out": [], **stored, **own}
+@dataclass(frozen=True)
+class Reading:
+    """What today's code makes of a run's data."""
 
-
-def _is_boosted_auto(settings: Mapping[str, Any]) -> bool:
-    """At first `auto` was GRPO with a boosted last norm, and neither of today's parts existed."""
-    return settings.get("method") == "auto" and not any(settings.get(key) for key in _BOOSTED_AUTO)
+    problems: Sequence[Problem]
+    held_out: Sequence[Problem]
+    first_prompt: Sequence[int]
+    sources: Mapping[str, tuple[Any, DataSettings]]
+    """Each part of the training data with its layout."""
 
 
 def migrate_content(
@@ -186,23 +78,84 @@ def migrate_content(
 def migrate_arrays(
     stored: Mapping[str, NDArray[Any]],
     record: Record,
-    problems: Sequence[Problem],
+    reading: Reading,
     keys: NDArray[np.int64],
     run: Path,
     drawn: Callable[[], list[int]],
 ) -> dict[str, NDArray[Any]]:
-    """The `method.safetensors` of a checkpoint with this record. `drawn` gives the order of the problems so far."""
+    """The `method.safetensors` of a checkpoint with this record, with the key of each problem that it knew.
+
+    `keys` are those of today's problems, and `drawn` gives the order of the problems so far.
+    """
     arrays = dict(stored)
     if "first_prompt" not in record:
         return arrays
-    is_in_place = _has_hash(problems, record["content"]["data"])
-    if "curriculum/visits" in arrays:
-        is_in_place |= len(arrays["curriculum/visits"]) == len(problems) and not _out_of_place(run, problems)
-    else:  # these runs drew in order
-        arrays["curriculum/visits"] = np.bincount(np.array(drawn(), np.int64), minlength=len(problems))
-        arrays["curriculum/accuracy"] = np.full(len(problems), np.nan)
-    unknown = np.zeros_like(arrays["curriculum/visits"])
-    return arrays | {"curriculum/keys": keys if is_in_place else unknown}
+    size = len(arrays["curriculum/visits"]) if "curriculum/visits" in arrays else None
+    places = _places_now(record, reading, run, size)
+    if size is None:  # these runs kept no history, and drew in order
+        visits = Counter(drawn())
+        arrays["curriculum/visits"] = np.array([0 if place is None else visits[place] for place in places], np.int64)
+        arrays["curriculum/accuracy"] = np.full(len(places), np.nan)
+    return arrays | {"curriculum/keys": np.array([0 if place is None else keys[place] for place in places], np.int64)}
+
+
+def _places_now(record: Record, reading: Reading, run: Path, size: int | None) -> Sequence[int | None]:
+    """For each of the run's `size` problems its index today, or None if it is gone or cannot be identified."""
+    problems = reading.problems
+    if _has_hash(problems, record["content"]["data"]):
+        return range(len(problems))
+    samples = Journal(run / "samples.jsonl", is_sample)
+    asked = {row["problem"]: _last_words(row["prompt"]) for row in samples if "problem" in row}
+
+    def agrees(places: Sequence[int | None]) -> bool:
+        if size not in (None, len(places)) or max(asked, default=0) >= len(places):
+            return False
+        now = ((places[index], words) for index, words in asked.items())
+        return all(place is None or words in prompt_text(problems[place].prompt) for place, words in now)
+
+    config = record["config"]
+    for places in _likely_places(config, reading):
+        if agrees(places):
+            return places
+    if config["eval.holdout"] and (config["eval.half"] or config["eval.limit"]):  # problems may have come and gone
+        return _places_by_samples(asked, problems, size, fill_gaps=False)
+    return _places_by_samples(asked, problems, size, fill_gaps=True)
+
+
+def _likely_places(config: Mapping[str, Any], reading: Reading) -> Iterator[Sequence[int | None]]:
+    """First the run's list as it follows from all rows, without and with dropping long ones, and then today's."""
+    today = {(problem.part, problem.where): index for index, problem in enumerate(reading.problems)}
+    held_out = {(problem.part, problem.where) for problem in reading.held_out} if config["eval.holdout"] else set()
+    rows = []
+    gone = set()
+    for part, (source, layout) in reading.sources.items():
+        own = load_problems(source, layout)
+        unread = _unread_rows(source, layout, own)
+        gone |= {(part, problem.where) for problem in unread}
+        everything = sorted([*own, *unread], key=_row_number) if unread else own
+        held = config["eval.holdout"] or 0
+        training, _ = split_problems(everything, held, config["eval.seed"], config["eval.by_wording"])
+        rows += [(part, problem.where) for problem in training]
+    if held_out.isdisjoint(rows):
+        yield [today.get(row) for row in rows]
+        yield [today.get(row) for row in rows if row in today or row in gone]
+    yield range(len(reading.problems))
+
+
+def _places_by_samples(
+    asked: Mapping[int, str], problems: Sequence[Problem], size: int | None, *, fill_gaps: bool
+) -> list[int | None]:
+    """Those that the sample answers show; and all between two of them, if as many lie there today."""
+    if size is None:
+        return [None] * len(problems)
+    counts = Counter(_last_words(problem.prompt) for problem in problems)
+    today = {_last_words(problem.prompt): index for index, problem in enumerate(problems)}
+    known = {index: today[words] for index, words in asked.items() if counts[words] == 1}
+    marks = [(-1, -1), *sorted(known.items()), (size, len(problems))]
+    for (first, first_now), (last, last_now) in itertools.pairwise(marks):
+        if fill_gaps and last - first == last_now - first_now:
+            known.update(zip(range(first + 1, last), range(first_now + 1, last_now), strict=True))
+    return [known.get(index) for index in range(size)]
 
 
 def _respelled(stored: Any, given: Any) -> Any:
@@ -247,11 +200,10 @@ def _read_sources(reading: Reading) -> tuple[list[Problem], int]:
     """All their problems, and how many of their rows may have been problems then and are none now."""
     problems = []
     unread = 0
-    for source, layout in reading.sources:
+    for source, layout in reading.sources.values():
         own = load_problems(source, layout)
         problems += own
-        if not (isinstance(source, str) and (source.startswith("generated:") or is_gym(source))):
-            unread += _count_rows(source, layout) - len(own)
+        unread += len(_unread_rows(source, layout, own))
     return problems, unread
 
 
@@ -267,13 +219,24 @@ def _as_read_then(problem: Problem, as_text: bool) -> Problem | None:
     return then if _is_plain(replace(then, columns=others)) else None
 
 
-def _count_rows(source: Any, layout: DataSettings) -> int:
-    """With a spreadsheet's rows of totals, which its reader skips."""
-    rows = sum(not all(map(is_blank, row.values())) for _, row in source_rows(source, layout, "train"))
-    if not isinstance(source, str) or extension(Path(source)) not in (".csv", ".tsv"):
-        return rows
-    lines = (line.strip().replace('"', "") for line in read_lines(Path(source), layout, one_row_each=False))
-    return rows + sum(is_total(re.split(r"\s*[,;\t|]\s*", line), "") for line in lines)
+def _unread_rows(source: Any, layout: DataSettings, problems: Sequence[Problem]) -> list[Problem]:
+    """A stand-in for each row that gives none of today's `problems`, such as a spreadsheet's row of totals."""
+    if isinstance(source, str) and (source.startswith("generated:") or is_gym(source)):
+        return []
+    read = {problem.where for problem in problems}
+    rows = ((where, row) for where, row in source_rows(source, layout, "train") if where not in read)
+    unread = [Problem(str(row), where=where) for where, row in rows if not all(map(is_blank, row.values()))]
+    if not isinstance(source, str) or extension(path := Path(source)) not in (".csv", ".tsv"):
+        return unread
+    for number, line in enumerate(read_lines(path, layout, one_row_each=False), 1):  # the reader skips totals
+        cells = re.split(r"\s*[,;\t|]\s*", line.strip().replace('"', ""))
+        if is_total(cells, "") and (where := f"{path.name}, line {number}") not in read:
+            unread.append(Problem(next(cell for cell in cells if is_total([cell], "")), where=where))
+    return unread
+
+
+def _row_number(problem: Problem) -> int:
+    return int(problem.where.rpartition(" ")[2])
 
 
 def _is_plain(problem: Problem) -> bool:
@@ -293,13 +256,6 @@ def _cells(row: Mapping[str, Any]) -> Iterator[Any]:
             yield from cell.values()
         elif name != "extra_info":
             yield cell
-
-
-def _out_of_place(run: Path, problems: Sequence[Problem]) -> set[str]:
-    """What the run's sample answers were asked, where the problem of that number asks something else."""
-    asked = {(row.get("problem", -1), _last_words(row["prompt"])) for row in Journal(run / "samples.jsonl", is_sample)}
-    places = range(len(problems))
-    return {words for index, words in asked if index not in places or words not in prompt_text(problems[index].prompt)}
 
 
 def _last_words(prompt: Any) -> str:
