@@ -51,7 +51,7 @@ class Config(EnvironmentSettings, AlgorithmSettings):
     """The peak learning rate; by default 1e-6, or 1e-5 with LoRA."""
     system: Annotated[str | None, Text.PROSE] = None
     """A system prompt, for training and evaluation alike."""
-    checkpoint_every: Annotated[PositiveInt | None, OnResume.FREE] = None
+    checkpoint_every: Annotated[PositiveInt | None, OnResume.UNCOMPARED] = None
     """Steps between checkpoints. There is always one at the end."""
     resume: bool = False
     """Continue the run in `out`, or start it if there is none."""
@@ -66,8 +66,8 @@ class Config(EnvironmentSettings, AlgorithmSettings):
     lora: Annotated[LoraSettings, Needs("lora.rank")] = LoraSettings()
     stop: Annotated[StopSettings, OnResume.FREE] = StopSettings()
     order: OrderSettings = OrderSettings()
-    checkpoint: Annotated[CheckpointSettings, OnResume.FREE] = CheckpointSettings()
-    log: Annotated[LogSettings, OnResume.FREE] = LogSettings()
+    checkpoint: Annotated[CheckpointSettings, OnResume.UNCOMPARED] = CheckpointSettings()
+    log: Annotated[LogSettings, OnResume.UNCOMPARED] = LogSettings()
     hub: Annotated[HubSettings, OnResume.FREE, Needs("hub.repo")] = HubSettings()
     vllm: Annotated[VllmSettings, OnResume.FREE] = VllmSettings()
 

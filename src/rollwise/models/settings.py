@@ -13,7 +13,7 @@ from rollwise.settings.marks import ByContent, Help, IdleWith, Needs, OnResume, 
 class EngineSettings(Settings):
     """The device, precision, kernels and memory."""
 
-    device: Annotated[str, OnResume.FREE] = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    device: Annotated[str, OnResume.UNCOMPARED] = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
     """auto, cpu, mps, cuda or cuda:N."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The precision of arithmetic. On CUDA auto is bfloat16; on a CPU it allows kernels with 16-bit matmuls."""
@@ -52,7 +52,7 @@ class EngineSettings(Settings):
     """Run plain sequences through the stock model, sharing nothing."""
     largest_gap: float | None = Field(None, gt=0)
     """The mean difference in log-probs that the checks put down to rounding; by default, what was measured."""
-    threads: Annotated[int | None, Limit(PROCESSES), OnResume.FREE] = Field(None, ge=1)
+    threads: Annotated[int | None, Limit(PROCESSES), OnResume.UNCOMPARED] = Field(None, ge=1)
     """CPU threads; by default PyTorch's choice."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""

@@ -10,27 +10,15 @@ from typing import Any
 from rollwise.config.config import FUNCTIONS, PLACES, Config
 from rollwise.errors import RollwiseError
 from rollwise.plugins import is_loadable
-from rollwise.settings.marks import OnResume
+from rollwise.settings.marks import ByContent, Decides, OnResume
 from rollwise.settings.secrets import secrets_of
 
 log = logging.getLogger(__name__)
 
-# These may move, since their content is compared instead.
-_BY_CONTENT = {
-    "model": "the model's weights",
-    "data": "the problems",
-    "tokenizer": "the prompts' tokens",
-    "search.corpus": "the passages",
-    "eval.data": "the held-out problems",
-    "lora.start": "the initial adapter's files",
-    "graph.embedder": "the embedder's files",
-    "graph.summariser": "the summariser's files",
-}
-_UNCOMPARED = ("model", "data", "out", "chat.template")
 _ON_RESUME = Config.marked(OnResume)
-_FREE = {key for key, mark in _ON_RESUME.items() if mark is OnResume.FREE}
-_SPLIT = ("eval.holdout", "eval.by_wording", "eval.seed")
-_PROTOCOL = {"eval.temperature", "eval.max_tokens", "eval.protocol"}
+_UNCOMPARED = Config.keys_with(OnResume.UNCOMPARED)
+_FREE = _UNCOMPARED | Config.keys_with(OnResume.FREE)
+_BY_CONTENT = {key: mark.holds for key, mark in Config.marked(ByContent).items()} | {"tokenizer": "the prompts' tokens"}
 READ_ANEW = "its data is unchanged, and this release reads it in a corrected way"
 
 
@@ -60,23 +48,26 @@ def same_held_out(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
 
 def same_evaluation(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     """Whether held-out accuracies from then compare with those from now on."""
-    return not _PROTOCOL & _changes(then, now).keys() and same_held_out(then, now)
+    return not Config.keys_with(Decides.ACCURACY) & _changes(then, now).keys() and same_held_out(then, now)
 
 
 def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """In words, every change between two records that could move a result, but for other held-out problems."""
-    idle = (*_UNCOMPARED, "eval.data", "chat.date", "checkpoint", "log.", "engine.device", "engine.threads")
-    changes = [change for key, change in _changes(then, now).items() if not key.startswith(idle)]
+    idle = _UNCOMPARED | {"eval.data", "chat.date"}
+    changes = [change for key, change in _changes(then, now).items() if key not in idle]
     return [*changes, *(change for name, change in _other_content(then, now).items() if name != "eval.data")]
 
 
 def _refused_and_noted(then: Mapping[str, Any], now: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     """In words, the changes that would make it another run, and all that deserve a warning."""
     changed = _changes(then, now)
-    noted = {key: change for key, change in changed.items() if key not in _UNCOMPARED and key not in _FREE}
-    split = _SPLIT if then["config"]["eval.holdout"] or now["config"]["eval.holdout"] else ()
-    moments = ("optim.state",) if "8bit" in (record["config"]["optim.state"] for record in (then, now)) else ()
-    refused = [change for key, change in noted.items() if key in split + moments or key not in _ON_RESUME]
+    noted = {key: change for key, change in changed.items() if key not in _FREE}
+    fixed = noted.keys() - _ON_RESUME.keys()
+    if then["config"]["eval.holdout"] or now["config"]["eval.holdout"]:
+        fixed |= Config.keys_with(Decides.SPLIT)
+    if "8bit" in (then["config"]["optim.state"], now["config"]["optim.state"]):
+        fixed.add("optim.state")
+    refused = [change for key, change in noted.items() if key in fixed]
     for name, change in _other_content(then, now).items():
         if name in ("eval.data", *FUNCTIONS) or change == READ_ANEW:
             noted[name] = change
@@ -135,7 +126,7 @@ def _comparable(key: str, value: Any) -> Any:
 
 
 def _comparable_part(part: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: _comparable(key, value) for key, value in part.items() if key != "data" and key not in _FREE}
+    return {key: _comparable(key, value) for key, value in part.items() if key not in _FREE}
 
 
 def stop_holds(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
