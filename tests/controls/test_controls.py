@@ -172,7 +172,7 @@ def test_they_run_afterwards_and_leave_the_report_when_the_run_goes_on(model_fol
     data, run = write_rows(tmp_path / "rows.jsonl", ROWS), tmp_path / "run"
     train(model, run, data=data, steps=1, **{"eval.holdout": 6, "lora.rank": 2})
     assert "Not known without controls" in (run / "report.html").read_text("utf-8")
-    assert main(["controls", str(run), "--samples", "3", "--max-tokens", "11", "--json"]) == 0
+    assert main(["controls", str(run), "--controls.samples", "3", "--controls.max-tokens", "11", "--json"]) == 0
     found = json.loads(capfd.readouterr().out)
     assert (found["step"], found["sampled"]["k"], found["greedy"]["room"]["max_tokens"]) == (1, 3, 11)
     assert "the best control" in (run / "report.html").read_text("utf-8")

@@ -33,9 +33,9 @@ _DEFAULTS = {
 }
 _LENGTHS = {"steps", "stop.epochs"}
 _FOREIGN = {
-    "environment_factory": "give agent.tools or agent.environment",
+    "environment_factory": "give it as agent.factory",
     "optimizers": "the optimiser is AdamW, under optim.*",
-    "quantization_config": "weights are not quantised",
+    "quantization_config": "give lora.four_bit",
     "reward_processing_classes": "a reward is a function, so call the reward model in one",
     "rollout_func": "write an algorithm with its own `grow`",
 }
