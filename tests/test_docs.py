@@ -24,11 +24,20 @@ def test_the_examples_train(page, model_folder, tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("runs/*/model/model.safetensors"))) == len(examples) > 0
 
 
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    if not (anchor and target.exists()):
+        return target.exists()
+    headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+    return anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_settings_exist(page):
     text, keys = page.read_text("utf-8"), {key for key, _ in Config.leaves()}
-    links = re.findall(r"\]\((?!http)([^)#]+)", text)
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    links = re.findall(r"\]\((?!http)([^)]+)", text)
+    assert [link for link in links if not leads_somewhere(page, link)] == []
     sections = "|".join({key.split(".")[0] for key in keys if "." in key})
     named = {name.replace("-", "_") for name in re.findall(rf"(?:`|--)((?:{sections})\.[a-z][a-z_-]+)", text)}
     assert {name for name in named if not name.endswith((".py", ".json", ".log"))} <= keys
