@@ -25,6 +25,6 @@ if __name__ == "__main__":
         system="Answer with one short equation.",
         prompts=2,
         samples=4,
-        max_tokens=48,
+        max_tokens=256,
         lr=3e-5,
     ).train()

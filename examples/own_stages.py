@@ -24,13 +24,15 @@ if __name__ == "__main__":
 
     rollwise.Trainer(
         model="HuggingFaceTB/SmolLM2-135M-Instruct",
-        data="generated:words,count=6",
+        data="generated:stories,count=6",
+        chat={"template": "none"},
+        reward="calculator",
+        sampling={"stop": ["\n", "="]},
         method="repo",
         credit={"rule": brief_and_right},
         replay={"strategy": best_and_worst},
-        system="Answer with one short equation.",
         prompts=6,
-        max_tokens=24,
+        max_tokens=16,
         lr=3e-5,
         steps=3,
     ).train()

@@ -36,12 +36,32 @@ def test_a_cut_off_answer_counts_only_where_it_is_marked_and_finished(name):
         "<answer>19</answer> as",
         "The answer is 19. Since",
         "#### 19\n",
+        "答案是19。 接下来",
+        "Die Antwort ist 19. Nun",
+        "18 is not right so the answer is 19. Since",
     ]
     marked.append(r"\boxed{19}. Wait, the answer is 1")
     others = ["19", "12 + 7 = 19. Then I", "The answer is 19", "The answer is 19.", r"\boxed 19", "<answer>19"]
     others += ["Answer: We add 12 and 7 to get 19. Then I", "Maybe the answer is 19. But", r"\boxed{19} or \boxed{2"]
+    others += ["I do not think the answer is 19. Let", "I doubt that the final answer is 19. Let", "答案是19"]
+    others += ["Let me verify that the answer is 19. First", "Die Antwort ist nicht 19. Nun"]
     found = rewards(name, Problem("", "19"), *marked, *others, truncated=True)
     assert [int(reward) for reward in found] == [1] * len(marked) + [0] * len(others)
+
+
+def test_a_stated_value_in_another_language_may_have_a_unit():
+    texts = [
+        "Die Antwort ist 19 Äpfel. Nun",
+        "答えは19です。次",
+        "答えは19ではない。次",
+        "Die Antwort ist 19 oder 20. Nun",
+    ]
+    assert rewards("math", Problem("", "19"), *texts, truncated=True) == [1, 1, 0, 0]
+
+
+def test_a_denied_statement_is_no_answer():
+    texts = ["I don't think the answer is 19. It is 18.", "There is no doubt the answer is 19. Not 18."]
+    assert rewards("math", Problem("", "19"), *texts) == [0, 1]
 
 
 def test_a_stated_unknown_is_no_working():
@@ -95,6 +115,10 @@ def test_a_list_of_one_item_accepts_itself(gold, maths):
         ("U.S.", "the U.S. It is large.", "the U.S. Navy."),
         ("Vitamin C", "Vitamin C. It helps.", "Vitamin D. It helps."),
         ("no", "No. Paris is larger.", "No. 5."),
+        ("no", "no. 1990 came before 1995.", "yes. 3 of them fail."),
+        ("no", "No. 3 + 4 is 7.", "no. 5"),
+        ("C", "C. 12 is the largest.", "c. 1200."),
+        ("No. 5 in C", "No. 5 in C.", "No. 6 in C."),
         ("Apple Inc.", "Apple Inc. Jobs founded it.", "Apple. Jobs founded it."),
         ("] ) >", "])>.", ">"),
         ("] }", "**] }**", "} ]"),
@@ -161,12 +185,31 @@ def test_aliases_belong_only_to_the_usual_gold():
 
 
 @pytest.mark.parametrize(
-    "total", [",Total,12", "TOTAL:,,12", "Grand total,,", ",Summe,=SUM(C2:C3)", ",Average,6.0", "Total,,12"]
+    "total",
+    [
+        ",Total,12",
+        "TOTAL:,,12",
+        "Grand total,,",
+        ",Summe,=SUM(C2:C3)",
+        ",Average,6.0",
+        "Total,,12",
+        ",Total,6 kg",
+        "-,TOTAL:,6",
+        "n/a,Total marks,6",
+        ",Total (2 rows),6",
+        ",Total cost (EUR),EUR 6.50",
+    ],
 )
 def test_a_spreadsheets_total_is_no_problem(total, tmp_path, caplog):
     (tmp_path / "a.csv").write_text(f"id,question,answer\n1,2 + 3?,5\n2,Total of 3 and 4?,7\n{total}\n")
     assert [problem.answer for problem in load_problems(tmp_path / "a.csv", DataSettings())] == ["5", "7"]
     assert "line 4: skipped" in caplog.text
+
+
+def test_a_problem_may_open_like_a_total(tmp_path):
+    prompts = ["2 + 3?", "Total Recall", "Sum (3 4)", "Count vowels", "Total legs of 2 cats", "Total (3 + 4)"]
+    (tmp_path / "a.csv").write_text("question,answer\n" + "".join(f"{prompt},7\n" for prompt in prompts))
+    assert [problem.prompt for problem in load_problems(tmp_path / "a.csv", DataSettings())] == prompts
 
 
 def test_total_may_be_a_word_like_any_other(tmp_path):

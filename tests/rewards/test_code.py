@@ -319,13 +319,19 @@ def test_what_a_program_does_beside_its_definitions_does_not_fail_it():
         f"{ADD}while True:\n    print(add(1, 2))",
         f"{ADD}>>> add(1, 2)\n3",
         "table = {}\ndef fill():\n    table[1, 2] = 3\nfill()\ndef add(a, b):\n    return table[a, b]",
+        "T = {}\nfor i in range(9):\n    T[i] = i\n    print(i)\ndef add(a, b):\n    return T[a + b]",
+        "if True:\n    A = range(9)\n    print('ready')\nT = list(A)\ndef add(a, b):\n    return T[a + b]",
+        "T = []\ndef put(i): T.append(i)\nfor i in range(9): put(i); print(i)\ndef add(a, b): return T[a + b]",
+        "T = range(9)\ndef add(a, b): return T[a + b]\nwhile True:\n    print(add(1, 2), T)",
     ]
     wrong = [f"{ADD.replace('+', '-')}print(3)", "def add(a, b):\n    return a + b\n    )"]
     assert rewards(read(MBPP), *map(block, right + wrong)) == [1] * len(right) + [0] * len(wrong)
 
 
 def test_a_program_may_be_in_tags_among_prose_or_spread_over_blocks():
-    uses_helper = block("def add(a, b):\n    return plus(a, b)")
+    calls_helper = "def add(a, b):\n    return plus(a, b)"
+    with_helper = f"def plus(a, b): return a + b\n{calls_helper}"
+    uses_helper = block(calls_helper)
     right = [
         f"<code>{ADD}</code>",
         f"[PYTHON]\n{ADD}[/PYTHON]\n[TESTS]\nassert add(1, 2) == 3\n[/TESTS]",
@@ -334,14 +340,18 @@ def test_a_program_may_be_in_tags_among_prose_or_spread_over_blocks():
         f"~~~python\n{ADD}~~~",
         block(ADD, 'python title="add.py"'),
         block("import operator") + uses_helper + block("def plus(a, b):\n    return operator.add(a, b)"),
+        block(f"def plus(a, b): return 0\n{calls_helper}") + block("def plus(a, b): return a + b"),
+        block(with_helper) + block("def plus(a, b): ...") + block("plus = plus(1, 1)"),
     ]
-    wrong = [block(ADD) + block("def add(a, b): return 0"), uses_helper]
+    wrong = [block(ADD) + block("def add(a, b): return 0"), uses_helper, block(ADD) + block("add = max")]
+    wrong.append(block(with_helper) + block("def plus(a, b): return 0"))
     assert rewards(read(MBPP), *right, *wrong) == [1] * len(right) + [0] * len(wrong)
 
 
 def test_the_script_is_the_last_block_that_reads_the_input():
     problem = Problem("?", columns={"tests": {"inputs": ["4 5\n"], "outputs": ["9\n"]}})
     script = "print(sum(map(int, input().split())))"
+    draft = block("input()\nprint(0)")
     right = [
         block(script) + "A check:\n" + block("assert sum([1, 2]) == 3") + block("print(sum([1, 2]))"),
         block(script) + block("import io, sys\nsys.stdin = io.StringIO('1 2')\nprint(3)"),
@@ -350,8 +360,13 @@ def test_the_script_is_the_last_block_that_reads_the_input():
         block(script) + "It starts with\n" + block("words = input().split()"),
         block(ADD) + block("print(add(*map(int, input().split())))"),
         block(f"def main():\n    {script}") + block("main()"),
+        draft + block("import sys\nsys.stdout.writelines([str(sum(map(int, sys.stdin.read().split())))])"),
+        draft + block("import sys\nsay = sys.stdout.write\nsay(str(sum(map(int, input().split()))))"),
+        draft + block("def total(): return sum(map(int, input().split()))") + block("print(total())"),
+        block("for _ in 'a':\n    words = input()\nprint(9)") + block("for _ in 'a':\n    words = input()"),
     ]
-    wrong = [block(script) + block("print(input())"), block(f"{script}\nassert False")]
+    finals = ["print(input())", "import sys\nsys.stdout.writelines(sys.stdin)", "input()\nsum([4, 5])", "input(:"]
+    wrong = [*(block(script) + block(final) for final in finals), block(f"{script}\nassert False")]
     assert rewards(problem, *right, *wrong) == [1] * len(right) + [0] * len(wrong)
 
 

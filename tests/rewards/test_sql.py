@@ -121,11 +121,31 @@ def test_a_query_is_found_beside_its_output_on_one_line_and_after_a_comment(spid
         "Use `{}` for that.",
         "Select the names:\n{}",
         "\\boxed{{{}}}",
+        "```sql\nSELECT 1\n```\nRather: \\boxed{{{}}}",
+        "```sql\nSELECT 1\n```\nRather: ```sql {}```",
+        "```sql\n{}\n```\nIt gives:\n```sql\nname\n----\nRex\n```\nSee\n```sql\npets\n```",
+        "```sql\n{}\n```\nYou could add:\n```sql\nORDER BY name\n```\nSo \\boxed{{Rex}}",
         "```postgresql\n{}\n```\nThis speeds it up:\n```sql\nCREATE INDEX i ON pets (name)\n```",
     ],
 )
 def test_a_query_is_found_however_it_is_marked(text):
     assert extract_query(text.format("SELECT name FROM pets")) == "SELECT name FROM pets"
+
+
+@pytest.mark.parametrize(
+    ("fence", "final"),
+    [
+        ("sql", "SELCT 1"),
+        ("", "SELCT name FROM pets"),
+        ("sql", "(SELECT 1)"),
+        ("sql", "VALUES (1)"),
+        ("", "WITH `t` AS (SELECT 1) SELECT * FROM t"),
+        ("", 'WITH "t" AS NOT MATERIALIZED (SELECT 1) SELECT 2'),
+    ],
+)
+def test_the_final_query_counts_and_never_a_draft(fence, final):
+    for draft in ("```sql\nSELECT name FROM pets\n```", "I use `SELECT COUNT(*)`."):
+        assert extract_query(f"{draft}\nFinal:\n```{fence}\n{final}\n```") == final
 
 
 def test_a_query_that_was_cut_off_counts_only_in_a_closed_block(spider):

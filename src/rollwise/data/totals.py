@@ -8,15 +8,31 @@ _LABEL = re.compile(
     (?: totals?|totale?s?|totaux|totaal|totalt|sum|count|average|avg|mean|overall
       | summe|(?:gesamt|zwischen)(?:summe|ergebnis)?|ergebnis|somme|sous-total|suma|soma|razem|toplam|итого|всего
       | [合总總小][计計] )
-    (?:\ (?:rows?|questions|problems|items|général|general|geral))?\W*""",
+    (?:\ (?:rows?|questions|problems|items|marks|points|score|général|general|geral))?\W*""",
     re.IGNORECASE | re.VERBOSE,
 )
-_FIGURE = re.compile(r"[^\w=]{0,3}\d[\d\W]*(?:e[-+]?\d+)?|=\w+\(.*\)|#[A-Z/0]+[!?]?", re.IGNORECASE)
+# Only `total` may say what it adds up. `Sum (3, 4)` and `Count vowels` are problems.
+_TOTAL_OF = re.compile(
+    r"""(?:(?:grand|overall|sub)[ -]?)?totals?
+    (?:\ (?:(?:number|no\.)\ of\ |(?:of|for)\ all\ )?(?:[a-z]+s|amount|sum|count|value|cost|price|weight|time|correct))?
+    (?:\ ?\((?:n\ ?=\ ?\d+|(?:\d+\ )?[a-z$€£%][a-z ]*)\))?[\s:=.*]*""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_FIGURE = re.compile(
+    r"""(?:(?-i:[A-Z]{3})\ |[^\w=]{0,3})\d[\d\W]*(?:e[-+]?\d+)?(?:[^\W\d]+[23]?\.?)?  # with its currency or its unit
+    | =\w+\(.*\) | \#[A-Z/0]+[!?]?                                              # a formula, or its error
+    | [-\N{EN DASH}\N{EM DASH}]+ | n/?a                                         # in place of a blank""",
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 def is_total(cells: Sequence[str], prompt: str) -> bool:
     """Whether a row has a label such as `Total` in place of a prompt, and else nothing but figures and formulas."""
-    if prompt and not _LABEL.fullmatch(prompt):
+    if prompt and not _is_label(prompt):
         return False
     words = [cell for cell in cells if cell and not _FIGURE.fullmatch(cell)]
-    return len(words) == 1 and bool(_LABEL.fullmatch(words[0]))
+    return len(words) == 1 and _is_label(words[0])
+
+
+def _is_label(cell: str) -> bool:
+    return bool(_LABEL.fullmatch(cell) or _TOTAL_OF.fullmatch(cell))

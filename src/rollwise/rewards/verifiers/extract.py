@@ -14,6 +14,7 @@ from rollwise.rewards.verifiers.abbreviations import without_abbreviations_befor
 from rollwise.rewards.verifiers.markup import answer_tags, boxes, to_latex
 
 _WINDOW = 1000  # characters that one statement may take; bounds the work of the patterns below
+_LEAD_IN = 48  # characters before a marker that may deny it, or make it a supposition
 _MARKER = re.compile(
     r"(?=[acf\#])(?:"  # rejects most positions at their first letter
     r"\b(?:answer|correct\ option|correct\ choice)\b\**\ {0,2}"
@@ -33,7 +34,7 @@ ANY_MARKER = re.compile(
     | 故选\ ?[:\N{FULLWIDTH COLON}]?""",
     _MARKER.flags,
 )
-"""With other languages' markers. A value is not looked for after these, since the prose there cannot be read."""
+"""With other languages' markers. The prose after these cannot be read, so only a bare value counts there."""
 REVISION = re.compile(r"\b(?:wait|actually|correction|mistake|wrong|incorrect|instead)\b", re.IGNORECASE)
 _JOINER = re.compile(
     r"(?:\W|\\[a-z]+\b|\b(?:or|and|maybe|perhaps|possibly|probably|alternatively|else|also|it|is|could|might"
@@ -62,8 +63,18 @@ _NEGATION = re.compile(r"(?:\bnot|n't|\bnever)(?: be| equal(?: to)?)? *$", re.IG
 _SENTENCE_END = re.compile(r"[\n。]|\.(?=\s|$)(?! +[Oo]r\b)")
 _OPEN_DECIMAL = re.compile(r"\d\.")
 _SUPPOSITION = re.compile(
-    r"\b(?:if|whether|maybe|perhaps|suppose|assume|to (?:get|find|check))\b[\w ]*\Z", re.IGNORECASE
+    r"\b(?:if|unless|whether|maybe|perhaps|suppose|assum(?:e|ing)"
+    r"|(?:to|let's|let me|let us|must|should|will) (?:get|find|check|verify|confirm|prove|show))\b[\w ]*\Z",
+    re.IGNORECASE,
 )
+_DENIAL = re.compile(
+    r"""(?: (?:\bnot|n['\N{RIGHT SINGLE QUOTATION MARK}]t|\bcannot|\bnever|\bno\ longer)\ (?:\w+\ )?
+            (?:think|believe|say|mean|conclude|sure|certain|convinced|clear|true|the\ case)
+          | \b(?:I|we)\ (?:\w+ly\ )?doubt | \b(?:unlikely|unsure|doubtful|impossible|no\ way) )
+    (?:\ (?:that|the|our|my|final|correct|right))*\ \Z""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_UNIT_WORD = re.compile(r"[*$ ]*(?:[^\W\d]{0,3}|(?<= )[^\W\d]+)")  # `19 Äpfel`, `19个`, `19です`
 _ALTERNATIVE = re.compile(r"[\s$,]*+(?:or\b|\\text\{ ?or\b)[^.\n]*+\Z")
 _UNKNOWN_IS = re.compile(r"\$?[A-Za-z] ?=[^=]*")
 _WORKING = re.compile(r"^[A-Za-z]+,? [A-Za-z]+ |=")
@@ -103,7 +114,8 @@ def statements(text: str, markers: re.Pattern[str] = _MARKER, *, cut: bool = Fal
         stop = _SENTENCE_END.search(rest, formula.end() if formula else start)
         end = stop.start() if stop else len(rest)
         is_finished = stop and not _OPEN_DECIMAL.fullmatch(rest, max(0, end - 1))
-        if cut and (not is_finished or _SUPPOSITION.search(text, max(0, marker.start() - 40), marker.start())):
+        lead_in = text[max(0, marker.start() - _LEAD_IN) : marker.start()]
+        if _DENIAL.search(lead_in) or (cut and (not is_finished or _SUPPOSITION.search(lead_in))):
             continue
         written = rest[start:end].strip()
         if sentence := written.replace("**", "").strip(' *_`"') or written.removeprefix("**").removesuffix("**"):
@@ -116,9 +128,10 @@ def _find(text: str, bare: bool, cut: bool = False) -> list[str]:
         revision = REVISION.search(text, found[-1].end)
         return (revision and _stated(text[revision.end() :], cut)) or side_by_side(text, found)
     text = _SQUARED_UNIT.sub("", text)  # the 2 of `19 cm^2` is not the last number
-    stated = _stated(text, cut)
-    if stated or cut:
+    if stated := _stated(text, cut):
         return stated
+    if cut:
+        return _stated_in_any_language(text)
     text = text.strip()
     if bare and len(text) <= _WINDOW and not _PROSE.search(text):
         return _read_statement(text)
@@ -132,6 +145,15 @@ def _stated(text: str, cut: bool) -> list[str]:
     for statement in statements(text, cut=cut):
         if not _opens_working(text, statement, cut) and (answers := _read_statement(statement.content)):
             return answers
+    return []
+
+
+def _stated_in_any_language(text: str) -> list[str]:
+    """The value that is all of a cut-off response's last statement, but for its unit."""
+    for statement in statements(text, ANY_MARKER, cut=True)[:1]:
+        values = _values(statement.content)
+        if len(values) == 1 and values[0].start == 0 and _UNIT_WORD.fullmatch(statement.content, values[0].end):
+            return [values[0].content]
     return []
 
 

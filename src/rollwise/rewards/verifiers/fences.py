@@ -3,7 +3,7 @@
 import re
 import textwrap
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _FENCE = re.compile(
     r"""(?P<fence>```|^~~~)[`~]{0,3}+[ \t]*+(?P<language>[\w+\#-]*+)
@@ -22,6 +22,13 @@ class Block:
     start: int
     is_named: bool
     """Whether its fence names the language, or its tag says that it is code."""
+    is_answer: bool = False
+    """Whether it is within the last tag that names the answer."""
+
+    @property
+    def rank(self) -> tuple[bool, int]:
+        """Of several blocks, the highest is the final one."""
+        return self.is_answer, self.start
 
 
 def fenced(text: str, *languages: str) -> list[str]:
@@ -43,7 +50,8 @@ def code_blocks(text: str, *languages: str, cut: bool) -> list[Block]:
             blocks.append(Block(content, span.start, is_named=bool(_NAMES_CODE.search(name))))
         if _NAMES_ANSWER.search(name):
             answer = span
-    return sorted(blocks, key=lambda block: (block.start in answer, block.start))
+    blocks = [replace(block, is_answer=block.start in answer) for block in blocks]
+    return sorted(blocks, key=lambda block: block.rank)
 
 
 def _fences(text: str, languages: tuple[str, ...], cut: bool) -> Iterator[Block]:

@@ -11,9 +11,10 @@ from rollwise.rewards.verifiers.fences import Block, code_blocks
 _DEFINITION = re.compile(r"^[ \t]*+(?:async +)?(?:def|class) +(\w+)|^(\w+) *= *lambda\b", re.MULTILINE)
 _INDENTED = re.compile(r"[\r\n]*+[ \t]")
 _OPENS_CODE = re.compile(r"^(?:(?:import|from|def|class) |@\w|\w++(?:, \w++)*+ = )", re.MULTILINE)
-_READS_INPUT = re.compile(r"\binput\(|\bstdin\b|\bfileinput\b|\b(?:open|read)\(0\b")
+_READS_INPUT = re.compile(r"\b(?:raw_)?input *\(|= *input\b|\b_*stdin|\bfileinput\b|(?:open|read|FileIO)\( *0\b")
 _FAKES_INPUT = re.compile(r"\bstdin *= *[\w.]*StringIO\(|\bpatch\(|\bsubprocess\.")
-_PRINTS = re.compile(r"\bprint\(|\.write\(")
+_PRINTS = re.compile(r"print|write|stdout|dump")
+_MOST_TRIED = 8  # blocks, each of which is compared with all others; a model that loops writes thousands
 
 
 def extract_program(text: str, suite: Suite, cut: bool = False) -> str:
@@ -33,21 +34,41 @@ def extract_program(text: str, suite: Suite, cut: bool = False) -> str:
         program = suite.stub + body if body and not _defines(body, wanted) else ""
     if not program and (_defines(unfenced, wanted) or not blocks):
         program = _without_prose(unfenced)
-    program = syntax.up_to_stray_line(program or _last(blocks))
-    return syntax.without_examples(syntax.completed(program, codes, wanted))
+    program = program or _last(blocks)
+    program = syntax.revised(syntax.up_to_stray_line(program), _after(program, codes))
+    return syntax.without_examples(syntax.completed(program, codes, wanted), wanted)
 
 
 def _script(codes: Sequence[str], unfenced: str, last: str) -> str:
-    """The last block that reads the input, or else that prints. One that only defines gets the block that calls it."""
+    """The last block that reads the input and is no excerpt. One that only defines gets the block that calls it."""
     candidates = [unfenced, *codes] if syntax.parsed(unfenced) else codes
     reading = [code for code in candidates if _READS_INPUT.search(code) and not _FAKES_INPUT.search(code)]
+    whole = [code for code in reading[-_MOST_TRIED:] if code in codes and not _is_excerpt(code, codes)]
     printing = [code for code in codes if _PRINTS.search(code)]
-    whole = [code for code in reading if _PRINTS.search(code) and code in codes]
     program = (whole or reading or printing or [last or unfenced])[-1]
-    if program in codes and syntax.only_defines(program):
-        later = codes[codes.index(program) + 1 :]
+    later = _after(program, codes)
+    if syntax.only_defines(program):
         program += next((f"\n{code}" for code in later if syntax.uses(code, program)), "")
-    return syntax.completed(program, codes, set())
+    return syntax.completed(syntax.revised(program, later), codes, set())
+
+
+def _is_excerpt(code: str, codes: Sequence[str]) -> bool:
+    """Whether it only shows how the input is read: it prints nothing, and no later block goes on from it."""
+    if _PRINTS.search(code) or not syntax.parsed(code):
+        return False
+    lines = _lines(code)
+    is_quoted = any(lines < _lines(other) for other in codes[: codes.index(code)])
+    return (is_quoted or syntax.only_defines(code)) and not any(syntax.uses(each, code) for each in _after(code, codes))
+
+
+def _lines(code: str) -> set[str]:
+    return {line.strip() for line in code.splitlines() if line.strip()}
+
+
+def _after(code: str, codes: Sequence[str]) -> Sequence[str]:
+    """The blocks after the last one that has this code. None if it is in no block."""
+    places = [place for place, each in enumerate(codes) if each == code]
+    return codes[places[-1] + 1 :] if places else []
 
 
 def _last(blocks: Sequence[Block]) -> str:

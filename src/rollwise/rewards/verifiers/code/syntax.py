@@ -68,26 +68,78 @@ def completed(program: str, blocks: Sequence[str], wanted: set[str]) -> str:
     return _spelled([*futures, *(each for each in others if each in taken), *rest]) or program
 
 
-def without_examples(program: str) -> str:
-    """The program for tests that call it. What it prints, reads or asserts outside its definitions is left out.
+def revised(program: str, later: Sequence[str]) -> str:
+    """The program, with each function or class as the last of the later blocks defines it again."""
+    own = parsed(program)
+    revisions = [statement for block in later for statement in parsed(block) if _is_revision(statement)]
+    latest = {name: statement for statement in revisions for name in _declared(statement)}
+    statements = [latest.get(each.name, each) if isinstance(each, _DEFINITIONS) else each for each in own]
+    return program if statements == own else _spelled(statements) or program
+
+
+def _is_revision(statement: ast.stmt) -> bool:
+    """An outline such as `def f(x): ...` is none, and nor is a use such as `f = f(1)`."""
+    if isinstance(statement, _DEFINITIONS):
+        return not all(map(_does_nothing, statement.body))
+    read = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+    return isinstance(statement, ast.Assign) and read.isdisjoint(_declared(statement))
+
+
+def _does_nothing(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Pass) or (
+        isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+    )
+
+
+def without_examples(program: str, wanted: set[str]) -> str:
+    """The program for tests that call it. What only prints, reads or asserts outside its definitions is left out.
 
     Its other statements may fill a table that a function needs, so they run, and may fail.
     """
     statements = parsed(program)
     if all(isinstance(statement, _DEFINITIONS + _IMPORTS) for statement in statements):
         return program
-    kept = [each for each in statements if isinstance(each, _DEFINITIONS) or not _is_example(each)]
+    examples = set(filter(_looks_like_example, statements))
+    shared = _shared_state([each for each in statements if each not in examples], wanted)
+    kept = [each for each in statements if each not in examples or _may_change(each, shared)]
     return (
         _spelled([each if isinstance(each, _DEFINITIONS + _IMPORTS) else _optional(each) for each in kept]) or program
     )
 
 
-def _is_example(statement: ast.stmt) -> bool:
+def _looks_like_example(statement: ast.stmt) -> bool:
     nodes = list(ast.walk(statement))
     if any(isinstance(node, (*_DEFINITIONS, *_IMPORTS, ast.Lambda)) for node in nodes):
         return False
-    called = {node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
-    return isinstance(statement, ast.Assert) or not called.isdisjoint(("print", "input"))
+    return isinstance(statement, ast.Assert) or any(_calls(node, "print") or _calls(node, "input") for node in nodes)
+
+
+def _shared_state(statements: Sequence[ast.stmt], wanted: set[str]) -> set[str]:
+    """The global variables that these statements or the tests read, and the functions that use one."""
+    fixed = {name for each in statements if isinstance(each, _DEFINITIONS + _IMPORTS) for name in _declared(each)}
+    needs = {each: _lacking([each]) | _globals(each) for each in statements}
+    variables = wanted.union(*needs.values()) - fixed - vars(builtins).keys()
+    return variables | {each.name for each in statements if isinstance(each, _DEFINITIONS) and needs[each] & variables}
+
+
+def _globals(statement: ast.stmt) -> set[str]:
+    return {name for node in ast.walk(statement) if isinstance(node, ast.Global) for name in node.names}
+
+
+def _may_change(statement: ast.stmt, shared: set[str]) -> bool:
+    """Whether it has one of these names outside what it prints and asserts. With no input it could not run."""
+    nodes = list(ast.walk(statement))
+    if any(_calls(node, "input") for node in nodes):
+        return False
+    shown: set[ast.AST] = set()
+    for node in nodes:  # parents come first
+        if node in shown or isinstance(node, ast.Assert) or _calls(node, "print"):
+            shown.update(ast.iter_child_nodes(node))
+    return any(isinstance(node, ast.Name) and node.id in shared and node not in shown for node in nodes)
+
+
+def _calls(node: ast.AST, function: str) -> bool:
+    return isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == function
 
 
 def _optional(statement: ast.stmt) -> ast.stmt:

@@ -2,36 +2,63 @@
 
 import json
 import re
+from collections.abc import Sequence
 
-from rollwise.rewards.verifiers.fences import code_blocks
+from rollwise.rewards.verifiers.fences import Block, code_blocks
 from rollwise.rewards.verifiers.markup import TEXT_MACRO, boxes
 
 _DIALECTS = ("sql", "sqlite", "mysql", "postgres", "postgresql", "pgsql", "tsql", "plsql")
-_OPENING = r"(?:select\b|with\s++(?:recursive\s++)?\w++\s*+(?:\(|as\s*+\())"
-_QUERY = re.compile(rf"(?:\s|--[^\n]*+|/\*.*?\*/)*+{_OPENING}", re.IGNORECASE | re.DOTALL)
+_NAME = r"""(?:\w++|"[^"\n]++"|`[^`\n]++`|\[[^]\n]++\])"""
+_OPENING = rf"(?:select\b|with\s++(?:recursive\s++)?{_NAME}\s*+(?:\(|as\s*+(?:(?:not\s++)?materialized\s*+)?\())"
+_COMMENTS = r"(?:\s|--[^\n]*+|/\*.*?\*/)*+"
+_QUERY = re.compile(rf"{_COMMENTS}{_OPENING}", re.IGNORECASE | re.DOTALL)
+_ASIDE = re.compile(
+    rf"""{_COMMENTS}(?: \Z | [^a-z(]                                                  # a comment, or a result
+    | [^\n]*+\n[-+|= ]{{3}}                                                           # a result under its header
+    | (?:create|alter|drop|insert|update|delete|pragma|explain|analyze|vacuum)\b      # another kind of statement
+    | (?:from|where|group|having|order|limit|(?:\w++\ ){{0,2}}join|on|and|or)\b )     # a clause""",
+    re.IGNORECASE | re.DOTALL | re.VERBOSE,
+)
+_FAULTY_QUERY = re.compile(r"\W*+(?:sel|with\b).*?\bfrom\b", re.IGNORECASE | re.DOTALL)
 _OPENS_LINE = re.compile(rf"^[ \t]*+(?={_OPENING}(?!\s++the\b))", re.IGNORECASE | re.MULTILINE)
 _AFTER_LABEL = re.compile(rf"(?:[:>\]]|```sql)[ \t]*+(?={_OPENING}(?!\s++the\b))", re.IGNORECASE)
 _IN_JSON = re.compile(
     r'"(?:final_)?(?:sql|query|sql_query|answer)": *+("(?:[^"\\\n]|\\["\\/nrt]|\\u[\da-f]{4})*+")', re.IGNORECASE
 )
 _PROSE_RESUMES = re.compile(r"\n\n|```|</\w|<\||\[/\w")
-_ON_ONE_LINE = re.compile(r"```(?:sql(?:ite)?[ \t]++)?([^`\n]++(?:`[^`\n]++`[^`\n]*+)*+)```", re.IGNORECASE)
+_ON_ONE_LINE = re.compile(r"```(sql(?:ite)?[ \t]++)?([^`\n]++(?:`[^`\n]++`[^`\n]*+)*+)```", re.IGNORECASE)
 _IN_BACKTICKS = re.compile(r"(?<!`)`([^`\n]++)`")
 _STATEMENT = re.compile(r"""(?:'[^']*+'|"[^"]*+"|--[^\n]*+|/\*.*?(?:\*/|\Z)|[^;])*+""", re.DOTALL)
 
 
 def extract_query(text: str, cut: bool = False) -> str:
-    """The first statement of the last block or tag that holds a query; in a finished reply, else of a bare query."""
-    marked = [
-        *(TEXT_MACRO.sub(r"\1", box.content) for box in boxes(text)),
-        *(json.loads(value, strict=False) for value in _IN_JSON.findall(text)),
-        *_ON_ONE_LINE.findall(text),
-        *(block.code for block in code_blocks(text, *_DIALECTS, cut=cut)),
-    ]
-    candidates = [*([] if cut else _unmarked(text)), *marked]
-    queries = [candidate for candidate in candidates if _QUERY.match(candidate)]
-    statement = _STATEMENT.match((queries or marked or [""])[-1])
+    """The first statement of the last block that is meant as a query; in a finished reply, else of a bare query."""
+    marked = _marked(text, cut)
+    bare = [] if cut else list(filter(_QUERY.match, _unmarked(text)))
+    fallbacks = bare or [block.code for block in marked] or [""]
+    meant = (block.code for block in reversed(marked) if _is_meant_as_query(block, marked))
+    statement = _STATEMENT.match(next(meant, fallbacks[-1]))
     return statement[0].strip() if statement else ""
+
+
+def _marked(text: str, cut: bool) -> list[Block]:
+    blocks = code_blocks(text, *_DIALECTS, cut=cut)
+    blocks += [Block(TEXT_MACRO.sub(r"\1", box.content), box.start, is_named=False) for box in boxes(text)]
+    blocks += [Block(json.loads(it[1], strict=False), it.start(), is_named=False) for it in _IN_JSON.finditer(text)]
+    blocks += [Block(it[2], it.start(), is_named=bool(it[1])) for it in _ON_ONE_LINE.finditer(text)]
+    return sorted(blocks, key=lambda block: block.rank)
+
+
+def _is_meant_as_query(block: Block, blocks: Sequence[Block]) -> bool:
+    """A faulty query counts too, or a draft would be graded in its place. A block without a name may be an output."""
+    if _QUERY.match(block.code):
+        return True
+    if not block.is_named:
+        return bool(_FAULTY_QUERY.match(block.code))
+    if _ASIDE.match(block.code):
+        return False
+    excerpt = block.code.strip()
+    return not any(excerpt in other.code for other in blocks if other.start < block.start)
 
 
 def _unmarked(text: str) -> list[str]:
