@@ -58,8 +58,9 @@ class Judged(GRPO):
 
 @pytest.fixture
 def serve(monkeypatch):
-    for module in ("environments.remote._FIRST_PAUSE", "sandbox.fusion._FIRST_PAUSE", "inference.vllm.server._PAUSE"):
-        monkeypatch.setattr(f"rollwise.{module}", 0.001)
+    monkeypatch.setattr("rollwise.environments.remote._FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("rollwise.execution.sandbox.fusion._FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("rollwise.inference.vllm.server._PAUSE", 0.001)
     servers = []
 
     def start(server=None):
@@ -218,6 +219,11 @@ def test_the_flags_of_secrets_complete_a_stored_configuration(tmp_path, monkeypa
         ("env HF_TOKEN=hunter2 vllm --hf_token=hunter2", "env HF_TOKEN=<hidden> vllm --hf_token=<hidden>"),
         ("vllm serve --api-key A=hunter2 --new Xq7hunter2", "vllm serve --api-key <hidden> --new <hidden>"),
         ("sh -c 'vllm serve --api-key hunter2'", "sh -c <hidden>"),
+        ("sshpass -p hunter22 ssh box vllm serve -tp 2", "sshpass -p <hidden> <hidden> <hidden> vllm serve -tp 2"),
+        ("sshpass -p 20240304 vllm serve", "sshpass -p <hidden> vllm serve"),
+        ("env OPENAI=hunter22 OTHER=/hunter2 vllm serve", "env OPENAI=<hidden> OTHER=<hidden> vllm serve"),
+        ("login hunter22 /bin/vllm serve --pw hunter22", "login <hidden> /bin/vllm serve --pw <hidden>"),
+        ("uv run vllm serve --chat-template ./a.jinja --reasoning-parser qwen3", None),
     ],
 )
 def test_only_what_may_be_a_key_is_hidden(text, shown):

@@ -26,13 +26,13 @@ _KNOWN_ROUTE = re.compile(r"(.*?)((?:/(?:retrieve|run_code|v1))?/?)")
 _SECRET_NAME = re.compile(r"(?i)(keys?|token|secrets?|pass(word|wd)?|auth(orization)?|credentials?|headers?|bearer)$")
 _FLAG = re.compile(r"--[a-z][a-z0-9_.-]*|-[a-z]{1,4}")
 _VARIABLE = re.compile(r"[A-Z][A-Z0-9_]*=[^=].*")
-_HARMLESS_WORD = re.compile(
-    r"""[\d.,:]{0,12}[kKmMG]?  # a number
-      | (?!sk-|hf_) [a-z]{1,12}\d{0,2} ([_./-]([a-z]{1,12}\d{0,2}|\d{1,2}))*  # such as bfloat16, or a module
-      | [.~]{0,2}/[\w./@+-]*  # a path
-    """,
-    re.VERBOSE,
-)
+_PLAIN_WORD = re.compile(r"(?!sk-|hf_)[a-z]{1,12}\d{0,2}([_./-]([a-z]{1,12}\d{0,2}|\d{1,2}))*")  # such as bfloat16
+_PATH = re.compile(r"[.~]{0,2}/[\w./@+-]*")
+_NUMBER = re.compile(r"[\d.,:]{1,12}[kKmMG]?")
+_SMALL_NUMBERS = re.compile(r"\d{1,2}(,\d{1,2})*")  # such as GPUs
+_LAUNCHER = re.compile(r"(/[\w./@+-]*/)?(env|python[\d.]*|run|serve)")
+_VLLM = re.compile(r"([\w./@+~-]*/)?vllm|vllm(\.[a-z_]+)+")
+_VLLM_CHOICE = re.compile(r"--[a-z_-]*(backend|config|dtype|format|host|impl|level|mode|parser|policy|quantization)")
 _SHORTEST_KEY = 8
 _SHORTEST_PIECE = 4  # shorter ones, such as the 3 of `?k=3`, occur in any text
 _CLIENT_LOGGERS = ("httpx", "websockets.client")
@@ -61,12 +61,15 @@ class Secret:
 
     @classmethod
     def of_command(cls, command: str) -> Self:
-        """Flags stay, and so do numbers, paths and plain words, unless the name before them speaks of a key."""
+        """Only the program, the names of flags and variables, and values that are known to be harmless stay."""
         shown = []
         pieces = set()
+        is_vllms = False
         for prefix, name, value in _arguments(command):
-            if not value or (_HARMLESS_WORD.fullmatch(value) and not _SECRET_NAME.search(name)):
+            is_program = not (shown or prefix) and _PLAIN_WORD.fullmatch(value)
+            if is_program or not value or _is_harmless(name, value, is_vllms):
                 shown.append(prefix + value)
+                is_vllms |= not prefix and bool(_VLLM.fullmatch(value))
             else:
                 shown.append(prefix + HIDDEN)
                 pieces |= {value, *_keys_within(value)}
@@ -96,12 +99,26 @@ class Secret:
         return True
 
 
+def _is_harmless(name: str, value: str, is_vllms: bool) -> bool:
+    """The arguments of a program that starts vLLM, such as `sshpass -p`, may mean anything."""
+    if _SECRET_NAME.search(name):
+        return False
+    harmless = [_SMALL_NUMBERS, _LAUNCHER, _VLLM]
+    if is_vllms:
+        harmless += [_NUMBER, _PATH]
+    elif not name:  # such as a script
+        harmless.append(_PATH)
+    if is_vllms and _VLLM_CHOICE.fullmatch(name):
+        harmless.append(_PLAIN_WORD)
+    return any(pattern.fullmatch(value) for pattern in harmless)
+
+
 def _keys_within(text: str) -> Iterator[str]:
     """Of JSON, an address or a command for a shell, the words that a server may quote alone."""
     words = re.findall(r"[\w.+~%-]+", text)
     for before, word in itertools.pairwise(["", *words]):
-        is_odd = len(word) >= _SHORTEST_KEY and not (_HARMLESS_WORD.fullmatch(word) or _FLAG.fullmatch(word))
-        if is_odd or _SECRET_NAME.search(before):
+        is_plain = any(pattern.fullmatch(word) for pattern in (_PLAIN_WORD, _NUMBER, _FLAG))
+        if (len(word) >= _SHORTEST_KEY and not is_plain) or _SECRET_NAME.search(before):
             yield word
 
 
