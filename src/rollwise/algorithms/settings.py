@@ -6,7 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveInt, model_validator
 
+from rollwise.algorithms.retrieval import STRATEGIES
 from rollwise.algorithms.rules import RULES
+from rollwise.data.generated import tasks_with
 from rollwise.errors import suggest
 from rollwise.learner.settings import LossSettings, OptimSettings
 from rollwise.models.settings import EngineSettings, SamplingSettings
@@ -28,7 +30,6 @@ from rollwise.settings.marks import ByContent, IdleWith, Needs, OnResume, Text
 _IF_SUMMARISED = Needs("graph.state", "summary")
 _IF_EMBEDDED = Needs("graph.state", "path", "summary")
 _IF_MERGED = IdleWith("graph.state", "none")
-_EXACT_STATES = ("observations", "countdown", "routes", "maze")
 
 
 def _named_or_own(*names: str) -> AfterValidator:
@@ -66,7 +67,7 @@ class ResampleSettings(Stage):
 class ReplaySettings(Stage):
     """RePO's replay of stored answers."""
 
-    strategy: Annotated[Function, _named_or_own("full", "recency", "reward", "variance", "random")] = "recency"
+    strategy: Annotated[Function, _named_or_own(*STRATEGIES)] = "recency"
     """Which records come back: full, recency, reward, variance, random, or FILE.py:FUNCTION."""
     samples: PositiveInt | None = None
     """Records to retrieve for each prompt; by default `samples` answers, or one whole graph."""
@@ -164,9 +165,9 @@ class GraphSettings(Stage):
     """Tokens in an edge; by default max_tokens over the layers, unless there is a delimiter."""
     delimiter: Annotated[str | None, Text.PROSE] = Field(None, min_length=1)
     r"""An edge ends where this text does; \n is a line break."""
-    state: Annotated[Function, _named_or_own("summary", "path", "none", *_EXACT_STATES)] = "path"
+    state: Annotated[Function, _named_or_own("summary", "path", "none", "observations", *tasks_with("state"))] = "path"
     """A node's state: summary or path (embedded); an exact key (observations, which is an agent's default,
-    countdown, routes, maze, FILE.py:FUNCTION); none."""
+    a generated task's name, such as maze, or FILE.py:FUNCTION); none."""
     embedder: Annotated[Place, ByContent("the embedder's files"), _IF_EMBEDDED] = (
         "sentence-transformers/all-MiniLM-L6-v2"
     )

@@ -29,8 +29,9 @@ class DataSettings(Settings):
     """The column that holds the gold answer, where it is not recognised. `a.b` reaches into a column."""
     completion: Annotated[str | None, Needs("method", "sft")] = None
     """For the method sft, the column that holds what the assistant writes, where it is not `completion`."""
-    ignore: tuple[str, ...] = ()
-    """Columns, such as `system` or `tools`, and keys of messages that are to stay out of the conversation."""
+    ignore: Annotated[tuple[str, ...], OnResume.NOTED] = ()
+    """Columns, such as `system` or `tools`, and keys of messages that are to stay out of the conversation.
+    * leaves out whatever is not understood."""
     gold_is: Annotated[Reading | None, OnResume.FREE] = None
     """How a multiple-choice gold names its option: by label, by text, or by place. By default the rows decide."""
     gold_lists: Annotated[bool | None, OnResume.FREE] = None
