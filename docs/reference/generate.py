@@ -43,10 +43,12 @@ def settings_page():
     leaves = sorted(Config.leaves(), key=lambda leaf: leaf[0].rpartition(".")[0])
     for group, own in itertools.groupby(leaves, key=lambda leaf: leaf[0].rpartition(".")[0]):
         yield f"## {group or 'The run'}"
+        if group:
+            yield Config.model_fields[group].annotation.__doc__
         yield table(header, [setting_row(*leaf) for leaf in own])
     yield "## Of `rollwise eval`"
     groups = dict.fromkeys(f"`{key.partition('.')[0]}`" for key, _ in EvalConfig.leaves() if "." in key)
-    yield f"It also takes those settings of {', '.join(groups)} that its `--help` lists."
+    yield f"It also takes those settings of {', '.join(groups)} that its `--help all` lists."
     yield table(header, [setting_row(key, field) for key, field in EvalConfig.leaves() if "." not in key])
 
 

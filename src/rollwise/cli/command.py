@@ -1,6 +1,5 @@
 """What every command adds to click: flags for its settings, help by group, and errors that repeat no key."""
 
-import inspect
 import itertools
 import re
 from collections import deque
@@ -10,11 +9,10 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from rollwise.cli.flags import Flag
+from rollwise.cli.flags import flags_of
 from rollwise.errors import RollwiseError, suggest
 from rollwise.settings import NO_ADDRESS, Settings, is_address
 from rollwise.settings.keys import type_at
-from rollwise.settings.marks import Help
 
 _FLAG = re.compile(r"--[a-z][\w.-]*(=.*)?", re.DOTALL)
 
@@ -30,17 +28,12 @@ class Command(click.Command):
         super().__init__(name, **arguments)
         self.settings = settings
         self.unread = unread
-        self.flags = [Flag(key, field) for key, field in settings.leaves() if key not in unread]
-        own = inspect.get_annotations(settings)  # such as `model` and `data`, which help shows before inherited ones
-        self.flags.sort(key=lambda flag: (bool(flag.group), flag.key not in own))
+        self.flags = [flag for flag in flags_of(settings) if flag.key not in unread]
         self.params = [*self.flags, *self.params]
-        self.short_help = self.help
+        self.short_help = self.help  # or click would cut it in the list of commands
         self.context_settings["token_normalize_func"] = lambda flag: flag.replace("_", "-")
-        common = settings.keys_with(Help.COMMON)
-        for flag in self.flags:
-            flag.hidden = bool(flag.group) and flag.key not in common
-        self.groups = sorted({flag.group for flag in self.flags if flag.hidden})
-        if self.groups:
+        self.folded_groups = sorted({flag.group for flag in self.flags if flag.hidden})
+        if self.folded_groups:
             text = "Show this message, or the settings of one group, or all of them."
             optional: dict[str, Any] = {"is_flag": False, "flag_value": "", "metavar": "[GROUP|all]"}
             click.help_option("-h", "--help", help=text, callback=self._show_help, **optional)(self)
@@ -76,9 +69,9 @@ class Command(click.Command):
         return f"rollwise {self.name} does not read {key}." if key in self.unread else self.settings.unknown(key)
 
     def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        if self.groups:
+        if self.folded_groups:
             with formatter.section(f"More settings, which `{ctx.command_path} --help GROUP` shows"):
-                formatter.write_dl([(group, self._purpose(group)) for group in self.groups])
+                formatter.write_dl([(group, self._purpose(group)) for group in self.folded_groups])
 
     def _show_help(self, ctx: click.Context, _: click.Parameter, topic: str | None) -> None:
         if topic is None:

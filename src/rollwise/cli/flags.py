@@ -3,6 +3,7 @@
 Values stay text here. They are validated later, together with the recipe's.
 """
 
+import inspect
 import re
 from typing import Any
 
@@ -10,16 +11,16 @@ import click
 from pydantic.fields import FieldInfo
 
 from rollwise.errors import RollwiseError
-from rollwise.settings import kinds
+from rollwise.settings import Settings, kinds
 from rollwise.settings.keys import is_group, type_at
-from rollwise.settings.marks import Text, marks_of
+from rollwise.settings.marks import Help, Text, marks_of
 from rollwise.settings.recipes import bare_value, read_yaml
 
 _KEY = re.compile(r"\w[\w.+-]*")
 
 
 class Flag(click.Option):
-    def __init__(self, key: str, field: FieldInfo) -> None:
+    def __init__(self, key: str, field: FieldInfo, is_common: bool) -> None:
         self.key = key
         self.field = field
         self.group, _, name = key.rpartition(".")
@@ -35,7 +36,7 @@ class Flag(click.Option):
         else:
             shape = {"multiple": list in self.kinds or tuple in self.kinds, "metavar": choices or name.upper()}
         names = ["--" + key.replace("_", "-"), "setting_" + key.replace(".", "__")]
-        super().__init__(names, help=_help(field), **shape)
+        super().__init__(names, help=_help(field), hidden=bool(self.group) and not is_common, **shape)
 
     def help_row(self) -> tuple[str, str]:
         """click gives none for a hidden flag."""
@@ -67,6 +68,14 @@ class Flag(click.Option):
         if not isinstance(parsed, dict):
             raise RollwiseError(f"{flag} takes KEY=VALUE or a JSON object.")
         return parsed
+
+
+def flags_of(settings: type[Settings]) -> list[Flag]:
+    """In the order of help: the class's own settings, such as `model` and `data`, then inherited ones, then groups."""
+    common = settings.keys_with(Help.COMMON)
+    own = inspect.get_annotations(settings)
+    flags = [Flag(key, field, key in common) for key, field in settings.leaves()]
+    return sorted(flags, key=lambda flag: (bool(flag.group), flag.key not in own))
 
 
 def comma_separated(text: str) -> list[str]:
