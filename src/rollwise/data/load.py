@@ -12,13 +12,14 @@ from typing import Any
 from rollwise.data import geometry
 from rollwise.data.columns import Row, is_blank
 from rollwise.data.files import READERS, extension, read_rows
+from rollwise.data.generated import generate, is_generated
 from rollwise.data.gym import gym_problems, is_gym
 from rollwise.data.hub import read_hub, read_objects
 from rollwise.data.layout import Layout, find_layout, read_problem
 from rollwise.data.messages import prompt_text
 from rollwise.data.multimodal import find_pictures, picture_columns
 from rollwise.data.problem import Problem
-from rollwise.data.programming import Poser, without_untested
+from rollwise.data.programming import ProgrammingLayouts, without_untested
 from rollwise.data.readings import settle_golds
 from rollwise.data.sets import fingerprint, overlap, split_problems
 from rollwise.data.settings import DataSettings
@@ -43,10 +44,8 @@ def load_problems(source: Source, settings: DataSettings, *, default_split: str 
     """Read a file, a folder, a Hub id, `generated:TASK`, a `datasets.Dataset` or a list of dicts."""
     if isinstance(source, str) and source == ROWS_IN_PYTHON:
         raise RollwiseError("That run got these rows from Python. Run its program again, or give them as a file.")
-    if isinstance(source, str) and source.startswith("generated:"):
-        from rollwise.data.generated import generate
-
-        return generate(source.removeprefix("generated:"), settings, default_split)
+    if is_generated(source):
+        return generate(str(source).removeprefix("generated:"), settings, default_split)
     if is_gym(source):
         return gym_problems(str(source), settings, default_split)
     layouts: dict[tuple[str, ...], tuple[Layout, list[str]]] = {}
@@ -55,17 +54,17 @@ def load_problems(source: Source, settings: DataSettings, *, default_split: str 
     rows = deque(row for row in source_rows(source, settings, default_split) if not all(map(is_blank, row[1].values())))
     rows = deque(without_untested(rows, settings))
     settings = settle_golds(rows, settings)
-    poser = Poser(folder, settings)
+    programming = ProgrammingLayouts(folder, settings)
     from_arrow = is_arrow(source)
     while rows:
         where, row = rows.popleft()  # so that rows and problems are never all held at once
         with blamed(where):
-            row = poser.pose(row)
+            row = programming.with_prompt(row)
             if (columns := tuple(row)) not in layouts:
                 layouts[columns] = find_layout(columns, settings), picture_columns(columns, settings)
             layout, image_columns = layouts[columns]
             problem = find_pictures(read_problem(row, layout, where, from_arrow), row, image_columns, folder, settings)
-        if database := poser.database(row):
+        if database := programming.database(row):
             problem = replace(problem, database=database)
         _check(problem, settings)
         problems.append(problem)
