@@ -25,19 +25,21 @@ from fake_cuda import Card
 from transformers.initialization import no_init_weights
 from workloads import LR, QWEN3, SAMPLES
 
-from rollwise.inference.kv_cache import PAGE, bytes_per_token
+from rollwise.backends.base import Policy
+from rollwise.backends.cuda import decode
+from rollwise.backends.cuda.backend import Cuda
+from rollwise.backends.kv_cache import PAGE, KVShape, Layers
+from rollwise.backends.memory import batch_tokens
+from rollwise.backends.stock.attention import IMPLEMENTATION
 from rollwise.inference.request import Request
-from rollwise.inference.runners.cuda import decode
 from rollwise.inference.scheduler import TreeSampler
 from rollwise.learner.learner import Learner
 from rollwise.learner.packing import micro_batches
 from rollwise.learner.passes import Pass
 from rollwise.learner.settings import LossSettings, OptimSettings
 from rollwise.ledger import Ledger
-from rollwise.models.attention import IMPLEMENTATION, KVShape
 from rollwise.models.head import CHUNK_LOGITS
-from rollwise.models.memory import GIB, Machine, batch_tokens
-from rollwise.models.policy import Policy
+from rollwise.models.memory import GIB, Machine
 from rollwise.models.settings import EngineSettings
 from rollwise.models.truncation import Truncation
 from rollwise.tree import Segment, Term
@@ -53,14 +55,13 @@ def fake_model(layers, device, dtype=torch.float32):
 
 
 def fake_policy(args):
-    """As the start-up checks would leave it. They compare values, so they cannot run here."""
+    """As the start-up check would leave it. That compares values, so it cannot run here."""
     model = fake_model(args.layers, "cuda:0", torch.bfloat16 if args.lora else torch.float32)
     config = model.config
-    shapes = (KVShape(config.num_key_value_heads, config.head_dim, config.head_dim),) * args.layers
-    cache_gb = args.rows * (args.tokens + 3 * PAGE) * bytes_per_token(shapes, torch.bfloat16) / GIB
+    layers = Layers((KVShape(config.num_key_value_heads, config.head_dim, config.head_dim),) * args.layers)
+    cache_gb = args.rows * (args.tokens + 3 * PAGE) * layers.bytes_per_token(torch.bfloat16) / GIB
     settings = EngineSettings(device="cuda", cache_gb=cache_gb, max_rows=args.rows)
-    checked = {"shapes": shapes, "kernels": args.kernels, "varlen": True}
-    policy = Policy(model, None, frozenset(), torch.bfloat16, settings, **checked)
+    policy = Policy(model, None, frozenset(), torch.bfloat16, settings, backend=Cuda(layers, args.kernels, flash=True))
     if args.lora:
         with torch.device("cuda:0"), mock.patch.object(torch.nn.Module, "to", lambda module, *_, **__: module):
             policy.adapter = peft.get_peft_model(model, peft.LoraConfig(r=args.lora, target_modules="all-linear"))
@@ -71,7 +72,7 @@ class Attention:
     """The attention kernels reach the cache and their parts through addresses, so their bytes come from the plan."""
 
     def __init__(self, policy):
-        self._token = bytes_per_token(policy.shapes, policy.dtype)
+        self._token = policy.backend.layers.bytes_per_token(policy.dtype)
         config = policy.model.config
         self._queries = config.num_hidden_layers * config.num_attention_heads * config.head_dim
         self._plan_reads = decode.plan_reads

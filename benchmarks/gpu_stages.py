@@ -22,17 +22,16 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import Qwen3Config, Qwen3ForCausalLM
 from workloads import LR, QWEN3, SAMPLES
 
+from rollwise.backends.flat import Flat
+from rollwise.backends.stock.backend import Stock
 from rollwise.config.config import Config
-from rollwise.inference.kv_cache import bytes_per_token
 from rollwise.inference.request import Request
 from rollwise.inference.startup import load_policy, sampler_for
-from rollwise.inference.tree_check import attending_by
 from rollwise.learner.learner import Learner
 from rollwise.learner.settings import LossSettings, OptimSettings
 from rollwise.ledger import Ledger
 from rollwise.models.memory import GIB, Machine
 from rollwise.models.settings import EngineSettings, LoraSettings
-from rollwise.models.tolerances import sampled_tolerance
 from rollwise.models.truncation import Truncation
 from rollwise.rollout.growth import extend, grow
 from rollwise.trainer import Trainer
@@ -196,8 +195,8 @@ def _load(bench, figures, kernels="auto"):
     began = bench.clock()
     policy = load_policy(bench.model, EngineSettings(device=bench.device, kernels=kernels), LoraSettings())
     figures["start_up_seconds"] = round(bench.clock() - began, 1)
-    figures["kernels"] = "flat" if policy.flat else policy.kernels
-    figures["flash_attention"] = policy.varlen
+    figures["kernels"] = "flat" if isinstance(policy.backend, Flat) else policy.backend.name
+    figures["flash_attention"] = getattr(policy.backend, "flash", False)
     return policy
 
 
@@ -205,7 +204,7 @@ def decode(bench, figures):
     """Whole rollouts, with prefill and the cache's allocation. Graphs are captured in an earlier one."""
     policy = _load(bench, figures, "triton" if bench.small else "auto")
     weights = policy.model.num_parameters() * policy.dtype.itemsize
-    token = bytes_per_token(policy.shapes, policy.dtype)
+    token = policy.backend.layers.bytes_per_token(policy.dtype)
 
     def rollout(groups, max_tokens):
         async def answers():
@@ -228,14 +227,14 @@ def decode(bench, figures):
 
     gaps = np.concatenate([_gaps_to_stock(policy, answer) for answer in (answers[0], answers[-1])])
     figures["gap_to_stock_model"] = float(gaps.mean())
-    assert gaps.mean() < sampled_tolerance(len(gaps), mismatched=not bench.small, stale=False), "log-probs differ"
+    assert gaps.mean() < policy.backend.tolerance(policy).of_samples(len(gaps)), "log-probs differ"
     assert figures["kernels"] == "triton", "the fastest kernels failed the start-up check"
 
 
 @torch.no_grad()
 def _gaps_to_stock(policy, answer):
     tokens = torch.from_numpy(answer.sequence()).long().to(policy.device)
-    with attending_by(policy, "sdpa"):
+    with policy.as_stock():
         logits = policy.flat_logits(tokens[:-1], len(answer.tokens))
     expected = logits.float().log_softmax(-1).gather(1, tokens[answer.start :, None]).squeeze(1)
     return np.abs(expected.cpu().numpy() - answer.logprobs)
@@ -255,15 +254,17 @@ def learner(bench, figures):
     layers = sum(weight.numel() for weight in policy.model.model.layers.parameters())
     ledger = Ledger()
     trainer = Learner(policy, LossSettings(), OptimSettings(), Truncation(), ledger)
-    for varlen in sorted({False, policy.varlen}, reverse=True):
-        policy.varlen = varlen
+    flash = {"flash": policy.backend} if figures["flash_attention"] else {}
+    backends = flash | {"masked": Stock(policy.backend.layers) if flash else policy.backend}
+    for name, backend in backends.items():
+        policy.backend = backend
         trainer.learn([terms[:SAMPLES]], LR)
         ledger.take_counts()
         began = bench.clock()
         trainer.learn([terms], LR)
         seconds = bench.clock() - began
         flop = 6 * (layers * ledger["tokens/backward"] + head * ledger["tokens/trained"])
-        figures["flash" if varlen else "masked"] = {
+        figures[name] = {
             "tokens_per_second": round(ledger["tokens/backward"] / seconds),
             "share_of_arithmetic": round(flop / seconds / 1e12 / bench.report["card"]["matmul_tflops"], 3),
         }

@@ -20,7 +20,7 @@ from rollwise.evaluation.measure import units
 from rollwise.evaluation.statistics import paired, shares
 from rollwise.rewards.calculator import calculator
 from rollwise.rollout.settings import TaskSettings
-from rollwise.runs.curves import training_rows
+from rollwise.runs.folder import training_rows
 from rollwise.trainer import train
 from rollwise.training.job import prepare
 
@@ -34,7 +34,7 @@ def train_with_trl(config, folder, micro_batch, bf16):
     import trl
 
     with prepare(config) as job:
-        order = (job.curriculum.order[drawn][0] for drawn in range(config.steps * config.prompts))
+        order = job.curriculum.upcoming(0, config.steps * config.prompts)
         problems = [job.task.problems[index] for index in order]
         rows = [{"prompt": job.task.prompter.text(each), "index": index} for index, each in enumerate(problems)]
         tokenizer = job.task.tokenizer

@@ -1,4 +1,4 @@
-"""Each method on generated:words, from the command line: held-out accuracy, and a step's cost by stage.
+"""Each method's recipe for a CPU, from the command line: held-out accuracy, and a step's cost by stage.
 
     python benchmarks/methods.py --out DIR
 
@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rollwise.runs.curves import training_rows
+from rollwise.runs.folder import training_rows
 from rollwise.storage.files import Journal
 
 RECIPES = Path(__file__).parent.parent / "recipes"

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from workloads import MODEL, WORKLOADS, rows
 
+from rollwise.backends.cpu.backend import Fused
 from rollwise.inference.request import Request
 from rollwise.inference.startup import load_policy, sampler_for
 from rollwise.learner.packing import micro_batches
@@ -59,12 +60,13 @@ def main():
     policy = load_policy(MODEL, EngineSettings(device="cpu", kernels="torch"), LoraSettings())
     run = one_group(policy, parser.parse_args().gsm8k)
     logprobs, gradient = measure(policy, run)
+    stock = policy.backend
     for name in ("fused", "fused-int16", "fused-bfloat16"):
-        policy.kernels = name
+        policy.backend = Fused(stock.layers, name)
         own_logprobs, own_gradient = measure(policy, run)
         error = torch.dist(own_gradient.double(), gradient.double()) / gradient.double().norm()
         print(f"{name:15} log-probs {(own_logprobs - logprobs).abs().mean():.1e}  gradient {error:.1e}", flush=True)
-    policy.kernels = "torch"
+    policy.backend = stock
     round_to_8_bits(policy)
     print(f"{'8-bit weights':15} log-probs {(run.logprobs(policy) - logprobs).abs().mean():.1e}")
 

@@ -2,7 +2,7 @@
 
     python benchmarks/rounding.py HuggingFaceTB/SmolLM2-135M-Instruct [--device cuda] [--seeds 12]
 
-`policy/rounding.py` takes its tolerances from this. A cell is the least and the largest gap over the seeds.
+`backends/tolerances.py` takes its tolerances from this. A cell is the least and the largest gap over the seeds.
 """
 
 import argparse
@@ -14,19 +14,18 @@ from unittest import mock
 import numpy as np
 import torch
 
-from rollwise.inference.decode_check import decode_mismatch
+from rollwise.backends.check import ToyTree
+from rollwise.backends.stock import paged_attention as paged
+from rollwise.backends.stock.packed import Packed
+from rollwise.backends.stock.runner import StockRunner
 from rollwise.inference.request import Request
-from rollwise.inference.runners import paged_attention as paged
-from rollwise.inference.sampler import Sampler
 from rollwise.inference.startup import load_policy, sampler_for
-from rollwise.inference.tree_check import tree_gap
 from rollwise.inference.vllm.check import TEXT
 from rollwise.learner.learner import Learner
 from rollwise.learner.packing import micro_batches
 from rollwise.learner.passes import Pass
 from rollwise.learner.settings import LossSettings, OptimSettings
 from rollwise.ledger import Ledger
-from rollwise.models.packed import Packed
 from rollwise.models.settings import EngineSettings, LoraSettings
 from rollwise.models.truncation import Truncation
 from rollwise.tree import Segment, Term
@@ -67,7 +66,7 @@ def without_newest_key(plan):
 
 
 def siblings_visible(plan):
-    plan._horizon.fill_(len(plan.tokens))
+    plan.horizon.fill_(len(plan.tokens))
 
 
 def counted_through(plan):
@@ -75,8 +74,8 @@ def counted_through(plan):
 
 
 def without_temperature():
-    advance = Sampler._advance
-    return mock.patch.object(Sampler, "_advance", lambda self, rows, logits: advance(self, rows, logits * 0.7))
+    draw = StockRunner.draw
+    return mock.patch.object(StockRunner, "draw", lambda self, rows, logits, cut: draw(self, rows, logits * 0.7, cut))
 
 
 DECODE_FAULTS = {
@@ -129,8 +128,8 @@ def stale_gap(model, engine, lr, seed):
 def text_logprobs(policy):
     """Of the text by which a server is checked."""
     tokens = policy.tokenizer.encode(TEXT, add_special_tokens=False)
-    plan = Packed([Segment(np.array(tokens, np.int32))], policy.device)
-    return policy.forward(plan.tokens, plan.positions, plan).float().log_softmax(-1)[range(len(tokens) - 1), tokens[1:]]
+    logits = policy.backend.logits(policy, Segment(np.array(tokens, np.int32)))
+    return logits.float().log_softmax(-1)[range(len(tokens) - 1), tokens[1:]]
 
 
 def show(name, check, fault, seeds):
@@ -142,11 +141,9 @@ def show(name, check, fault, seeds):
 def measure(model, device, seeds):
     engine = EngineSettings(device=device, dtype="bfloat16", kernels="torch")
     policy = load_policy(model, engine, LoraSettings())
-    flat = EngineSettings(device=device, dtype="bfloat16", flat=True)
-    stock = load_policy(model, flat, LoraSettings())
     checks = {
-        "start-up, tree": (lambda seed: tree_gap(policy, stock, seed), TREE_FAULTS),
-        "start-up, decode": (lambda seed: decode_mismatch(policy, "torch", seed), DECODE_FAULTS),
+        "start-up, tree": (lambda seed: ToyTree(policy, seed).forward_gap(), TREE_FAULTS),
+        "start-up, decode": (lambda seed: ToyTree(policy, seed).decode_gap(), DECODE_FAULTS),
         "guard": (lambda seed: sampled_gap(policy, seed), DECODE_FAULTS),
     }
     print(model)
@@ -159,9 +156,8 @@ def measure(model, device, seeds):
         show(f"guard; one update later, at lr {lr:g}", functools.partial(stale_gap, model, engine, lr), nullcontext, 2)
 
     half = load_policy(model, engine)  # weights in bfloat16 too, as a server and LoRA have them
-    half_stock = load_policy(model, flat)
-    show("start-up, tree; bfloat16 weights", lambda seed: tree_gap(half, half_stock, seed), nullcontext, seeds)
-    show("start-up, decode; bfloat16 weights", lambda seed: decode_mismatch(half, "torch", seed), nullcontext, seeds)
+    show("start-up, tree; bfloat16 weights", lambda seed: ToyTree(half, seed).forward_gap(), nullcontext, seeds)
+    show("start-up, decode; bfloat16 weights", lambda seed: ToyTree(half, seed).decode_gap(), nullcontext, seeds)
     show("guard; bfloat16 weights", lambda seed: sampled_gap(half, seed), nullcontext, seeds)
     show("guard; the worst single token", lambda seed: token_gaps(half, sampled(half, seed)).max(), nullcontext, seeds)
     exact = text_logprobs(dataclasses.replace(policy, dtype=torch.float32))

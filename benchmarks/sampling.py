@@ -158,6 +158,7 @@ def timed(function, *arguments):
 def compare(name, args, folder):
     data = list(rows(WORKLOADS["live"], args.gsm8k, ROUNDS * PROMPTS))
     given = {"model": MODEL, "data": data, "reward": coin, "max_tokens": TOKENS, "engine.device": "cpu"}
+    given["engine.kernels"] = args.kernels
     given |= {"order.shuffle": False, "steps": ROUNDS} | ({"method": "graphpo", "prompts": 1} if name == "flat" else {})
     with (
         prepare(Config.build(given)) as job,
@@ -173,7 +174,8 @@ def compare(name, args, folder):
                 f"{name:9} rollwise {own:5.1f} s, peer {rounds[-1][1]:5.1f} s, limit {rounds[-1][2]:4.1f} s", flush=True
             )
     own, other, limit = map(median, zip(*rounds[1:], strict=True))
-    print(f"{name:9} {other / own:.2f}x as fast, at {limit / own:.0%} of the limit, on {state.policy.kernels} kernels.")
+    kernels = state.policy.backend.name
+    print(f"{name:9} {other / own:.2f}x as fast, at {limit / own:.0%} of the limit, on {kernels} kernels.")
 
 
 if __name__ == "__main__":
@@ -184,6 +186,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("--llama-cpp", default="llama-batched-bench", help="that program; conda-forge has it")
     parser.add_argument("--llama-cpp-weights", choices=["F32", "F16", "Q8_0"], default="Q8_0")
+    parser.add_argument("--kernels", default="auto", help="our engine.kernels")
     parser.add_argument("--peers", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--eager", action="store_true", help="vLLM without its compilation, which takes minutes")
     args = parser.parse_args()

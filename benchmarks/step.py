@@ -127,10 +127,10 @@ def matmul_rate():
     """The best rate, in operations a second, that any of our matmuls reaches here on the model's shapes."""
     import torch
 
-    from rollwise.models.arena import Arena
-    from rollwise.models.attention import KVShape
-    from rollwise.models.fused.matmuls import MATMULS
-    from rollwise.models.native.library import compiled
+    from rollwise.backends.cpu.arena import Arena
+    from rollwise.backends.cpu.fused.matmuls import MATMULS
+    from rollwise.backends.cpu.native.library import compiled
+    from rollwise.backends.kv_cache import KVShape
 
     library = compiled([KVShape(3, 64, 64)])
     lacking = {"fused-int16": not library, "fused-bfloat16": not has_bfloat16()}

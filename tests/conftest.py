@@ -10,11 +10,11 @@ import torch
 
 os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"  # before transformers imports Triton
 
+from rollwise.backends.cpu.native.library import compiled
+from rollwise.backends.kv_cache import KVShape
 from rollwise.execution.sandbox.base import SandboxUnavailable
 from rollwise.execution.sandbox.local import LocalSandbox
 from rollwise.execution.sandbox.settings import SandboxSettings
-from rollwise.models.attention import KVShape
-from rollwise.models.native.library import compiled
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and tests run side by side
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # read on import, which TRL does too

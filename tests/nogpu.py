@@ -103,7 +103,7 @@ class _Recording(TorchDispatchMode):
 @contextmanager
 def graphs():
     """Yields the batch sizes of each capture. Where there is a GPU, they are real."""
-    from rollwise.inference.runners.cuda.graphs import capture
+    from rollwise.backends.cuda.graphs import capture
 
     captures = []
 
@@ -113,7 +113,7 @@ def graphs():
             return capture(step, sizes, device)
         return {rows: _Recording(step, rows) for rows in sizes}
 
-    with mock.patch("rollwise.inference.runners.cuda.graphs.capture", record):
+    with mock.patch("rollwise.backends.cuda.graphs.capture", record):
         yield captures
 
 

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager
+from unittest import mock
 
 import torch.distributed as dist
 
@@ -37,10 +38,31 @@ def run(count, commands, logs):
     assert codes == [0] * count, "\n".join(path.read_text()[-4000:] for path in sorted(logs.glob("rank-*.log")))
 
 
+def _run_command(command):
+    """`frozen FOLDER train ...` has rank 0 check that model's log-probs before it saves its own."""
+    from rollwise.cli import main
+
+    if command[0] != "frozen":
+        return main(command)
+
+    import tiny
+
+    from rollwise.distributed.driver import Driver
+
+    _, folder, *command = command
+    save_model = Driver.save_model
+
+    def checked(driver, *given):
+        tiny.assert_scores_as_stock(driver, folder)
+        print("The frozen model's log-probs agree.")
+        save_model(driver, *given)
+
+    with mock.patch.object(Driver, "save_model", checked):
+        return main(command)
+
+
 if __name__ == "__main__":
     from matplotlib.figure import Figure
 
-    from rollwise.cli import main
-
     Figure.savefig = lambda *_, **__: None  # as in conftest.py
-    sys.exit(next(filter(None, map(main, json.loads(sys.argv[1]))), 0))
+    sys.exit(next(filter(None, map(_run_command, json.loads(sys.argv[1]))), 0))

@@ -130,6 +130,16 @@ def flat_logprobs(model, segment):
     return (logits / (segment.temperature or 1)).log_softmax(-1).gather(1, ids[segment.start :, None])[:, 0]
 
 
+def assert_scores_as_stock(engine, folder):
+    """An engine's log-probs by the frozen model in a folder, for segments of several trees in no order."""
+    rng = np.random.default_rng(0)
+    segments = [segment for depth in (1, 2, 2) for segment in random_tree(rng, depth).walk() if segment.parent]
+    asked = [segments[place] for place in rng.integers(len(segments), size=len(segments))]  # some twice, some not
+    stock = stock_model(folder)
+    for segment, found in zip(asked, engine.frozen_logprobs(folder, asked), strict=True):
+        np.testing.assert_allclose(found, flat_logprobs(stock, segment).detach(), atol=1e-4)
+
+
 def gradient(model):
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     return torch.cat([(torch.zeros_like(w) if w.grad is None else w.grad).flatten() for w in weights])

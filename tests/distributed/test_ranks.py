@@ -85,11 +85,11 @@ def test_two_ranks_match_one_process(bench, subtests):
     halved = bench.command("grpo", "halved", "--engine.shard", "--engine.dtype", "bfloat16")
     still = bench.command("dapo", "still", "--engine.shard", "--engine.dtype", "bfloat16", "--lr", "1e-7")
     lora = bench.command("lora", "lora-halved", "--engine.shard", "--engine.dtype", "bfloat16")
-    ranks.run(
-        2,
-        [halved, still, lora, *(bench.command(case, f"{case}-{mode}", *MODES[mode]) for case, mode in PAIRS)],
-        bench.root,
-    )
+    commands = {(case, mode): bench.command(case, f"{case}-{mode}", *MODES[mode]) for case, mode in PAIRS}
+    for mode in MODES:
+        commands["dapo", mode][:0] = ["frozen", bench.experts]
+    ranks.run(2, [halved, still, lora, *commands.values()], bench.root)
+    assert (bench.root / "rank-0.log").read_text().count("The frozen model's log-probs agree.") == len(MODES)
     assert 0 < RunFolder(bench.root / "halved").metrics.read()[-2]["sampling/sampling_logp_difference/mean"] < 0.05
     assert tiny.stock_model(bench.root / "halved/model").dtype == torch.float32
     moved = looping.weights(bench.root / "still/model") - looping.weights(bench.model)

@@ -7,14 +7,15 @@ import scipy.stats
 import tiny
 import torch
 
+from rollwise.backends.choice import available
+from rollwise.backends.cpu import runners
+from rollwise.backends.flat import Flat
+from rollwise.backends.kv_cache import PAGE
+from rollwise.backends.sampling import sample_tokens
+from rollwise.backends.stock.linears import AdaptedLinear, decode_model
 from rollwise.errors import RollwiseError
-from rollwise.inference.kv_cache import PAGE
 from rollwise.inference.request import Edge, Request
-from rollwise.inference.runners import kernels, linears
-from rollwise.inference.runners.linears import AdaptedLinear, decode_model
-from rollwise.inference.sampling import sample_tokens
 from rollwise.inference.startup import load_policy, sampler_for
-from rollwise.inference.tree_check import attending_by
 from rollwise.learner.learner import Learner
 from rollwise.learner.settings import LossSettings, OptimSettings
 from rollwise.ledger import Ledger
@@ -71,11 +72,11 @@ def test_logprobs_equal_the_stock_models_at_any_temperature_and_depth(model_fold
 @pytest.mark.parametrize("name", ["native", "onednn", "torch"])
 @pytest.mark.parametrize("family", tiny.TREE_FAMILIES)
 def test_all_kernels_give_the_stock_models_logprobs(model_folder, monkeypatch, family, name):
-    monkeypatch.setattr(linears, "SMALLEST", 0)
+    monkeypatch.setattr(runners, "SMALLEST", 0)
     sampler = make_sampler(model_folder(family), cache_gb=60 * TINY_PAGE_GB)
-    if name not in kernels.available(sampler.policy):
+    if name not in available(sampler.policy):
         pytest.skip(f"this machine lacks {name}")
-    sampler.policy.kernels = name
+    sampler.policy.backend = available(sampler.policy)[name]
     segments = grow(sampler, prompts(4), 2, max_tokens=45, edge=33, observe=True)
     assert largest_gap(tiny.stock_model(model_folder(family)), segments) < 1e-4
 
@@ -91,7 +92,7 @@ def test_greedy_output_equals_generates(model_folder, family):
 
 @pytest.mark.parametrize("truncation", [Truncation(), Truncation(top_k=5), Truncation(top_p=0.7)])
 def test_the_ratio_is_one_on_fresh_samples(model_folder, monkeypatch, truncation):
-    monkeypatch.setattr(linears, "SMALLEST", 0)
+    monkeypatch.setattr(runners, "SMALLEST", 0)
     sampler = make_sampler(model_folder("qwen2"), truncation)
     learner = Learner(sampler.policy, LossSettings(), OptimSettings(), truncation, Ledger())
     for _ in range(3):  # the sampler must follow each update
@@ -192,7 +193,7 @@ def test_the_length_limit_counts_what_the_ancestors_wrote(model_folder):
 
 def test_the_start_up_check_catches_a_head_that_it_does_not_know(model_folder, monkeypatch, caplog):
     monkeypatch.setattr("rollwise.models.head.Head.of", lambda model: linear_head(model))
-    assert make_sampler(model_folder("granite")).policy.flat
+    assert make_sampler(model_folder("granite")).policy.backend == Flat()
     assert "flat path" in caplog.text and "differ from the stock model's" in caplog.text
 
 
@@ -207,11 +208,11 @@ def test_an_adapter_in_bfloat16_decodes_as_pefts_layers_do(model_folder, four_bi
     lora = LoraSettings(rank=4, alpha=6, four_bit=four_bit)
     policy = load_policy(model_folder("qwen2"), EngineSettings(device="cpu", dtype="bfloat16"), lora)
     tokens = torch.arange(6, 30)[None]
-    with torch.no_grad(), policy.autocast(), attending_by(policy, "sdpa"):
-        before = decode_model(policy, None).model(tokens).logits
+    with torch.no_grad(), policy.autocast(), policy.as_stock():
+        before = decode_model(policy).model(tokens).logits
         for name, weight in policy.trainable().items():
             weight.normal_(std=0.1 if "lora_B" in name else 0.2, generator=torch.Generator().manual_seed(0))
-        twin = decode_model(policy, None).model
+        twin = decode_model(policy).model
         found, expected = twin(tokens).logits, policy.model(tokens).logits
     assert sum(isinstance(module, AdaptedLinear) for module in twin.modules()) == 14
     assert tiny.relative_error(found, expected) < 0.05 < 0.3 < tiny.relative_error(before, expected)

@@ -5,16 +5,17 @@ import pytest
 import tiny
 import torch
 
+from rollwise.backends.flat import Flat
+from rollwise.backends.memory import extent
+from rollwise.backends.stock.packed import Packed
 from rollwise.errors import RollwiseError
 from rollwise.inference.startup import load_policy
 from rollwise.learner.learner import Learner
 from rollwise.learner.packing import micro_batches
 from rollwise.learner.passes import Pass
-from rollwise.learner.recomputing import extent
 from rollwise.learner.settings import LossSettings, OptimSettings
 from rollwise.ledger import Ledger
 from rollwise.models import head
-from rollwise.models.packed import Packed
 from rollwise.models.settings import EngineSettings, LoraSettings
 from rollwise.models.truncation import Truncation
 from rollwise.tree import Author, Segment, Term
@@ -62,7 +63,7 @@ def tree_gradient(learner, terms):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_logprobs_and_gradient_equal_the_stock_models(model_folder, family, seed):
     stock, learner = tiny.stock_model(model_folder(family)), make_learner(model_folder(family))
-    assert learner.policy.flat == (family not in tiny.TREE_FAMILIES)
+    assert isinstance(learner.policy.backend, Flat) == (family not in tiny.TREE_FAMILIES)
     terms = random_terms(stock, seed)
 
     (batch,) = micro_batches(terms, 10**6)
@@ -78,7 +79,7 @@ def test_logprobs_and_gradient_equal_the_stock_models(model_folder, family, seed
 def test_gradient_is_independent_of_budget_chunks_and_checkpointing(
     model_folder, monkeypatch, budget, checkpointing, kernels
 ):
-    monkeypatch.setattr("rollwise.models.fused.head.CHUNK_LOGITS", 37 * len(tiny.VOCABULARY))
+    monkeypatch.setattr("rollwise.backends.cpu.fused.head.CHUNK_LOGITS", 37 * len(tiny.VOCABULARY))
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 37 * len(tiny.VOCABULARY))
     stock = tiny.stock_model(model_folder())
     terms = random_terms(stock, seed=2)

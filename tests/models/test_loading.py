@@ -8,6 +8,7 @@ import tiny
 from looping import train
 
 from rollwise import RollwiseError
+from rollwise.backends.flat import Flat
 from rollwise.cli import main
 from rollwise.inference.startup import load_policy
 from rollwise.models.settings import EngineSettings
@@ -59,4 +60,4 @@ def test_longrope_is_held_to_its_short_context(tmp_path):
 def test_a_window_that_only_the_stock_mask_knows_takes_the_flat_path(tmp_path, monkeypatch, caplog):
     monkeypatch.setitem(tiny.FAMILIES, "phimoe", {"sliding_window": 20, "num_local_experts": 2})
     policy = load_policy(tiny.save_model("phimoe", tmp_path), EngineSettings(device="cpu"))
-    assert policy.flat and policy.has_experts and "sliding window" in caplog.text
+    assert policy.backend == Flat() and policy.has_experts and "sliding window" in caplog.text

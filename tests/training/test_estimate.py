@@ -1,6 +1,5 @@
 """The estimate of memory, against the tensors that a learner really holds; and the recipes for GPUs."""
 
-import dataclasses
 import json
 import re
 from pathlib import Path
@@ -12,13 +11,14 @@ import pytest
 import tiny
 import torch
 
+from rollwise.backends.memory import activation_bytes
+from rollwise.backends.stock.packed import Packed
 from rollwise.cli import main
 from rollwise.config.config import Config
 from rollwise.inference.startup import load_policy
 from rollwise.learner.learner import Learner
 from rollwise.models.loading import outline
-from rollwise.models.memory import GIB, Machine, activation_bytes
-from rollwise.models.packed import Packed
+from rollwise.models.memory import GIB, Machine
 from rollwise.models.settings import EngineSettings, LoraSettings
 from rollwise.models.sources import load_config
 from rollwise.training.estimate import estimate
@@ -79,7 +79,7 @@ def test_activations_under_autocast_are_counted_as_autograd_keeps_them(tmp_path,
     def kept(tokens):
         saved, plan = [], Packed([Segment(np.ones(tokens + 1, np.int32))], policy.device)
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.untyped_storage()), lambda _: None):
-            dataclasses.replace(policy, kernels="torch").forward(plan.tokens, plan.positions, plan, lambda h: h)
+            policy.backend.forward(policy, plan.tokens, plan.positions, plan, lambda h: h)
         return sum({storage.data_ptr(): storage.nbytes() for storage in saved}.values())
 
     assert activation_bytes(policy.model.config, dtype) == pytest.approx((kept(32) - kept(16)) / 16 / 2, rel=0.15)

@@ -70,7 +70,7 @@ class Driver:
             sender = Sender()
             numbers = [sender.send(term.segment) for term in terms]
             arguments.append((model, sender.take(), numbers))
-        found = {}
+        found: dict[Segment, NDArray[np.float32]] = {}
         for terms, (logprobs, costs) in zip(shards, self._process_group.call("score_shard", arguments), strict=True):
             found.update(zip((term.segment for term in terms), logprobs, strict=True))
             self.ledger.absorb(costs)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+from rollwise.backends.base import Policy
 from rollwise.data.image_processor import ImageProcessor
 from rollwise.distributed.mirror import Payload, Sender, unpack
 from rollwise.distributed.process_group import ProcessGroup
@@ -12,7 +13,6 @@ from rollwise.errors import RollwiseError
 from rollwise.inference.request import Request
 from rollwise.inference.sampler import SampledSequence, Sampler
 from rollwise.ledger import Ledger
-from rollwise.models.policy import Policy
 from rollwise.models.truncation import Truncation
 from rollwise.tree import Segment
 
@@ -41,7 +41,7 @@ class ScatterSampler(Sampler):
         self._senders = [Sender() for _ in range(self._process_group.size)]
         self._running = [{} for _ in range(self._process_group.size)]
         try:  # a signal that comes during the order takes effect as it returns
-            self._process_group.call_all("open_sampling_job", self.truncation, self.policy.kernels)
+            self._process_group.call_all("open_sampling_job", self.truncation, self.policy.backend.name)
             yield
         finally:
             self._senders = []

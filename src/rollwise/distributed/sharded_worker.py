@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rollwise.backends.base import Policy
+from rollwise.backends.flat import Flat
 from rollwise.distributed.data_parallel import DataParallelLearner
 from rollwise.distributed.process_group import ProcessGroup
 from rollwise.distributed.sharding import Values, device_mesh, gathered, reshard, split
@@ -21,7 +23,6 @@ from rollwise.learner.settings import WorkerSettings
 from rollwise.learner.shards import write_shards
 from rollwise.models.frozen import frozen_names
 from rollwise.models.loading import HOST, Pictures, load_model
-from rollwise.models.policy import Policy
 from rollwise.models.saving import save_model
 from rollwise.tree import Term
 
@@ -98,7 +99,7 @@ class ShardedWorker(ReplicatedWorker):
     def _make_learner(self) -> Learner:
         config = self._config
         self._whole = whole = self._load(trained=bool(config.lora.rank))
-        if whole.flat:
+        if isinstance(whole.backend, Flat):
             raise RollwiseError("engine.shard needs the tuned path, and this model takes the flat one. Unset it.")
         mesh = device_mesh(whole.device, config.engine.shard_size)
         names = {weight: name for name, weight in whole.model.named_parameters()}

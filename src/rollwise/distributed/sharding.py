@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rollwise.models.policy import Policy
+from rollwise.backends.base import Policy
 
 Values = Callable[[str, Tensor], Tensor]  # from a weight's name and its value in the whole policy, a new tensor
 
@@ -63,7 +63,7 @@ def split(
     for module in (*layers, model):
         module.set_gradient_divide_factor(1)
         module.set_force_sum_reduction_for_comms(True)
-    return dataclasses.replace(whole, model=model, adapter=adapter, kernels="torch")  # others need whole weights
+    return dataclasses.replace(whole, model=model, adapter=adapter)
 
 
 def reshard(policy: Policy) -> None:

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from rollwise.backends.choice import keep_kernels
 from rollwise.data.image_processor import ImageProcessor
 from rollwise.distributed.data_parallel import DataParallelLearner
 from rollwise.distributed.mirror import Payload, unpack
 from rollwise.distributed.process_group import ProcessGroup
 from rollwise.distributed.sampler import SamplingJob, Submission
-from rollwise.inference.decode_check import keep_kernels
 from rollwise.learner.engine import LocalEngine
 from rollwise.learner.learner import Learner
 from rollwise.learner.objective import Objective

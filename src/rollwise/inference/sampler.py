@@ -8,32 +8,25 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from rollwise.backends.base import Policy
+from rollwise.backends.sampling import Row
 from rollwise.inference.request import Request
-from rollwise.inference.sampling import sample_tokens
 from rollwise.inference.stop_strings import TextFinder
 from rollwise.ledger import Ledger
-from rollwise.models.head import Targets
-from rollwise.models.policy import Policy
 from rollwise.models.truncation import Truncation
 from rollwise.models.vocabulary import check_known
 from rollwise.tree import Author, Finish, Segment
 
 
-@dataclass(eq=False, slots=True)
-class SampledSequence:
-    """A segment that is being written."""
+@dataclass(eq=False, slots=True, kw_only=True)
+class SampledSequence(Row):
+    """A row with what ends it."""
 
-    segment: Segment
     request: Request
     room: int
-    last: int
-    """The token that the model reads next."""
     before: Sequence[int] = ()
     """What the policy wrote just before it, in earlier edges, where a stop string may have begun."""
-    tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
     @property
@@ -62,7 +55,7 @@ class Sampler(ABC):
 
     @property
     def stride(self) -> int:
-        """The most tokens that a decode step adds to an answer."""
+        """The most tokens that a step adds to an answer, within a session."""
         return 1
 
     @abstractmethod
@@ -86,30 +79,15 @@ class Sampler(ABC):
         )
         room = request.max_tokens - parent.written
         before = _written_last(parent) if request.stop else ()
-        self._waiting.append(SampledSequence(child, request, room, int(parent.tokens[-1]), before))
+        last = int(parent.tokens[-1])
+        is_rescored = bool(request.scored_at)
+        self._waiting.append(
+            SampledSequence(child, last, request.temperature, is_rescored, request=request, room=room, before=before)
+        )
         return child
 
-    def _advance(self, sequences: Sequence[SampledSequence], logits: Tensor) -> None:
-        """Give each sequence one more token. A sequence that ends with it has its `finish` set."""
-        drawn = sample_tokens(
-            logits,
-            [sequence.request.temperature for sequence in sequences],
-            [sequence.segment.key for sequence in sequences],
-            [len(sequence.tokens) for sequence in sequences],
-            self.truncation,
-        )
-        if any(sequence.request.scored_at for sequence in sequences):
-            tokens = torch.tensor([token for token, _, _ in drawn], device=logits.device)
-            temperatures = torch.tensor(
-                [sequence.segment.temperature or 1 for sequence in sequences], device=logits.device
-            )
-            targets = Targets(tokens, temperatures, self.truncation)
-            scores = targets.pick(targets.logprobs(logits)).tolist()
-            drawn = [(token, score, entropy) for (token, _, entropy), score in zip(drawn, scores, strict=True)]
-        for sequence, own in zip(sequences, drawn, strict=True):
-            self._append(sequence, *own)
-
     def _append(self, sequence: SampledSequence, token: int, logprob: float, entropy: float) -> None:
+        """A sequence that ends with this token has its `finish` set."""
         sequence.last = token
         sequence.tokens.append(token)
         sequence.logprobs.append(logprob)

@@ -3,36 +3,32 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from rollwise.backends.base import Policy, Runner
+from rollwise.backends.kv_cache import PAGE, Span, pages_for, spans_of
 from rollwise.errors import RollwiseError
-from rollwise.inference.kv_cache import PAGE, pages_for
 from rollwise.inference.prefix_tree import PrefixTree
-from rollwise.inference.runners.base import ModelRunner
-from rollwise.inference.runners.cuda.runner import PagedRunner
-from rollwise.inference.runners.kernels import RUNNERS
-from rollwise.inference.runners.paged_attention import Span
 from rollwise.inference.sampler import SampledSequence, Sampler
 from rollwise.ledger import Ledger
-from rollwise.models.policy import Policy
 from rollwise.models.truncation import Truncation
 from rollwise.tree import Finish, Segment
-
-_SPAN = 256  # tokens that attend together
 
 
 class TreeSampler(Sampler):
     def __init__(self, policy: Policy, truncation: Truncation, ledger: Ledger) -> None:
         super().__init__(policy, truncation, ledger)
         self._running: dict[SampledSequence, list[int]] = {}  # the pages of each sequence's path; oldest sequence first
-        self._runner: ModelRunner
+        self._runner: Runner
         self._prefixes: PrefixTree
 
     @property
     def stride(self) -> int:
-        return RUNNERS[self.policy.kernels].stride
+        return self._runner.stride
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        self._runner = RUNNERS[self.policy.kernels](self.policy)
+        runner = self.policy.backend.runner(self.policy)  # anew, since a resumed run goes back to its own kernels
+        assert runner is not None
+        self._runner = runner
         self._prefixes = PrefixTree()
         try:
             with self._runner.session(self.ledger):
@@ -45,12 +41,7 @@ class TreeSampler(Sampler):
         self._admit()
         counts = self._make_room()
         sequences = list(self._running)
-        if self.stride > 1:
-            self._burst(sequences, counts)
-        else:
-            tokens = [sequence.last for sequence in sequences]
-            segments = [sequence.segment for sequence in sequences]
-            self._advance(sequences, self._runner.decode(tokens, segments, list(self._running.values())))
+        self._advance(sequences, counts)
         finished = [sequence for sequence in sequences if sequence.segment.finish]
         for sequence in finished:
             self._retire(sequence)
@@ -59,7 +50,7 @@ class TreeSampler(Sampler):
     def _admit(self) -> None:
         """Start waiting sequences, in order, while there is a spare page for every running one."""
         cache = self._runner.cache
-        spans = []
+        spans: list[Span] = []
         while self._waiting and len(self._running) < self.policy.settings.max_rows:
             sequence = self._waiting[0]
             path = self._path(sequence)
@@ -76,11 +67,7 @@ class TreeSampler(Sampler):
             for depth, (segment, entry) in enumerate(zip(path, entries, strict=True)):
                 if entry.length < lengths[depth]:
                     cache.append(entry, lengths[depth])
-                    inputs = segment.inputs
-                    spans += [
-                        Span(segment, entries[: depth + 1], inputs[at : at + _SPAN], entry.start + at)
-                        for at in range(0, len(inputs), _SPAN)
-                    ]
+                    spans += spans_of(segment, entries[: depth + 1])
             self._running[self._waiting.popleft()] = [page for entry in entries for page in entry.pages]
         self._prefill(spans)
 
@@ -97,11 +84,10 @@ class TreeSampler(Sampler):
                 start = end
                 count = 0
 
-    def _burst(self, sequences: Sequence[SampledSequence], counts: Sequence[int]) -> None:
-        """Have the device draw several tokens for each sequence, and drop those that follow its end."""
-        assert isinstance(self._runner, PagedRunner)
+    def _advance(self, sequences: Sequence[SampledSequence], counts: Sequence[int]) -> None:
+        """Have the runner draw tokens for each sequence, and drop any that follow its end."""
         cache = self._runner.cache
-        draws = self._runner.burst(sequences, list(self._running.values()), counts, self.truncation)
+        draws = self._runner.advance(sequences, list(self._running.values()), counts, self.truncation)
         for sequence, drawn in zip(sequences, draws, strict=True):
             for kept, own in enumerate(drawn, 1):
                 self._append(sequence, *own)

@@ -1,4 +1,4 @@
-"""From a model's name to a policy on the fastest path that passes the start-up checks, and its sampler."""
+"""From a model's name to a policy on the fastest backend that passes the start-up check, and its sampler."""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -7,22 +7,21 @@ from typing import Any
 
 import torch
 
+from rollwise.backends.base import Policy
+from rollwise.backends.choice import choose_backend
+from rollwise.backends.flat import Flat
 from rollwise.data.chat import find_template
 from rollwise.data.settings import ChatSettings
 from rollwise.errors import RollwiseError
-from rollwise.inference.decode_check import enable_kernels
 from rollwise.inference.flat_sampler import FlatSampler
 from rollwise.inference.sampler import Sampler
 from rollwise.inference.scheduler import TreeSampler
-from rollwise.inference.tree_check import enable_tree_attention
 from rollwise.ledger import Ledger
-from rollwise.models.loading import ControlIds, Pictures, load_stock_policy
-from rollwise.models.policy import Policy
+from rollwise.models.loading import ControlIds, Pictures, load_stock
 from rollwise.models.settings import EngineSettings, LoraSettings
 from rollwise.models.sources import load_config
 from rollwise.models.tokenizers import load_processor, load_tokenizer, sees
 from rollwise.models.truncation import Truncation
-from rollwise.models.vision import TUNED
 
 log = logging.getLogger(__name__)
 
@@ -49,19 +48,16 @@ def load_policy(
         tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
     stops = [_token_id(tokenizer, token) for token in stop_tokens]
     ids = ControlIds(_turn_ends(tokenizer, chat, taught), stops, taught)
-    policy = load_stock_policy(name, tokenizer, processor, settings, lora, ids, seed, pictures)
+    policy = Policy.of(load_stock(name, tokenizer, processor, settings, lora, ids, seed, pictures), Flat())
     if policy.device.type == "cuda":  # cuDNN builds a plan for each shape, and hardly any shape comes twice
         torch.backends.cuda.enable_cudnn_sdp(False)
-    untuned = pictures != "none" and not policy.vision and f"pictures are packed only for {' and '.join(TUNED)}"
-    if not settings.flat and (reason := untuned or enable_tree_attention(policy)):
+    if reason := choose_backend(policy, pictures != "none"):
         log.warning("%s takes the flat path, which is slower and shares no prefix: %s.", name, reason)
-    if policy.flat:
-        enable_kernels(policy)
     return policy
 
 
 def sampler_for(policy: Policy, truncation: Truncation, ledger: Ledger) -> Sampler:
-    return (FlatSampler if policy.flat else TreeSampler)(policy, truncation, ledger)
+    return (TreeSampler if policy.backend.runner(policy) else FlatSampler)(policy, truncation, ledger)
 
 
 def _turn_ends(tokenizer: Any, chat: ChatSettings | None, taught: Collection[int]) -> set[int]:

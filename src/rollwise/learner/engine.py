@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rollwise.backends.base import Policy
+from rollwise.backends.memory import batch_tokens
 from rollwise.errors import RollwiseError
 from rollwise.inference.sampler import Sampler
 from rollwise.inference.startup import load_policy, sampler_for
@@ -21,8 +23,7 @@ from rollwise.learner.passes import Pass
 from rollwise.learner.settings import WorkerSettings
 from rollwise.ledger import Ledger
 from rollwise.models.loading import Pictures
-from rollwise.models.memory import Machine, batch_tokens
-from rollwise.models.policy import Policy
+from rollwise.models.memory import Machine
 from rollwise.models.saving import save_for_servers, save_model
 from rollwise.models.truncation import Truncation
 from rollwise.tree import Segment, Term

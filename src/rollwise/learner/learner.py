@@ -13,21 +13,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rollwise.backends.base import Policy, Prefix
+from rollwise.backends.memory import batch_tokens, extent
 from rollwise.errors import RollwiseError
 from rollwise.learner.loss import PolicyLoss
 from rollwise.learner.objective import Objective, clipped_surrogate
 from rollwise.learner.optimizer import Optimizer
-from rollwise.learner.packing import MicroBatch, micro_batches
+from rollwise.learner.packing import MicroBatch, micro_batches, prefix_length
 from rollwise.learner.passes import Pass
 from rollwise.learner.ratios import answer_log_ratios, whole_answers
-from rollwise.learner.recomputing import extent, recomputing
 from rollwise.learner.settings import LossSettings, OptimSettings
-from rollwise.learner.shared_prefix import SharedPrefix, prefix_length
 from rollwise.ledger import Ledger
-from rollwise.models.memory import Machine, batch_tokens
-from rollwise.models.policy import Policy
+from rollwise.models.memory import Machine
 from rollwise.models.routers import RouterLogits, RouterLoss
-from rollwise.models.tolerances import sampled_tolerance
 from rollwise.models.truncation import Truncation
 from rollwise.tree import Origin, Segment, Term, is_nonzero
 
@@ -139,7 +137,7 @@ class Learner:
 
     @property
     def _mismatched(self) -> bool:
-        return self._remote or self.policy.rounds_coarsely
+        return self._remote or self.policy.backend.tolerance(self.policy).is_coarse
 
     def _is_current(self, term: Term) -> bool:
         """Whether the ratio starts from today's weights, so that all of the sampler's gap is a weight.
@@ -154,7 +152,8 @@ class Learner:
 
     def _batches(self, terms: Sequence[Term], known: int = 0) -> Iterator[MicroBatch]:
         """The activations of a known prefix take their share of the budget, unless they are recomputed."""
-        return micro_batches(terms, self.budget - known * (2 * known <= self.budget), known)
+        is_kept = 2 * known <= self.budget
+        return micro_batches(terms, self.budget - known if is_kept else self.budget, known)
 
     def _passes(self, terms: Sequence[Term], known: int = 0) -> Iterator[tuple[MicroBatch, Pass]]:
         for batch in self._batches(terms, known):
@@ -219,30 +218,33 @@ class Learner:
             sums.update({"loss": loss.item(), "aux_loss": tokens * imbalance.item(), "aux_tokens": tokens})
         return loss
 
-    def _shared_prefix(self, terms: Sequence[Term]) -> SharedPrefix | None:
+    def _shared_prefix(self, terms: Sequence[Term]) -> Prefix | None:
         """Within one micro-batch, packing alone computes a prefix once."""
-        length = prefix_length(terms) if terms and self.policy.fused else 0
+        compute = self.policy.backend.shared_prefix
+        if not (compute and terms):
+            return None
+        length = prefix_length(terms)
         if not length or len(list(self._batches(terms))) == 1:
             return None
         self._ledger.add("tokens/learner", length)
         self._ledger.add("tokens/backward", length)
         with self._recomputing(2 * length):  # its activations stay beside those of a whole micro-batch
-            return SharedPrefix(self.policy, terms[0].segment.path()[0], length)
+            return compute(self.policy, terms[0].segment.path()[0], length)
 
     def _recomputing(self, tokens: int) -> AbstractContextManager[None]:
-        return recomputing(self.policy, extent(self.policy.settings, self.policy.device.type, tokens, self.budget))
+        policy = self.policy
+        return policy.backend.recomputing(policy, extent(policy.settings, policy.device.type, tokens, self.budget))
 
     def _reference_logprobs(self, run: Pass) -> Tensor:
         if self.policy.adapter is None:
-            if self.policy.fused or self._reference.fused:  # a resumed run goes back to its own kernels
-                self._reference.kernels = self.policy.kernels
+            self._reference.backend = self.policy.backend  # a resumed run goes back to its own kernels
             return run.logprobs(self._reference)
         with self.policy.adapter.disable_adapter():
             return run.logprobs(self.policy)
 
     def _guard(self, terms: Sequence[Term], mismatch: float, tokens: float) -> None:
         stale = any(self._is_current(term) and term.segment.version != self.policy.version for term in terms)
-        usual = sampled_tolerance(tokens, mismatched=self._mismatched, stale=stale, kernels=self.policy.kernels)
+        usual = self.policy.backend.tolerance(self.policy).of_samples(tokens, remote=self._remote, stale=stale)
         if mismatch > (self.policy.settings.largest_gap or usual):
             remedy = "Check the servers." if self._remote else "engine.flat takes the stock path instead."
             remedy = "One step may have moved the model that far: lower lr, or unset vllm.ahead." if stale else remedy

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from rollwise.models.prefixes import alike_together, shared_inputs
 from rollwise.tree import Segment, Term
 
+_WORTH_A_PASS = 64  # tokens
+
 
 @dataclass
 class MicroBatch:
@@ -56,6 +58,13 @@ def micro_batches(terms: Sequence[Term], budget: int, known: int = 0) -> Iterato
             batch.add(term)
     if batch.terms:
         yield batch
+
+
+def prefix_length(terms: Sequence[Term]) -> int:
+    """The inputs that all the terms' prompts begin with; or 0, if a pass of their own would not pay."""
+    first, *_ = roots = list(dict.fromkeys(term.segment.path()[0] for term in terms))
+    length = min(shared_inputs(first, root) for root in roots)
+    return length if length >= _WORTH_A_PASS else 0
 
 
 def depth_first(terms: Sequence[Term]) -> Iterator[list[Term]]:

@@ -1,4 +1,4 @@
-"""Loading a model as a policy. It is on the flat path until `inference/startup.py` has checked the tuned one."""
+"""Loading a stock model, with its adapter and its stop tokens."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -10,10 +10,10 @@ import transformers
 from rollwise.errors import RollwiseError
 from rollwise.models.four_bit import quantise
 from rollwise.models.frozen import keep_frozen
+from rollwise.models.loaded import LoadedModel
 from rollwise.models.lora import add_adapter
 from rollwise.models.memory import choose_device, choose_dtype
 from rollwise.models.merging import merge_folder
-from rollwise.models.policy import Policy
 from rollwise.models.settings import EngineSettings, LoraSettings
 from rollwise.models.sources import explained, lineage, load_config
 from rollwise.models.token_rows import indistinct
@@ -37,7 +37,7 @@ class ControlIds:
     """The control tokens that supervised rows have the model write."""
 
 
-def load_stock_policy(
+def load_stock(
     name: str,
     tokenizer: Any,
     processor: Any,
@@ -46,7 +46,7 @@ def load_stock_policy(
     ids: ControlIds,
     seed: int,
     pictures: Pictures,
-) -> Policy:
+) -> LoadedModel:
     if settings.threads:
         torch.set_num_threads(settings.threads)
     device = choose_device(settings)
@@ -79,7 +79,9 @@ def load_stock_policy(
     if processor:  # the stock model cannot read on after a placeholder that has no picture
         named += [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video")]
     own = model.config.get_text_config()._attn_implementation
-    return Policy(model, tokenizer, _ids_in(named), dtype, settings, adapter, processor=processor, own_attention=own)
+    return LoadedModel(
+        model, tokenizer, _ids_in(named), dtype, settings, adapter, processor=processor, own_attention=own
+    )
 
 
 def outline(model_config: Any, pictures: bool, trust_remote_code: bool = False) -> Any:

@@ -12,12 +12,12 @@ from transformers import GenerationConfig
 
 from rollwise.models.adapter_names import is_adapters
 from rollwise.models.four_bit import FourBitLinear, sample_of
-from rollwise.models.policy import Policy
+from rollwise.models.loaded import LoadedModel
 from rollwise.models.vocabulary import merged
 
 
 def save_model(
-    policy: Policy,
+    policy: LoadedModel,
     folder: Path,
     template: str | None,
     *,
@@ -46,7 +46,7 @@ def save_model(
     policy.tokenizer.save_pretrained(folder)
 
 
-def save_for_servers(policy: Policy, folder: Path, template: str | None) -> None:
+def save_for_servers(policy: LoadedModel, folder: Path, template: str | None) -> None:
     """The adapter alone; or all weights, in the precision of arithmetic.
 
     A tied head is written out too: vLLM on a CPU keeps a copy of it, and reloads only what a folder names.
@@ -59,7 +59,7 @@ def save_for_servers(policy: Policy, folder: Path, template: str | None) -> None
     save_model(policy, folder, template, merge=False, weights=weights)
 
 
-def _merged(policy: Policy) -> Any:
+def _merged(policy: LoadedModel) -> Any:
     """A float32 copy on the host. Merged in place or in bfloat16, frozen weights would move."""
     copies: dict[int, Any] = {}
     for module in policy.model.modules():
@@ -81,7 +81,7 @@ def _saveable(config: GenerationConfig, stop_ids: list[int]) -> GenerationConfig
     return config
 
 
-def weights_fingerprint(policy: Policy, dtype: torch.dtype = torch.bfloat16) -> str:
+def weights_fingerprint(policy: LoadedModel, dtype: torch.dtype = torch.bfloat16) -> str:
     """A hash of a sample of every weight but an adapter's. In bfloat16, it is the same on every device."""
     digest = hashlib.sha256(policy.model.config.model_type.encode())
     quantised = {m.weight: m.original_sample for m in policy.model.modules() if isinstance(m, FourBitLinear)}

@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from transformers import AutoModel
 
+from rollwise.backends.cpu.memory import ACTIVATION_SHARE, rounded_copy_bytes, will_fuse
+from rollwise.backends.memory import activation_bytes, batch_tokens, cache_bytes, extent, layer_configs
 from rollwise.config.config import Config
 from rollwise.distributed.process_group import ranks_in_shard
 from rollwise.errors import RollwiseError
-from rollwise.learner.recomputing import extent
-from rollwise.models.fused.decoder import FAMILIES
-from rollwise.models.fused.matmuls import MATMULS
 from rollwise.models.head import CHUNK_LOGITS
 from rollwise.models.loading import outline
-from rollwise.models.memory import GIB, Machine, activation_bytes, batch_tokens, cache_bytes, layer_configs
+from rollwise.models.memory import GIB, Machine
 from rollwise.models.sources import load_config
 from rollwise.training.footprint import footprint
 from rollwise.training.job import Job
@@ -23,7 +22,6 @@ from rollwise.training.job import Job
 _RUNTIME = 0.6 * GIB
 _ANSWER = 1000  # bytes in which a step keeps an answer
 _TOKEN = 8  # and a token with its log-prob
-_FUSED_SHARE = 0.6  # of the stock model's activations, which the fused decoder keeps
 
 
 @dataclass(frozen=True)
@@ -86,8 +84,8 @@ def estimate(config: Config, model: Any, prompt: int, machine: Machine, ranks: i
     shards = ranks_in_shard(config.engine, ranks)
     own = footprint(config, model, machine, shards)
     held = own.weights + own.moments
-    is_fused = _is_fused(config, model, machine)
-    resident = _RUNTIME + others + held + (_rounded_copy(config, model) if is_fused else 0)
+    is_fused = will_fuse(config.engine, config.lora, model, machine)
+    resident = _RUNTIME + others + held + (rounded_copy_bytes(config.engine, model) if is_fused else 0)
 
     answers = config.most_answers
     length = config.max_tokens + config.observed_tokens
@@ -104,22 +102,6 @@ def estimate(config: Config, model: Any, prompt: int, machine: Machine, ranks: i
     lacking = 0 if config.engine.flat else path * per_token - room
     cache = min(tokens * per_token, room) if machine.kind == "cpu" else room  # a GPU's pages are all taken at once
     return Estimate(resident, cache, learning, lacking, once)
-
-
-def _is_fused(config: Config, model: Any, machine: Machine) -> bool:
-    """Whether the CPU's fused decoder will run, as far as that is known before the start-up checks."""
-    engine = config.engine
-    is_plain = machine.kind == "cpu" and machine.dtype == torch.float32 and not (engine.flat or engine.shard)
-    is_wanted = engine.kernels in ("auto", *MATMULS) and not (config.lora.rank and config.lora.four_bit)
-    return is_plain and is_wanted and model.config.get_text_config().model_type in FAMILIES
-
-
-def _rounded_copy(config: Config, model: Any) -> int:
-    """Of the linear layers, for matmuls in 16 bits."""
-    engine = config.engine
-    rounds = engine.dtype == "auto" if engine.kernels == "auto" else MATMULS[engine.kernels].converts
-    layers = [*model.get_decoder().modules(), model.get_output_embeddings()]
-    return 2 * rounds * sum(layer.weight.numel() for layer in layers if isinstance(layer, torch.nn.Linear))
 
 
 def _other_models(config: Config, machine: Machine) -> float:
@@ -151,8 +133,10 @@ def _activations(config: Config, model: Any, path: int, tokens: int, machine: Ma
     budget = batch_tokens(config.engine, model.config, machine)
     uncast = hasattr(text, "num_experts_per_tok") and shards == 1 and not config.lora.rank  # autocast skips experts
     layer = activation_bytes(model.config, torch.float32 if uncast else machine.dtype)
-    is_lean = _is_fused(config, model, machine) and not config.lora.rank  # an adapter keeps its layer's inputs too
-    layer = int(layer * _FUSED_SHARE) if is_lean else layer
+    is_lean = (
+        will_fuse(config.engine, config.lora, model, machine) and not config.lora.rank
+    )  # an adapter keeps its layer's inputs too
+    layer = int(layer * ACTIVATION_SHARE) if is_lean else layer
     batch = max(min(budget, tokens), path)
     layers = text.num_hidden_layers
     kept = {

@@ -13,7 +13,7 @@ from rollwise.runs.display import Display
 from rollwise.runs.folder import RunFolder
 from rollwise.storage.rows import Row
 from rollwise.training.job import Job
-from rollwise.training.start import taken_up
+from rollwise.training.start import start_or_resume
 from rollwise.training.state import State
 
 Logger = Callable[[Row], None]
@@ -79,7 +79,7 @@ def open_run(
     """Start the run in its folder, or bring both back to the latest checkpoint."""
     display = Display(job.config.log.quiet)
     with (
-        taken_up(job, folder, process_group, display) as (state, record, checkpoint),
+        start_or_resume(job, folder, process_group, display) as (state, record, checkpoint),
         open_loggers(job.config.log.to, folder.path, record, state.progress.step) as loggers,
         display.live(),
     ):

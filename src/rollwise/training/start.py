@@ -9,10 +9,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from rollwise.backends.choice import keep_kernels
 from rollwise.distributed.async_engine import AsyncEngine
 from rollwise.distributed.driver import Driver
 from rollwise.distributed.process_group import ProcessGroup
-from rollwise.inference.decode_check import keep_kernels
 from rollwise.inference.sampler import Samplers
 from rollwise.inference.vllm.server_pool import ServerPool, connected
 from rollwise.learner.checkpoints import Checkpoint
@@ -22,24 +22,22 @@ from rollwise.ledger import Ledger
 from rollwise.migrations import Record
 from rollwise.models.memory import Machine
 from rollwise.models.saving import weights_fingerprint
-from rollwise.runs.curves import last_step
+from rollwise.runs.display import Display
 from rollwise.runs.folder import RunFolder, record_in
-from rollwise.runs.identity import check_same_run, same_evaluation
+from rollwise.runs.identity import check_same_run, same_evaluation, stop_holds
 from rollwise.runs.report.page import check_page
 from rollwise.storage.files import locked
-from rollwise.training.display import Display
 from rollwise.training.estimate import estimate_memory
 from rollwise.training.job import Job
 from rollwise.training.record import comparable, reading_of, record_of
 from rollwise.training.state import State
-from rollwise.training.stops import stop_holds
 from rollwise.training.taught import taught_tokens
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def taken_up(
+def start_or_resume(
     job: Job, folder: RunFolder, process_group: ProcessGroup | None, display: Display
 ) -> Iterator[tuple[State, Record, Checkpoint | None]]:
     """Start the run in its folder, or bring both back to the latest checkpoint."""
@@ -59,11 +57,11 @@ def taken_up(
             check_same_run(str(folder.path), earlier, record)
             keep_kernels(state.policy, earlier.get("kernels"))
             record |= {"id": earlier["id"], "pinned": earlier["pinned"] | record["pinned"]}
-        record["kernels"] = state.policy.kernels
+        record["kernels"] = state.policy.backend.name
         if checkpoint:
             state.restore(checkpoint)
             folder.checkpoints.set_aside_after(state.progress.step)
-            is_latest = last_step(folder.metrics) <= state.progress.step
+            is_latest = folder.last_step() <= state.progress.step
             was_stopped = state.progress.stopped or (state.spent < 1 and is_latest and folder.model.exists())
             state.progress.stopped = was_stopped and stop_holds(record_in(checkpoint)["config"], record["config"])
             is_at_its_end = state.has_ended and is_latest
@@ -74,7 +72,7 @@ def taken_up(
             log.warning("%s has no checkpoint, so the run starts again from its first step.", folder.path)
         folder.return_to(checkpoint)
         if earlier and checkpoint:
-            part_evaluations(job, state, folder, checkpoint, earlier, record)
+            _start_new_curve_if_changed(job, state, folder, checkpoint, earlier, record)
         folder.describe(record)
         yield state, record, checkpoint
 
@@ -118,7 +116,7 @@ def _beside_server(job: Job, ranks: int) -> float:
     return estimate_memory(job, Machine.here(job.config.engine), ranks).beside_server(job.config.vllm.sleep)
 
 
-def part_evaluations(
+def _start_new_curve_if_changed(
     job: Job,
     state: State,
     folder: RunFolder,

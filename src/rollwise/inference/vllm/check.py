@@ -7,16 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from rollwise.backends.base import Policy
 from rollwise.errors import RollwiseError
 from rollwise.inference.vllm.sampler import sampling
 from rollwise.inference.vllm.server import Server
-from rollwise.models.packed import Packed
-from rollwise.models.policy import Policy
-from rollwise.models.tolerances import SERVER
 from rollwise.models.truncation import Truncation
 from rollwise.tree import Segment
 
 TEXT = "If 3 pens cost 12 coins, then 7 pens cost 28 coins, since each costs 4. so far, so good?"
+_TOLERANCE = 0.15  # bfloat16 is 0.04 from float32, and another engine adds rounding of its own
 _LEAST_MOVE = 1e-4  # of the learner's, that a server's must follow
 _GROWTH = 20  # how many times its first gap rounding alone may give a server later
 _HOT = 2.0
@@ -26,10 +25,8 @@ _HOT = 2.0
 def text_logits(policy: Policy) -> torch.Tensor:
     """[tokens, vocabulary], for `TEXT`."""
     tokens = policy.tokenizer.encode(TEXT, add_special_tokens=False)
-    plan = Packed([Segment(np.array([*tokens, 0], np.int32))], policy.device)  # its last token is not read
-    if policy.flat:
-        return policy.flat_logits(plan.tokens, len(plan.tokens)).float().cpu()
-    return policy.forward(plan.tokens, plan.positions, plan).float().cpu()
+    text = Segment(np.array([*tokens, 0], np.int32))  # its last token is not read
+    return policy.backend.logits(policy, text).float().cpu()
 
 
 @dataclass
@@ -46,7 +43,7 @@ class Check:
     """
 
     def __init__(self, policy: Policy, learners_logits: Callable[[], torch.Tensor]) -> None:
-        self._largest_gap = policy.settings.largest_gap or SERVER
+        self._largest_gap = policy.settings.largest_gap or _TOLERANCE
         self._learners_logits = learners_logits
         self._lock = threading.Lock()
         self._tokens = policy.tokenizer.encode(TEXT, add_special_tokens=False)

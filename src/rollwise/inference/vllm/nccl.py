@@ -11,10 +11,10 @@ from typing import Any
 import httpx
 import torch
 
+from rollwise.backends.base import Policy
 from rollwise.errors import RollwiseError
 from rollwise.inference.vllm.process import spare_port
 from rollwise.inference.vllm.server import Server
-from rollwise.models.policy import Policy
 
 
 def check_nccl(device: torch.device) -> None:

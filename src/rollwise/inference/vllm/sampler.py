@@ -7,11 +7,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
+from rollwise.backends.base import Policy
 from rollwise.errors import RollwiseError
 from rollwise.inference.sampler import SampledSequence, Sampler
 from rollwise.inference.vllm.server import Server
 from rollwise.ledger import Ledger
-from rollwise.models.policy import Policy
 from rollwise.models.truncation import Truncation
 from rollwise.tree import Segment
 

@@ -11,6 +11,7 @@ from typing import Protocol
 
 import torch
 
+from rollwise.backends.base import Policy
 from rollwise.errors import RollwiseError
 from rollwise.inference.sampler import Sampler
 from rollwise.inference.vllm.check import Check
@@ -24,7 +25,6 @@ from rollwise.inference.vllm.settings import VllmSettings
 from rollwise.ledger import Ledger
 from rollwise.models.loading import outline
 from rollwise.models.memory import choose_device, choose_dtype
-from rollwise.models.policy import Policy
 from rollwise.models.settings import EngineSettings
 from rollwise.models.sources import load_config
 from rollwise.models.truncation import Truncation

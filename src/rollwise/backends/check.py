@@ -1,0 +1,237 @@
+"""The start-up check: on one toy tree, a backend must do what the stock model does, forward, decode and backward."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rollwise.backends.base import Backend, PassInputs, Policy, Runner
+from rollwise.backends.flat import Flat
+from rollwise.backends.kv_cache import PageTables, spans_of
+from rollwise.backends.sampling import Row, draw_rows
+from rollwise.backends.tolerances import Tolerance
+from rollwise.ledger import Ledger
+from rollwise.models.head import Targets
+from rollwise.models.truncation import Truncation
+from rollwise.models.vocabulary import unwrapped
+from rollwise.tree import Author, Segment, Tokens
+
+_QUESTION = "a baker has 48 rolls, and sells 3/4 of them before noon. how many are left?\n"
+_ANSWERS = ("she sells 48 * 3/4 = 36 rolls, so 12 are left.", "48 - 3 = 45")
+_LEAVES = (8, 6)  # random tokens of two siblings
+_STEPS = 3  # that are decoded of each leaf
+_BURST = (5, 2, 4)  # tokens that are drawn freely
+_PAGES = 32
+_NUDGES = 64
+_TEMPERATURES = (1.0, 0.6, 1.5, 0.0)
+_DRAW_TOLERANCE = 0.02  # most of it is the CPU's, in the entropy of a large vocabulary
+
+
+def find_fault(policy: Policy) -> str | None:
+    """In what the policy's backend differs from the stock model by more than rounding, if in anything."""
+    trials = [(policy, policy.backend.tolerance(policy))]
+    if finer := policy.backend.finer(policy):
+        trials.insert(0, finer)
+    try:
+        return next((fault for trial, tolerance in trials for fault in _faults(trial, tolerance)), None)
+    except Exception as error:  # there is no telling how an unknown architecture or processor fails
+        return cause_of(error)
+
+
+def cause_of(error: Exception) -> str:
+    is_refusal = isinstance(error, NotImplementedError)
+    return str(error) if is_refusal else f"a pass failed ({type(error).__name__}: {error})"
+
+
+def _faults(policy: Policy, tolerance: Tolerance) -> Iterator[str]:
+    """Each comparison is written so that a NaN fails it."""
+    tree = ToyTree(policy)
+    if not (gap := tree.forward_gap()) <= tolerance.forward:
+        yield f"its log-probs on a tree differ from the stock model's by {gap:.2g}"
+    if not (gap := tree.decode_gap()) <= tolerance.decode:
+        yield f"a decode step's log-probs differ from the stock model's by {gap:.2g}"
+    if not tree.draws_agree():
+        yield "the device draws other tokens than the CPU"
+    is_trained = policy.trainable() or policy.settings.shard  # then it is a twin of the policy that is trained
+    if is_trained and tolerance.backward is not None:
+        explained = tree.backward_error(tolerance.baseline) if tolerance.baseline else 0
+        if not (error := tree.backward_error(policy.backend)) <= explained + max(tolerance.backward, explained / 2):
+            yield f"a layer's gradient differs from the stock model's by {error:.2g} of its length"
+
+
+class ToyTree:
+    """Three branches below one token, each with two leaves. A layer that mixes tokens wrongly lets siblings leak.
+
+    - A question and its answers, for the gradient. It is real text, since the outlier channels that 16-bit matmuls
+      round badly appear only in a model's own activations.
+    - Random tokens on a short path, where every key counts.
+    - Random tokens on a path that attention reads in more than one part.
+    """
+
+    def __init__(self, policy: Policy, seed: int = 0) -> None:
+        # A decode step has a row for each leaf. Any more rows are the run's, so that all its graphs are captured.
+        settings = policy.settings.model_copy(update={"max_rows": max(policy.settings.max_rows, 2 * len(_LEAVES))})
+        self._policy = dataclasses.replace(policy, settings=settings)
+        runner = policy.backend.runner(self._policy)
+        assert runner is not None
+        self._runner: Runner = runner
+
+        rng = np.random.default_rng(seed)
+        question = self._encode(_QUESTION)
+        self._root = Segment(question[:1])
+        asked = Segment(question[1:], self._root)
+        self._answers = [Segment(self._encode(text), asked, Author.POLICY) for text in _ANSWERS]
+        self._stems = [
+            Segment(rng.integers(policy.vocabulary, size=length, dtype=np.int32), self._root)
+            for length in (2, runner.tokens_per_read + 2)
+        ]
+        self._leaves = [
+            Segment(rng.integers(policy.vocabulary, size=length, dtype=np.int32), stem, Author.POLICY)
+            for stem in self._stems
+            for length in _LEAVES
+        ]
+        self._expected = self._by_stock(self._leaves)
+
+    def forward_gap(self) -> float:
+        """The mean difference in the log-probs of the random leaves."""
+        inputs = self._inputs(self._leaves)
+        found = self._policy.backend.logprobs(self._policy, inputs)
+        return float((found - inputs.targets.pick(torch.cat(self._expected))).abs().mean())
+
+    def decode_gap(self) -> float:
+        """The same after a prefill, for the first tokens of those leaves and over the whole vocabulary.
+
+        If the runner draws several tokens in a row, and their log-probs are further off, it is their gap.
+        """
+        runner = self._runner
+        with runner.session(Ledger(), _PAGES):
+            self._prefill()
+            steps = []
+            for step in range(_STEPS):
+                tokens = [int(leaf.inputs[step]) for leaf in self._leaves]
+                pages = self._make_room(self._leaves, [1] * len(self._leaves))
+                steps.append(runner.decode(tokens, self._leaves, pages).float().log_softmax(-1))
+            drawn = self._burst() if runner.stride > 1 else []
+        expected = torch.stack([logprobs[:_STEPS] for logprobs in self._expected], dim=1)
+        is_possible = expected.isfinite()  # some models rule tokens out
+        gaps = [float((torch.stack(steps) - expected)[is_possible].abs().mean())]
+        if drawn:
+            picked = self._inputs(drawn).targets.pick(torch.cat(self._by_stock(drawn))).cpu().numpy()
+            gaps.append(float(np.abs(np.concatenate([segment.logprobs for segment in drawn]) - picked).mean()))
+        return float(np.max(gaps))
+
+    def draws_agree(self) -> bool:
+        """Whether a runner that draws on the device draws what the CPU does from the same logits and keys."""
+        if self._runner.stride == 1:
+            return True
+        rows = [Row(leaf, 0, temperature) for leaf, temperature in zip(self._leaves, _TEMPERATURES, strict=True)]
+        logits = 3 * torch.randn(len(rows), self._expected[0].shape[1], generator=torch.Generator().manual_seed(0))
+        logits = logits.to(self._policy.dtype)
+        found = self._runner.draw(rows, logits.to(self._policy.device), Truncation())
+        return np.allclose(found, draw_rows(rows, logits, Truncation()), rtol=0, atol=_DRAW_TOLERANCE)
+
+    @torch.enable_grad()
+    def backward_error(self, backend: Backend) -> float:
+        """The relative error of the answers' gradient, in the layer where it is largest.
+
+        The stock model's gradient is subtracted in place, so only one whole gradient exists at a time.
+        """
+        policy = self._policy
+        inputs = self._inputs(self._answers)
+        with _differentiated(policy) as weights:
+            backend.backward(policy, inputs, lambda logprobs, _: logprobs.sum())
+            lengths = _gradient_norms(weights)
+            with policy.as_stock():
+                Flat().backward(policy, inputs, lambda logprobs, _: -logprobs.sum())
+            errors = _gradient_norms(weights)
+        ratios = [error / lengths[layer] for layer, error in errors.items() if error != 0]
+        return float(torch.stack(ratios).max()) if ratios else 0
+
+    def _encode(self, text: str) -> Tokens:
+        """A toy tokenizer may know little of the text, and have more tokens than its model."""
+        ids = np.array(self._policy.tokenizer.encode(text, add_special_tokens=False), np.int32)
+        return np.resize(ids, max(len(ids), 2)) % self._policy.vocabulary
+
+    def _inputs(self, segments: Sequence[Segment]) -> PassInputs:
+        device = self._policy.device
+        tokens = torch.from_numpy(np.concatenate([segment.tokens for segment in segments])).long().to(device)
+        layout = list(dict.fromkeys(own for segment in segments for own in segment.path()))
+        targets = Targets(tokens, torch.ones(len(tokens), device=device), Truncation())
+        return PassInputs(segments, layout, targets, Ledger())
+
+    @torch.no_grad()
+    def _by_stock(self, segments: Sequence[Segment]) -> list[Tensor]:
+        """[tokens, vocabulary] log-probs for each, from its whole sequence."""
+        policy = self._policy
+        logprobs = []
+        with policy.as_stock():
+            for segment in segments:
+                tokens = torch.from_numpy(segment.sequence()[:-1]).long().to(policy.device)
+                logprobs.append(policy.flat_logits(tokens, len(segment.tokens)).float().log_softmax(-1))
+        return logprobs
+
+    def _prefill(self) -> None:
+        cache = self._runner.cache
+        self._make_room(self._stems, [len(stem.inputs) for stem in self._stems])
+        paths = {stem: [cache.entries[own] for own in stem.path()] for stem in self._stems}
+        self._runner.prefill([span for stem, path in paths.items() for span in spans_of(stem, path)])
+
+    def _make_room(self, segments: Sequence[Segment], counts: Sequence[int]) -> PageTables:
+        cache = self._runner.cache
+        for segment, count in zip(segments, counts, strict=True):
+            cache.append(cache.pin(segment), count)
+        return [[page for own in segment.path() for page in cache.pin(own).pages] for segment in segments]
+
+    def _burst(self) -> list[Segment]:
+        """New leaves on the long path, with the tokens and log-probs that the runner drew for them."""
+        stem = self._stems[-1]
+        leaves = [Segment(np.empty(0, np.int32), stem, Author.POLICY) for _ in _BURST]
+        rows = [Row(leaf, int(stem.tokens[-1]), temperature=1) for leaf in leaves]
+        draws = self._runner.advance(rows, self._make_room(leaves, _BURST), _BURST, Truncation())
+        for leaf, drawn in zip(leaves, draws, strict=True):
+            leaf.tokens = np.array([token for token, _, _ in drawn], np.int32)
+            leaf.logprobs = np.array([logprob for _, logprob, _ in drawn], np.float32)
+        return leaves
+
+
+@contextmanager
+def _differentiated(policy: Policy) -> Iterator[Mapping[str, Tensor]]:
+    """What the gradient is taken by. Afterwards no weight has one.
+
+    Where autograd gives the weights theirs, the gradient by the embeddings tells as much, and needs no room.
+    """
+    weights = policy.trainable()
+    if policy.backend.computes_weight_gradients:
+        try:
+            yield weights
+        finally:
+            policy.model.zero_grad()
+        return
+
+    embeddings = policy.model.get_input_embeddings()
+    nudges = torch.zeros(_NUDGES, unwrapped(embeddings).embedding_dim, device=policy.device, requires_grad=True)
+
+    def nudge(_: nn.Module, tokens: tuple[Tensor, ...], embedded: Tensor) -> Tensor:
+        return embedded + nudges[tokens[0] % _NUDGES].to(embedded.dtype)
+
+    try:
+        for weight in weights.values():
+            weight.requires_grad_(False)
+        with embeddings.register_forward_hook(nudge):
+            yield {"embeddings": nudges}
+    finally:
+        for weight in weights.values():
+            weight.requires_grad_(True)
+
+
+def _gradient_norms(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """By the number of the layer. All weights outside the layers count as one more."""
+    norms: dict[str, list[Tensor]] = defaultdict(list)
+    for name, weight in weights.items():
+        layer = next((part for part in name.split(".") if part.isdecimal()), "")
+        norms[layer].append(weight.new_zeros(()) if weight.grad is None else weight.grad.norm())
+    return {layer: torch.stack(own).norm() for layer, own in norms.items()}

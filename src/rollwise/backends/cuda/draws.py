@@ -1,0 +1,48 @@
+"""The tokens of several decode steps. They stay on the device until the last is drawn."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollwise.backends.cuda.kernels.sampling import draw
+from rollwise.backends.cuda.transfer import upload
+from rollwise.backends.sampling import Drawn, Row, require_finite, seeds
+from rollwise.models.truncation import Truncation
+
+
+class Draws:
+    def __init__(self, rows: Sequence[Row], steps: int, truncation: Truncation, device: torch.device) -> None:
+        keys = [row.segment.key for row in rows]
+        written = np.array([len(row.tokens) for row in rows])
+        self._seeds = [upload(seeds(keys, written + step).view(np.int64), device) for step in range(steps)]
+        self._temperatures = upload(np.array([row.temperature for row in rows], np.float32), device)
+        self._scored_at: Tensor | None = None
+        if any(row.is_rescored for row in rows):
+            self._scored_at = upload(np.array([row.segment.temperature for row in rows], np.float32), device)
+        self._truncation = truncation
+        self._results: list[Tensor] = []
+
+    def next(self, logits: Tensor) -> Tensor:
+        """The tokens of the next step."""
+        noise = self._seeds[len(self._results)]
+        tokens, logprobs, entropies = draw(logits, self._temperatures, noise)
+        if self._truncation != Truncation():
+            kept = self._logprobs(logits, self._temperatures)
+            tokens, logprobs, _ = draw(kept, self._temperatures.sign(), noise)
+        if self._scored_at is not None:
+            logprobs = self._logprobs(logits, self._scored_at, tokens).gather(1, tokens[:, None]).squeeze(1)
+        self._results.append(torch.stack([tokens.float(), logprobs, entropies], dim=1))
+        return tokens
+
+    def fetch(self) -> list[list[Drawn]]:
+        """What was drawn for each row. Only here does the host wait for the device."""
+        results = torch.stack(self._results, dim=1).cpu().numpy()  # [rows, steps, 3]
+        require_finite(float(results[..., 1].sum()))
+        columns = (results[..., 0].astype(np.int64).tolist(), results[..., 1].tolist(), results[..., 2].tolist())
+        return [list(zip(*own, strict=True)) for own in zip(*columns, strict=True)]
+
+    def _logprobs(self, logits: Tensor, temperatures: Tensor, keep: Tensor | None = None) -> Tensor:
+        scaled = logits.float() / temperatures.masked_fill(temperatures == 0, 1)[:, None]
+        return self._truncation.apply(scaled.log_softmax(-1), keep)

@@ -1,0 +1,167 @@
+"""Each layer's state in the sampler: keys and values in a pool of pages, in which each segment is held once."""
+
+import heapq
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rollwise.ledger import Ledger
+from rollwise.tree import Segment, Tokens
+
+PAGE = 32  # tokens
+_SPAN = 256  # tokens that attend together in a prefill
+
+PageTables = Sequence[Sequence[int]]  # for each row, the pages of its whole path
+Pools = Sequence[tuple[Tensor, Tensor]]  # for each layer, [pages, heads, PAGE, dim] keys and values
+
+
+@dataclass(frozen=True, slots=True)
+class KVShape:
+    """One layer's keys and values for one token."""
+
+    heads: int
+    key_dim: int
+    value_dim: int
+
+
+@dataclass(frozen=True)
+class Layers:
+    """The state that a model's layers keep along a path, in the order in which they run."""
+
+    shapes: tuple[KVShape, ...]
+    has_sinks: bool = False
+    """Whether attention has sinks, which only the kernels on plain PyTorch know."""
+
+    def bytes_per_token(self, dtype: torch.dtype) -> int:
+        return sum(shape.heads * (shape.key_dim + shape.value_dim) for shape in self.shapes) * dtype.itemsize
+
+
+def new_pools(layers: Layers, pages: int, dtype: torch.dtype, device: torch.device) -> Pools:
+    """On the CPU, a page takes memory only once it is used."""
+
+    def pool(heads: int, dim: int) -> Tensor:
+        return torch.empty(pages, heads, PAGE, dim, dtype=dtype, device=device)
+
+    return [(pool(shape.heads, shape.key_dim), pool(shape.heads, shape.value_dim)) for shape in layers.shapes]
+
+
+def pages_for(tokens: int) -> int:
+    return math.ceil(tokens / PAGE)
+
+
+@dataclass(slots=True)
+class Entry:
+    """Where a segment's inputs are held."""
+
+    start: int
+    pages: list[int] = field(default_factory=list)
+    length: int = 0
+    readers: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A run of inputs to prefill. `path` holds the entries from the root to the one that they belong to."""
+
+    segment: Segment
+    path: Sequence[Entry]
+    tokens: Tokens
+    position: int
+
+
+def spans_of(segment: Segment, path: Sequence[Entry]) -> list[Span]:
+    """All its inputs. `path` ends in its own entry."""
+    inputs = segment.inputs
+    return [Span(segment, path, inputs[at : at + _SPAN], path[-1].start + at) for at in range(0, len(inputs), _SPAN)]
+
+
+class KVCache:
+    """A segment that no running answer reads stays, for later forks, until its pages are needed."""
+
+    def __init__(self, pools: Pools, ledger: Ledger) -> None:
+        keys, _ = pools[0]
+        pages = len(keys)
+        self.layers = pools
+        self.device = keys.device
+        self.capacity = pages
+        self.available = pages
+        """Pages that are free, or could be made so by evicting."""
+        self.page_start = np.empty(pages, np.int64)
+        self.page_fill = np.empty(pages, np.int64)
+        self.entries: dict[Segment, Entry] = {}
+        self._idle: dict[Segment, None] = {}  # longest idle first
+        self._free: list[int] = []  # a heap: taking the lowest page keeps the used ones together
+        self._cleared = 0
+        self._ledger = ledger
+
+    def cost(self, segment: Segment, length: int) -> int:
+        """How many of the available pages it takes to read a segment with this many inputs."""
+        return 0 if segment in self.entries and segment not in self._idle else pages_for(length)
+
+    def pin(self, segment: Segment) -> Entry:
+        entry = self.entries.setdefault(segment, Entry(segment.input_start))
+        if segment in self._idle:
+            del self._idle[segment]
+            self.available -= len(entry.pages)
+        entry.readers += 1
+        return entry
+
+    def unpin(self, segment: Segment) -> None:
+        entry = self.entries[segment]
+        entry.readers -= 1
+        if not entry.readers:
+            self._idle[segment] = None
+            self.available += len(entry.pages)
+
+    def drop(self, segment: Segment) -> None:
+        """Free a segment's pages, if it is held and idle."""
+        if segment in self._idle:
+            del self._idle[segment]
+            for page in self.entries.pop(segment).pages:
+                heapq.heappush(self._free, page)
+
+    def append(self, entry: Entry, count: int) -> None:
+        """Make room for `count` more tokens in a pinned entry."""
+        while count:
+            fill = entry.length % PAGE
+            if not fill:
+                entry.pages.append(self._take())
+                self.page_start[entry.pages[-1]] = entry.start + entry.length
+            added = min(count, PAGE - fill)
+            self.page_fill[entry.pages[-1]] = fill + added
+            entry.length += added
+            count -= added
+
+    def take_back(self, entry: Entry, count: int) -> None:
+        """Undo `append` for a pinned entry's last `count` tokens, which are not all that it has."""
+        entry.length -= count
+        while len(entry.pages) > pages_for(entry.length):
+            heapq.heappush(self._free, entry.pages.pop())
+            self.available += 1
+        self.page_fill[entry.pages[-1]] = (entry.length - 1) % PAGE + 1
+
+    def ends(self, paths: Sequence[Sequence[int]]) -> tuple[np.ndarray, np.ndarray]:
+        """The slot and the position of the last token on each path of pages."""
+        last = np.array([path[-1] for path in paths])
+        offsets = self.page_fill[last] - 1
+        return last * PAGE + offsets, self.page_start[last] + offsets
+
+    def _take(self) -> int:
+        if not self._free and self._cleared < self.capacity:
+            # Attention reads whole pages and masks the unused part, which must not hold a NaN.
+            at_once = 1024 if self.device.type == "cuda" else 16  # there, launching costs more than clearing
+            fresh = range(self._cleared, min(self._cleared + at_once, self.capacity))
+            for pools in self.layers:
+                for pool in pools:
+                    pool[fresh.start : fresh.stop] = 0
+            self._free = list(fresh)
+            self._cleared = fresh.stop
+        while not self._free:
+            self.drop(next(iter(self._idle)))
+            self._ledger.add("evictions", 1)
+        self.available -= 1
+        return heapq.heappop(self._free)

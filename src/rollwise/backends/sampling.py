@@ -1,0 +1,106 @@
+"""Sampling tokens from logits, with noise that depends only on a segment's key and the position."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from rollwise.errors import RollwiseError
+from rollwise.models.head import Targets
+from rollwise.models.truncation import Truncation
+from rollwise.tree import Segment
+
+Drawn = tuple[int, float, float]  # a token, its log-prob, and the entropy of its distribution
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+@dataclass(eq=False, slots=True)
+class Row:
+    """A segment that is being written."""
+
+    segment: Segment
+    last: int
+    """The token that the model reads next."""
+    temperature: float
+    is_rescored: bool = False
+    """Whether its log-probs are taken at the segment's temperature, in place of the one that it is drawn at."""
+    tokens: list[int] = field(default_factory=list)
+
+
+def draw_rows(rows: Sequence[Row], logits: Tensor, truncation: Truncation) -> list[Drawn]:
+    keys = [row.segment.key for row in rows]
+    positions = [len(row.tokens) for row in rows]
+    drawn = sample_tokens(logits, [row.temperature for row in rows], keys, positions, truncation)
+    if not any(row.is_rescored for row in rows):
+        return drawn
+    tokens = torch.tensor([token for token, _, _ in drawn], device=logits.device)
+    temperatures = torch.tensor([row.segment.temperature or 1 for row in rows], device=logits.device)
+    targets = Targets(tokens, temperatures, truncation)
+    scores = targets.pick(targets.logprobs(logits)).tolist()
+    return [(token, score, entropy) for (token, _, entropy), score in zip(drawn, scores, strict=True)]
+
+
+def sample_tokens(
+    logits: Tensor, temperatures: Sequence[float], keys: Sequence[int], positions: Sequence[int], truncation: Truncation
+) -> list[Drawn]:
+    """A draw for each row. Temperature 0 takes the likeliest token.
+
+    This is Gumbel-max in two stages, a block of the vocabulary and then a token in it. It is exact, and
+    needs noise for twice the root of the vocabulary instead of all of it.
+    """
+    rows, vocabulary = logits.shape
+    logits = logits.float()
+    if any(temperature not in (0, 1) for temperature in temperatures):
+        logits = logits / logits.new_tensor([temperature or 1 for temperature in temperatures]).unsqueeze(1)
+    probs = whole = logits.softmax(-1)  # the one large tensor that is made: each costs page faults
+    if truncation != Truncation():
+        probs = truncation.apply(logits.log_softmax(-1)).exp_()
+
+    width = block_width(vocabulary)
+    blocks = (F.pad(probs, (0, -vocabulary % width)) if vocabulary % width else probs).view(rows, -1, width)
+    # The largest log p + Gumbel noise is the largest p / exponential noise.
+    noise = torch.from_numpy(_exponential(keys, positions, blocks.shape[1] + width)).to(logits.device)
+    every_row = torch.arange(rows, device=logits.device)
+    block = (blocks.sum(-1) / noise[:, width:]).argmax(-1)
+    tokens = block * width + (blocks[every_row, block] / noise[:, :width]).argmax(-1)
+    if 0 in temperatures:
+        tokens = torch.where(logits.new_tensor(temperatures) == 0, logits.argmax(-1), tokens)
+
+    picked = probs[every_row, tokens].log().tolist()
+    require_finite(sum(picked))
+    log_totals = logits[every_row, tokens] - whole[every_row, tokens].log()
+    entropies = (log_totals - whole.mul_(logits).nansum(-1)).clamp(min=0)
+    return list(zip(tokens.tolist(), picked, entropies.tolist(), strict=True))
+
+
+def block_width(vocabulary: int) -> int:
+    return 1 << math.ceil(math.log2(vocabulary) / 2)
+
+
+def seeds(keys: Sequence[int], positions: Sequence[int] | NDArray[np.int64]) -> NDArray[np.uint64]:
+    """Of the streams that give the noise of one token each."""
+    return _mix(np.array(keys, np.uint64) + np.array(positions, np.uint64) * _GOLDEN)
+
+
+def require_finite(logprob: float) -> None:
+    if not math.isfinite(logprob):
+        raise RollwiseError("The model's logits are not finite: its weights are damaged, or lr is too high.")
+
+
+def _exponential(keys: Sequence[int], positions: Sequence[int], count: int) -> NDArray[np.float32]:
+    """[rows, count] exponential variates, from SplitMix64 streams seeded by key and position."""
+    bits = _mix(seeds(keys, positions)[:, None] + np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN)
+    uniform = ((bits >> np.uint64(12)).astype(np.float64) + 0.5) * 2.0**-52
+    return (-np.log(uniform)).astype(np.float32)
+
+
+def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

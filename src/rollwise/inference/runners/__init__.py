@@ -1,1 +1,0 @@
-"""Model runners: from a scheduled batch of tokens and page tables to logits."""

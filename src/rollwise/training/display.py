@@ -1,3 +1,0 @@
-from rollwise.runs.display import Display
-
-__all__ = ["Display"]

@@ -1,3 +1,0 @@
-from rollwise.runs.identity import stop_holds
-
-__all__ = ["stop_holds"]
