@@ -181,7 +181,7 @@ def test_they_run_afterwards_and_leave_the_report_when_the_run_goes_on(model_fol
     assert "Not known without controls" in (run / "report.html").read_text("utf-8")
 
     tiny.save_model("llama", model, initializer_range=0.1)
-    assert main(["controls", str(run)]) == 2 and "no longer has the weights" in capfd.readouterr().err
+    assert main(["controls", str(run)]) == 2 and "not the model that this run started from" in capfd.readouterr().err
     write_rows(Path(data), ROWS[1:])
     assert main(["controls", str(run)]) == 2 and "problems differ" in capfd.readouterr().err
 

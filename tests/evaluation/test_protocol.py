@@ -82,8 +82,11 @@ def test_what_cannot_be_inherited_is_asked_for(model_folder, tmp_path):
     assert "dataset.template" not in evaluate(tmp_path, ROWS, never, dataset={"template": None})["protocol"]
 
 
-def test_problems_that_the_run_trained_on_are_counted(model_folder, tmp_path):
-    train(model_folder(), tmp_path, data="generated:words,count=8", steps=1, max_tokens=1, eval={"holdout": 2})
+@pytest.mark.parametrize("mixed", [False, True])
+def test_problems_that_the_run_trained_on_are_counted(model_folder, tmp_path, mixed):
+    parts = {"sums": str(looping.write_rows(tmp_path / "sums.jsonl", ROWS)), "words": "generated:words,count=8"}
+    data = {"data": None, "mixture": parts} if mixed else {"data": parts["words"]}
+    train(model_folder(), tmp_path, **data, steps=1, max_tokens=1, eval={"holdout": 2})
     assert evaluate(tmp_path, "generated:words,count=12")["trained_on"] == 6
 
 

@@ -21,7 +21,7 @@ from rollwise.storage.records import write_json
 from rollwise.training.evaluations import stored_evaluator
 from rollwise.training.job import Job
 
-_ROOM = 8  # times the held-out length limit
+_LIMIT_FACTOR = 8  # the untrained model gets this many times the held-out length limit
 _TRIES = 8  # training problems that the trained model answers for each example, in one round
 _ROUNDS = 4
 _GREEDY = ("before", "room", "examples", "after")
@@ -32,12 +32,12 @@ def run_controls(job: Job, folder: RunFolder, say: Callable[[str], None], reuse:
 
     `reuse` takes the run's own first and last responses, for a caller who knows that they are greedy and current.
     """
-    trial = _Trial(job, folder, say, reuse)
+    controls = _Controls(job, folder, say, reuse)
     say(f"Controls, under the run's protocol: {in_words(_stated_protocol(job))}.")
     try:
-        trial.evaluate_trained()
-        trial.evaluate_untrained()
-        findings = trial.findings()
+        controls.evaluate_trained()
+        controls.evaluate_untrained()
+        findings = controls.findings()
     except UnjudgedError as error:
         raise UnjudgedError(f"{error} Once it works, run: rollwise controls {folder.path}") from error
     write_json(folder.controls, findings)
@@ -48,7 +48,7 @@ def _stated_protocol(job: Job) -> dict[str, Any]:
     return stated(job.protocol | {"reward": list(dict.fromkeys(plain_value(job.config.all_rewards)))})
 
 
-class _Trial:
+class _Controls:
     """The evaluations by name: `before`, `room`, `examples` and `after` are greedy."""
 
     def __init__(self, job: Job, folder: RunFolder, say: Callable[[str], None], reuse: bool) -> None:
@@ -58,8 +58,8 @@ class _Trial:
         self._say = say
         self._reuse = reuse
         self._held_out = job.held_out
-        self._effort = job.config.controls
-        self._greedy = replace(job.decoding, samples=1, temperature=0)
+        self._settings = job.config.controls
+        self._greedy = job.decoding.greedy
         self._step = folder.model_step()
         self._outcomes: dict[str, Outcomes] = {}
         self._limits: dict[str, int] = {}
@@ -69,7 +69,7 @@ class _Trial:
     def evaluate_trained(self) -> None:
         self._say("Controls: the trained model ...")
         with stored_evaluator(self._job, self._folder, trained=True) as evaluator:
-            self._evaluate(evaluator, "after", self._held_out, self._greedy, known=self._runs_own(self._step))
+            self._evaluate(evaluator, "after", self._held_out, self._greedy, known=self._responses_of_run(self._step))
             self._sample(evaluator, "after", self._held_out)
             self._examples = self._find_examples(evaluator)
 
@@ -77,16 +77,16 @@ class _Trial:
         self._say("Controls: the untrained model, as it was and with room to finish ...")
         tasks = {"before": self._held_out, "room": self._held_out}
         with stored_evaluator(self._job, self._folder, trained=False) as evaluator:
-            self._evaluate(evaluator, "before", self._held_out, self._greedy, known=self._runs_own(0))
+            self._evaluate(evaluator, "before", self._held_out, self._greedy, known=self._responses_of_run(0))
             finished = [row for row in self._journal("before").read() if not row["truncated"]]
-            self._evaluate(evaluator, "room", self._held_out, self._roomy(self._held_out), known=finished)
+            self._evaluate(evaluator, "room", self._held_out, self._with_more_room(self._held_out), known=finished)
             if few_shot := self._few_shot_task():
                 self._say("Controls: the untrained model with examples ...")
                 tasks["examples"] = few_shot
-                self._evaluate(evaluator, "examples", few_shot, self._roomy(few_shot))
+                self._evaluate(evaluator, "examples", few_shot, self._with_more_room(few_shot))
             best = self._best()
-            if self._effort.samples:
-                self._say(f"Controls: pass@{self._effort.samples} of the best control ...")
+            if self._settings.samples:
+                self._say(f"Controls: pass@{self._settings.samples} of the best control ...")
             self._sample(evaluator, best, tasks[best])
 
     def findings(self) -> dict[str, Any]:
@@ -99,7 +99,8 @@ class _Trial:
             self._notes.append(
                 f"{unjudged:,} more problems are left out of every row, since the reward failed on them."
             )
-        if (cut := greedy["room" if best == "before" else best]["truncated"]) > 0.1:
+        longest = "room" if best == "before" else best
+        if (cut := greedy[longest]["truncated"]) > 0.1:
             self._notes.append(f"{cut:.0%} of that control's answers are still cut off; controls.max_tokens adds room.")
         findings = {
             "format": FORMAT,
@@ -109,7 +110,7 @@ class _Trial:
             "best": best,
             "gain": paired(outcomes["after"], outcomes[best], problems),
             "change": paired(outcomes["after"], outcomes["before"], problems),
-            "sampled": self._sampled_findings(best, all_problems) if self._effort.samples else None,
+            "sampled": self._sampled_findings(best, all_problems) if self._settings.samples else None,
             "examples": [{"prompt": each.problem.prompt, "response": each.response} for each in self._examples],
             "notes": self._notes,
         }
@@ -119,7 +120,7 @@ class _Trial:
         before = self._outcomes[f"{best}-sampled"]
         after = self._outcomes["after-sampled"]
         return {
-            "k": self._effort.samples,
+            "k": self._settings.samples,
             "temperature": self._job.config.sampling.temperature,
             "accuracy": _compared(before, after, problems),
             "pass_at_k": _compared(_best_of_each(before), _best_of_each(after), problems),
@@ -149,7 +150,7 @@ class _Trial:
     def _find_examples(self, evaluator: Evaluator) -> list[Example]:
         """The trained model's greedy answers to training problems, where they are right and finished."""
         task = self._job.task
-        wanted = self._effort.examples
+        wanted = self._settings.examples
         if not wanted:
             return []
         if task.environment:
@@ -175,24 +176,25 @@ class _Trial:
         """With as many of the examples as leave the held-out limit free in the model's context."""
         while self._examples:
             task = with_examples(self._held_out, self._examples)
-            if self._roomy(task).max_tokens >= self._greedy.max_tokens:
+            if self._with_more_room(task).max_tokens >= self._greedy.max_tokens:
                 return task
             self._examples.pop()
             if not self._examples:
                 self._notes.append("There is no control with examples, since none fits the model's context.")
         return None
 
-    def _roomy(self, task: Task) -> Decoding:
+    def _with_more_room(self, task: Task) -> Decoding:
         limit = self._greedy.max_tokens
-        room = max(self._effort.max_tokens or _ROOM * limit, limit)
-        if (context := context_length(self._job.model_config) or 0) > 0:
+        room = max(self._settings.max_tokens or _LIMIT_FACTOR * limit, limit)
+        context = context_length(self._job.model_config)
+        if context and context > 0:
             room = min(room, context - task.longest_prompt - self._job.config.observed_tokens)
         return replace(self._greedy, max_tokens=room)
 
     def _sample(self, evaluator: Evaluator, name: str, task: Task) -> None:
-        if k := self._effort.samples:
+        if k := self._settings.samples:
             temperature = self._job.config.sampling.temperature
-            limit = self._limits[name] if name == "after" else self._roomy(task).max_tokens
+            limit = self._limits[name] if name == "after" else self._with_more_room(task).max_tokens
             decoding = replace(self._greedy, samples=k, temperature=temperature, max_tokens=limit)
             self._evaluate(evaluator, f"{name}-sampled", task, decoding)
 
@@ -207,7 +209,7 @@ class _Trial:
         self._outcomes[name] = evaluator.evaluate(task, decoding, journal, state)
         self._limits[name] = decoding.max_tokens
 
-    def _runs_own(self, step: int) -> list[dict[str, Any]]:
+    def _responses_of_run(self, step: int) -> list[dict[str, Any]]:
         return Journal(self._folder.responses(step)).read() if self._reuse else []
 
     def _journal(self, name: str) -> Journal:

@@ -23,8 +23,7 @@ from rollwise.data.load import Source
 from rollwise.data.problem import Problem
 from rollwise.errors import RollwiseError
 from rollwise.evaluation.evaluator import Weights, load_evaluator
-from rollwise.evaluation.inherit import Plan, plan_evaluation
-from rollwise.evaluation.layout import UnfitTemplateError, load_alike
+from rollwise.evaluation.inherit import Plan, UnfitTemplateError, load_alike, plan_evaluation
 from rollwise.evaluation.measure import FORMAT, Decoding, report, subset, units
 from rollwise.evaluation.origin import Origin, count_trained_on
 from rollwise.evaluation.protocol import stated
@@ -62,7 +61,7 @@ class _Set:
 
 
 @dataclass(frozen=True)
-class _Side:
+class _Model:
     """One of the models, ready to load."""
 
     weights: Weights
@@ -87,16 +86,18 @@ def run_evaluation(
     with ExitStack() as stack:
         with _naming_the_run(plan):  # every check comes before any model loads
             sets = list(_sets(plan, stack))
-            sides = [_side(plan, model, sets, stack) for model in filter(None, [config.model, config.against])]
-        if any([task.problems for task in side.tasks] != [task.problems for task in sides[0].tasks] for side in sides):
+            models = [_model(plan, name, sets, stack) for name in filter(None, [config.model, config.against])]
+        if any(
+            [task.problems for task in model.tasks] != [task.problems for task in models[0].tasks] for model in models
+        ):
             raise RollwiseError("The two models drop different overlong prompts, so their results do not pair.")
         if config.out:
             stack.enter_context(locked(Path(config.out)))
-        results = [_run(config, side, sets, on_progress) for side in sides]
+        results = [_run(config, model, sets, on_progress) for model in models]
 
     reports = {each.name: summary for each, (_, summary) in zip(sets, results[0], strict=True)}
     if config.against:
-        for each, task, (first, _), (second, other) in zip(sets, sides[0].tasks, *results, strict=True):
+        for each, task, (first, _), (second, other) in zip(sets, models[0].tasks, *results, strict=True):
             comparison = paired(first, second, units(task.problems))
             reports[each.name]["against"] = {"model": config.against, "accuracy": other["accuracy"], **comparison}
     source = {"protocol_of": str(plan.source.folder)} if plan.source else {}
@@ -159,7 +160,7 @@ def _decoding(config: EvalConfig, benchmark: Benchmark | None) -> Decoding:
     return Decoding(samples, temperature, top_p, config.max_tokens, config.seed)
 
 
-def _side(plan: Plan, model: str, sets: Sequence[_Set], stack: ExitStack) -> _Side:
+def _model(plan: Plan, model: str, sets: Sequence[_Set], stack: ExitStack) -> _Model:
     config = plan.config
     weights = _weights(plan, model)
     problems = [problem for each in sets for problem in each.problems]
@@ -177,7 +178,7 @@ def _side(plan: Plan, model: str, sets: Sequence[_Set], stack: ExitStack) -> _Si
     pictures: Pictures = "frozen" if tasks[0].prompter.image_processor else "none"
     if weights.checkpoint:  # it has the weights that were trained, and no others
         pictures = plan.origins[model].record.get("pictures", "none")
-    return _Side(weights, settings, pictures, tasks)
+    return _Model(weights, settings, pictures, tasks)
 
 
 def _weights(plan: Plan, model: str) -> Weights:
@@ -215,13 +216,13 @@ def _runs_template(plan: Plan, model: str) -> str | None:
 
 
 def _run(
-    config: EvalConfig, side: _Side, sets: Sequence[_Set], on_progress: Callable[..., None]
+    config: EvalConfig, model: _Model, sets: Sequence[_Set], on_progress: Callable[..., None]
 ) -> list[tuple[Outcomes, dict[str, Any]]]:
     results = []
     out = Path(config.out) if config.out else None
     share = config.rewards.failure_share
-    with load_evaluator(side.weights, side.settings, config.stop_tokens, side.pictures, share, out) as evaluator:
-        for each, task in zip(sets, side.tasks, strict=True):
+    with load_evaluator(model.weights, model.settings, config.stop_tokens, model.pictures, share, out) as evaluator:
+        for each, task in zip(sets, model.tasks, strict=True):
             journal = Journal(out / _file_name(config, evaluator.policy, each, task)) if out else None
             progress = functools.partial(on_progress, each.name, len(task.problems))
             outcomes = evaluator.evaluate(task, each.decoding, journal, on_progress=progress)
@@ -249,7 +250,9 @@ def _file_name(config: EvalConfig, policy: Policy, each: _Set, task: Task) -> st
             prompts, str(task.environment.fingerprint), *(str(plain_value(value)) for value in own.values())
         )
     shape = policy.model.config.to_diff_dict() | {"transformers_version": None}
-    weights = weights_fingerprint(policy, torch.float32) + json.dumps(shape, sort_keys=True) + "vllm" * config.vllm.used
+    weights = weights_fingerprint(policy, torch.float32) + json.dumps(shape, sort_keys=True)
+    if config.vllm.used:
+        weights += "vllm"
     if policy.adapter:  # a checkpoint's, which is not merged
         weights += _adapter_fingerprint(policy)
     stops = str([*sorted(policy.stop_ids), *sorted(task.stop)])

@@ -12,6 +12,7 @@ from typing import Self
 import torch
 
 from rollwise.backends.base import Policy
+from rollwise.data.settings import ChatSettings
 from rollwise.errors import RollwiseError
 from rollwise.evaluation.measure import Decoding, measure
 from rollwise.evaluation.statistics import Outcomes, is_judged
@@ -24,7 +25,7 @@ from rollwise.learner.checkpoints import Checkpoint
 from rollwise.learner.engine import trained_tokens
 from rollwise.models.loading import Pictures
 from rollwise.models.saving import save_for_servers, weights_fingerprint
-from rollwise.models.settings import LoraSettings
+from rollwise.models.settings import EngineSettings, LoraSettings
 from rollwise.rewards.scorer import TrainerState
 from rollwise.rollout.settings import TaskSettings
 from rollwise.rollout.task import Task
@@ -77,6 +78,18 @@ class Weights:
         lora = lora.model_copy(update={"start": None, "tokens": trained_tokens(checkpoint)})
         return cls(model, lora, checkpoint, fingerprint)
 
+    def load(
+        self, engine: EngineSettings, chat: ChatSettings, stop_tokens: Sequence[str], pictures: Pictures
+    ) -> Policy:
+        taught = trained_tokens(self.checkpoint, "taught") if self.checkpoint else ()
+        policy = load_policy(self.model, engine, self.lora, stop_tokens, pictures=pictures, chat=chat, taught=taught)
+        if self.fingerprint and weights_fingerprint(policy) != self.fingerprint:
+            raise RollwiseError(f"{self.model} is not the model that this run started from.")
+        if self.checkpoint:
+            policy.version = self.checkpoint.state["version"]
+            policy.set_weights(self.checkpoint.tensors("weights"))
+        return policy
+
 
 @contextmanager
 def load_evaluator(
@@ -96,20 +109,9 @@ def load_evaluator(
             vllm = VllmSettings(**settings.vllm.model_dump(exclude={"ahead"}))
             rank = weights.lora.rank if weights.lora else 0
             connection = stack.enter_context(connected(vllm, weights.model, settings.engine, rank, folder))
-        policy = _load(weights, settings, stop_tokens, pictures)
+        policy = weights.load(settings.engine, settings.chat, stop_tokens, pictures)
         samplers: Samplers = functools.partial(sampler_for, policy)
         if settings.vllm.used:
             save = functools.partial(save_for_servers, policy, template=policy.tokenizer.chat_template)
             samplers = ServerPool(connection, policy, save, functools.partial(text_logits, policy)).sampler
         yield Evaluator(policy, samplers, failure_share)
-
-
-def _load(weights: Weights, settings: TaskSettings, stop_tokens: Sequence[str], pictures: Pictures) -> Policy:
-    name = weights.model
-    policy = load_policy(name, settings.engine, weights.lora, stop_tokens, pictures=pictures, chat=settings.chat)
-    if weights.fingerprint and weights_fingerprint(policy) != weights.fingerprint:
-        raise RollwiseError(f"{name} no longer has the weights that the run started from.")
-    if weights.checkpoint:
-        policy.version = weights.checkpoint.state["version"]
-        policy.set_weights(weights.checkpoint.tensors("weights"))
-    return policy

@@ -1,12 +1,16 @@
 """The settings of an evaluation: those that were given, over the protocol of the run that a model comes from."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
 from rollwise.data import gym
 from rollwise.data.benchmarks import named_benchmarks
+from rollwise.data.load import Source, load_problems
+from rollwise.data.problem import Problem
+from rollwise.data.settings import DataSettings
 from rollwise.environments.settings import ENVIRONMENTS
 from rollwise.errors import RollwiseError
 from rollwise.evaluation.origin import Origin, is_same_source, origin_of
@@ -15,9 +19,12 @@ from rollwise.evaluation.settings import EvalConfig
 from rollwise.plugins import plain_value
 from rollwise.settings import listed
 from rollwise.settings.keys import dotted
+from rollwise.settings.marks import Names
 from rollwise.settings.secrets import check_secrets, without_secrets
 
-_FUNCTIONS = ("reward", "agent.tools", "agent.environment", "agent.factory", "agent.dialogue")
+log = logging.getLogger(__name__)
+
+_FUNCTIONS = sorted(EvalConfig.keys_with(Names.FUNCTION))
 _OF_THE_REWARD = ("rewards.weights", "rewards.correct_by", "rewards.threshold", "rewards.with_prompt")
 _OF_ONE_FILE = ("dataset.config", "dataset.split", "dataset.encoding", "dataset.gold_is", "dataset.gold_lists")
 _OF_THE_COLUMNS = ("dataset.template", "dataset.prompt", "dataset.answer", "dataset.pictures", "dataset.databases")
@@ -26,6 +33,10 @@ _MUST_AGREE = (
     *("system", "chat.template", "chat.args", "dataset.template", "sampling.stop", "stop_tokens"),
     *("vision.shrink_to", "vision.args", "reward", "rewards.correct_by", "rewards.threshold", *ENVIRONMENTS),
 )
+
+
+class UnfitTemplateError(RollwiseError):
+    """A template is part of the question, and is never given up."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +63,22 @@ def plan_evaluation(settings: Mapping[str, Any]) -> Plan:
     config = EvalConfig.read(inherited, stated)
     check_secrets(config)
     return Plan(config, origins, next(iter(runs), None), frozenset(inherited))
+
+
+def load_alike(source: Source, layout: DataSettings, optional: Collection[str]) -> list[Problem]:
+    """Read held-out data with a run's layout. Of the `optional` settings, only one that does not fit is given up."""
+    try:
+        return load_problems(source, layout, default_split="test")
+    except RollwiseError as error:
+        named = [key for key in ("template", "prompt", "answer", "pictures") if f"--dataset.{key}" in str(error)]
+        unfit = [key for key in (*named, "config") if getattr(layout, key)]
+        if "template" in unfit:
+            raise UnfitTemplateError(str(error)) from error
+        if not unfit or unfit[0] not in optional:
+            raise
+        problems = load_alike(source, layout.model_copy(update={unfit[0]: None}), optional)
+        log.warning("The data is laid out unlike the run's, and is read without dataset.%s. %s", unfit[0], error)
+        return problems
 
 
 def _started_from(later: Origin, earlier: Origin) -> bool:
@@ -131,16 +158,13 @@ def _of_former_environment(values: Values, given: Values) -> list[str]:
 def _as_one_set(origin: Origin, data: Any, given: Values) -> Values:
     """A mixture's settings are those of the part that has this data. For other data, all parts must agree."""
     run = origin.config
-    if not run["mixture"]:
-        return run
-    held_out = run["eval.data"] or {}
-    parts = [_of_part(run, part) | {"eval.data": held_out.get(name)} for name, part in run["mixture"].items()]
-    parts = [part for part in parts if _is_own(part, data)] or parts
+    parts = [part for part in origin.parts if _is_own(part, data)] or origin.parts
     differing = [key for key in parts[0] if any(part.get(key) != parts[0][key] for part in parts)]
+    needed = ["reward", "dataset.template"]
     if named_benchmarks(data):  # they bring both
         needed = []
-    else:
-        needed = ["dataset.template"] if gym.is_gym(data) else ["reward", "dataset.template"]
+    elif gym.is_gym(data):  # it brings its reward
+        needed = ["dataset.template"]
     if open_keys := [key for key in needed if key in differing and key not in given]:
         key = open_keys[0]
         choices = "; ".join(dict.fromkeys(f"{part[key]!r:.80}" for part in parts))
@@ -149,11 +173,6 @@ def _as_one_set(origin: Origin, data: Any, given: Values) -> Values:
             f"Choose one with {_flag(key)}."
         )
     return parts[0] | {key: run[key] for key in differing if key in run}
-
-
-def _of_part(run: Values, part: Values) -> dict[str, Any]:
-    unweighted: Values = {"rewards.weights": [], "rewards.correct_by": None} if part.get("reward") else {}
-    return {**run, **unweighted, **part}
 
 
 def _layout(run: Values, data: Any, is_benchmark: bool) -> dict[str, Any]:

@@ -35,6 +35,10 @@ class Decoding:
     max_tokens: int
     seed: int
 
+    @property
+    def greedy(self) -> "Decoding":
+        return replace(self, samples=1, temperature=0)
+
 
 def subset(problems: Sequence[Item], limit: int | None, seed: int) -> list[Item]:
     """A random choice, since files are often sorted by source or by difficulty."""
@@ -111,7 +115,8 @@ def report(task: Task, outcomes: Outcomes) -> dict[str, Any]:
         if is_judged([outcomes[i] for i in indices])
     }
     summary = task.scorer.take_metrics() | summarise(outcomes, units(task.problems))
-    return dict(sorted(summary.items(), key=lambda item: "/" in item[0])) | ({"sources": by_source} if sources else {})
+    summary = dict(sorted(summary.items(), key=lambda item: "/" in item[0]))  # the rewards' own metrics go last
+    return summary | {"sources": by_source} if sources else summary
 
 
 def saved_outcomes(journal: Journal) -> dict[int, list[Sample]]:

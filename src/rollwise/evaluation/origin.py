@@ -55,6 +55,18 @@ class Origin:
         return config
 
     @property
+    def parts(self) -> list[Mapping[str, Any]]:
+        """The settings of each data set, as those of a run of its own."""
+        run = self.config
+        parts: list[Mapping[str, Any]] = []
+        for name, part in run["mixture"].items():
+            unweighted: dict[str, Any] = (
+                {"rewards.weights": [], "rewards.correct_by": None} if part.get("reward") else {}
+            )
+            parts.append({**run, **unweighted, **part, "eval.data": (run["eval.data"] or {}).get(name)})
+        return parts or [run]
+
+    @property
     def is_checkpoint(self) -> bool:
         return self.path.name == "state.json"
 
@@ -81,16 +93,26 @@ def is_same_source(stored: Any, data: Any) -> bool:
 
 
 def count_trained_on(origin: Origin, data: Any, problems: Sequence[Problem]) -> int:
-    """Only the same file or a generated task is looked into, since other data may be large or gone."""
-    run = origin.config
-    are_generated = all(isinstance(source, str) and source.startswith("generated:") for source in (run["data"], data))
-    if not (are_generated or (is_same_source(run["data"], data) and os.path.isfile(data))):  # noqa: PTH113
+    """How many of these problems, read from `data`, the run had for training.
+
+    It looks only where the run had the same file or a generated task, and nothing but files and generated tasks,
+    since other data may be large or gone.
+    """
+    sources = [part["data"] for part in origin.parts]
+    may_overlap = any(is_same_source(own, data) or (_is_generated(own) and _is_generated(data)) for own in sources)
+    if not may_overlap or not all(_is_generated(own) or os.path.isfile(own) for own in sources):  # noqa: PTH113
         return 0
-    layout = DataSettings.read({key: run[f"dataset.{key}"] for key in DataSettings.model_fields})
-    read = load_problems(run["data"], layout)
-    training, _ = split_problems(read, run["eval.holdout"] or 0, run["eval.seed"], run["eval.by_wording"])
+    training: list[Problem] = []
+    for part in origin.parts:
+        layout = DataSettings.read({key: part[f"dataset.{key}"] for key in DataSettings.model_fields})
+        read = load_problems(part["data"], layout)
+        training += split_problems(read, part["eval.holdout"] or 0, part["eval.seed"], part["eval.by_wording"])[0]
     taken_out = set(origin.record["taken_out"])
     return overlap([problem for place, problem in enumerate(training) if place not in taken_out], problems)
+
+
+def _is_generated(source: Any) -> bool:
+    return isinstance(source, str) and source.startswith("generated:")
 
 
 def write_origin(model: Path, record: Mapping[str, Any], step: int) -> None:

@@ -29,7 +29,7 @@ def _tensorboard(folder: Path, record: Mapping[str, Any], step: int) -> Iterator
             if name != "step":
                 writer.add_scalar(name, value, row["step"])
 
-    with SummaryWriter(str(folder / "tensorboard"), purge_step=step and step + 1) as writer:
+    with SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1 if step else 0) as writer:
         yield write
 
 

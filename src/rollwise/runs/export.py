@@ -9,11 +9,11 @@ import torch
 from rollwise.backends.base import Policy
 from rollwise.config.config import Config
 from rollwise.errors import RollwiseError
+from rollwise.evaluation.evaluator import Weights
 from rollwise.evaluation.origin import write_origin
 from rollwise.inference.startup import load_policy
 from rollwise.learner.checkpoints import Checkpoint, Checkpoints
-from rollwise.learner.engine import trained_tokens
-from rollwise.models.saving import save_model, weights_fingerprint
+from rollwise.models.saving import save_model
 from rollwise.models.settings import EngineSettings
 from rollwise.runs.folder import record_in
 from rollwise.storage.files import atomically
@@ -34,7 +34,7 @@ def export(
     config = Config.read(record["config"])
     if adapter and not config.lora.rank:
         raise RollwiseError("This run trained all weights, so it has no adapter. Leave out --adapter.")
-    lora = config.lora.model_copy(update={"start": None, "tokens": trained_tokens(checkpoint)})  # it has the weights
+    lora = config.lora
     chat = config.chat.model_copy(update={"template": record["template"] or "none"})
     if adapter and lora.four_bit:
         log.warning("This adapter learned on weights in four bits (NF4). On the original ones it answers differently.")
@@ -43,16 +43,11 @@ def export(
     engine = EngineSettings(device="cpu", dtype="float32", flat=True, trust_remote_code=trust_remote_code)
     name = str(Path(base).resolve()) if base and Path(base).exists() else base or config.model
     pictures = record["pictures"]
-    taught = trained_tokens(checkpoint, "taught")
+    weights = Weights.of_checkpoint(checkpoint, name, lora, record["content"]["model"])
     try:
-        policy = load_policy(
-            name, engine, lora, config.sampling.stop_tokens, pictures=pictures, chat=chat, taught=taught
-        )
+        policy = weights.load(engine, chat, config.sampling.stop_tokens, pictures)
     except RollwiseError as error:
         raise RollwiseError(f"{error} If the run's initial model has moved, name it with --model.") from error
-    if weights_fingerprint(policy) != record["content"]["model"]:
-        raise RollwiseError(f"{name} is not the model that this run started from. Name that one with --model.")
-    policy.set_weights(checkpoint.tensors("weights"))
     expected = _logprobs(policy)
 
     out.resolve().parent.mkdir(parents=True, exist_ok=True)

@@ -128,9 +128,10 @@ def _describe_cost(study: Study, search: Sequence[Run], final_runs: Sequence[Run
     unit, amount = study.budget.limit
     left = [run.limit[1] for run in (*search, *final_runs) if not run.is_done]
     unit = {"tokens": "generated tokens", "compute": "tokens of compute"}.get(unit, unit)
+    up_to = "up to " if study.shares else ""
     further = f" The search may add {study.search_beyond} rates for an arm." if search and study.search_beyond else ""
     return (
         f"{len(search)} runs search for learning rates, and {len(final_runs)} compare {len(study.arms)} arms, with "
-        f"{'up to ' * bool(study.shares)}{amount:,.0f} {unit} each. {len(left)} are still to do: "
+        f"{up_to}{amount:,.0f} {unit} each. {len(left)} are still to do: "
         f"{sum(left):,.0f} {unit} in all.{further}"
     )

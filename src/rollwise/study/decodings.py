@@ -43,7 +43,7 @@ class Decodings:
     def lacking(self, job: Job) -> dict[str, Decoding]:
         """Samples are drawn at a temperature of 1, unless the study has its own."""
         decodings = {
-            "greedy": replace(job.decoding, samples=1, temperature=0),
+            "greedy": job.decoding.greedy,
             "pass_at_k": replace(job.decoding, samples=self.k, temperature=job.decoding.temperature or 1),
         }
         return {name: decoding for name, decoding in decodings.items() if name not in self.in_curve}
@@ -58,7 +58,8 @@ def stored_decodings(run: Run) -> dict[str, dict[str, float]]:
 
 def measure_decodings(runs: Sequence[Run], *, with_start: bool) -> None:
     """For the finished runs of one arm. The start is the same for all, and is kept with the first."""
-    wanted = [(runs[0], "start")] * with_start + [(run, "final") for run in runs]
+    wanted = [(runs[0], "start")] if with_start else []
+    wanted += [(run, "final") for run in runs]
     if not (missing := [(run, moment) for run, moment in wanted if moment not in stored_decodings(run)]):
         return
     with prepare(runs[0].config.model_copy(update={"out": str(runs[0].path)})) as job:

@@ -56,7 +56,7 @@ def _recommendation(summary: Summary) -> Iterator[str]:
         yield from _costs(chosen, arms[chosen])
     else:
         tested = {name: arm for name, arm in arms.items() if not arm.get("never_replayed")}
-        other = "other " * any(arm["verdict"] == "better" for arm in arms.values())
+        other = "other " if any(arm["verdict"] == "better" for arm in arms.values()) else ""
         yield f"keep {base}, since no {other}arm ends above it beyond noise."
         yield from _what_may_yet_pay(tested)
     yield from _doubts(summary, chosen)

@@ -105,7 +105,8 @@ def run_all(runs: Sequence[Run], slots: Sequence[Sequence[str]]) -> None:
                     end = run.log.read_text("utf-8", errors="replace").splitlines()[-12:]
                     raise RollwiseError("\n".join([f"A run ended with status {process.exitcode}. {run.log}:", *end]))
                 left = len(waiting) + len(running)
-                seconds = (time.monotonic() - began) * (left - len(running) / 2) / (total - left + len(running) / 2)
+                done = total - left + len(running) / 2  # those that are running count as half done
+                seconds = (time.monotonic() - began) / done * (total - done)
                 print(f"{run.path} is done; {left} to go, about {timedelta(seconds=round(seconds))}.", flush=True)
     finally:
         for _, process in running.values():

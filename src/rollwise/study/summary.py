@@ -1,5 +1,6 @@
 """From a study's finished runs to `summary.json`."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -97,7 +98,8 @@ class Outcome:
         kept = np.append(spent[spent < amount], amount)
         keys = ("accuracy", "mean_length", f"pass@{run.config.eval.samples}", *COSTS.values())
         curve = {key: np.interp(kept, spent, [p[key] for p in points]) for key in keys if key in points[0]}
-        return cls(curve, fmean(row["entropy"] for row in steps[-len(steps) // 10 :]), spending(steps[-1]))
+        last_tenth = steps[-math.ceil(len(steps) / 10) :]
+        return cls(curve, fmean(row["entropy"] for row in last_tenth), spending(steps[-1]))
 
 
 def summarise(study: Study, runs: Mapping[str, Sequence[Run]], searches: Mapping[str, Any]) -> dict[str, Any]:
@@ -171,5 +173,6 @@ def _bounded_estimate(values: Floats) -> list[float | None]:
 def _resampled(curves: Curves) -> dict[str, list[float]]:
     costs = np.linspace(0, curves.costs[-1], _CURVE_POINTS)
     values = np.array([np.interp(costs, curves.costs, row) for row in curves.accuracies])
-    columns = {"cost": costs, "accuracy": values.mean(0), "margin": margin(values) if len(values) > 1 else 0 * costs}
+    margins = margin(values) if len(values) > 1 else np.zeros_like(costs)
+    columns = {"cost": costs, "accuracy": values.mean(0), "margin": margins}
     return {name: column.round(4).tolist() for name, column in columns.items()}

@@ -11,7 +11,7 @@ from rollwise.data.load import load_problems
 from rollwise.data.problem import Problem
 from rollwise.data.sets import copies, question, split_problems
 from rollwise.errors import RollwiseError, blamed
-from rollwise.evaluation.layout import UnfitTemplateError, load_alike
+from rollwise.evaluation.inherit import UnfitTemplateError, load_alike
 from rollwise.evaluation.measure import subset
 from rollwise.evaluation.settings import HeldOutSettings
 from rollwise.rewards.builtin import NAMES
@@ -67,7 +67,8 @@ def split_data(config: Config) -> Split:
     if seen:
         log.warning(
             "%d of the %d held-out problems have been training problems of this run, and are not evaluated.",
-            *(len(seen), len(held)),
+            len(seen),
+            len(held),
         )
     return Split(training, _without(held, seen), taken_out, len(seen))
 

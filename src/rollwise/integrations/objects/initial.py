@@ -23,7 +23,7 @@ from rollwise.models.sources import explained, load_config, model_in
 from rollwise.models.tokenizers import load_processor, load_tokenizer, model_class, sees
 from rollwise.runs.folder import RunFolder
 from rollwise.storage.files import atomically, locked, remove
-from rollwise.storage.records import read_record
+from rollwise.storage.records import read_record, write_json
 
 FORMAT = 1
 
@@ -57,7 +57,9 @@ class Initial:
     def holding(self, config: Config, objects: Objects) -> Iterator[None]:
         """Save the objects, or compare them with those of the run that is resumed. A refused run keeps no copy."""
         name = config.plain()["model"]
-        origin = _Origin(name=name, models=[_model_mark(objects, config)], tokenizer=_mark(objects.tokenizer))
+        origin = _Origin(
+            name=name, models=[_model_fingerprint(objects, config)], tokenizer=_tokenizer_fingerprint(objects.tokenizer)
+        )
         with locked(self._run):
             if self._has_run() and not config.resume:
                 raise RollwiseError(f"{self._run} holds a run. Continue it with resume=True, or choose another `out`.")
@@ -82,9 +84,8 @@ class Initial:
     def accept(self, objects: Objects, config: Config) -> None:
         """The model has been given the run's result, and may still resume it."""
         origin = self._read()
-        origin.models.append(_model_mark(objects, config))
-        with atomically(self._origin) as partial:
-            _write(origin, partial)
+        origin.models.append(_model_fingerprint(objects, config))
+        _write(origin, self._origin)
 
     def _has_run(self) -> bool:
         return (self._run / "run.json").exists()
@@ -108,15 +109,15 @@ class Initial:
         stored = read_flags(self._path / "model")
         if model is None or stored is None:
             return
-        if odd := [name for name, flag in trained_flags(stock_of(model)).items() if flag != stored.get(name, flag)]:
+        if changed := [name for name, flag in trained_flags(stock_of(model)).items() if flag != stored.get(name, flag)]:
             raise RollwiseError(
-                f"Cannot resume {self._run}: other weights are frozen than at its start, {odd[0]} first. "
+                f"Cannot resume {self._run}: other weights are frozen than at its start, {changed[0]} first. "
                 "Undo that, or choose another `out`."
             )
 
 
 def _write(origin: _Origin, path: Path) -> None:
-    path.write_text(json.dumps({"format": FORMAT, **origin.model_dump()}, indent=1), "utf-8")
+    write_json(path, {"format": FORMAT, **origin.model_dump()})
 
 
 def _save(objects: Objects, config: Config, folder: Path) -> None:
@@ -154,7 +155,7 @@ def _save_apart(model: Any, folder: Path) -> None:
     save_file({name: weight.contiguous() for name, weight in adapter.items()}, folder / "adapter" / WEIGHTS)
 
 
-def _model_mark(objects: Objects, config: Config) -> str:
+def _model_fingerprint(objects: Objects, config: Config) -> str:
     """Of a sample of every weight but `lora_A`, which peft draws anew each time that a program runs."""
     if objects.model is None:
         return config.model
@@ -166,7 +167,7 @@ def _model_mark(objects: Objects, config: Config) -> str:
     return digest.hexdigest()[:16]
 
 
-def _mark(reader: Any) -> str:
+def _tokenizer_fingerprint(reader: Any) -> str:
     """Of a tokenizer, or of a processor with its tokenizer."""
     if reader is None:
         return ""

@@ -123,9 +123,11 @@ def _in_words(findings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _accuracy_charts(curve: Rows, findings: Mapping[str, Any] | None, greedy: bool) -> Iterator[Chart]:
+    if not curve:
+        return
     accuracy, low, high = ([point[key] for point in curve] for key in ("accuracy", "low", "high"))
     control = findings["greedy"][findings["best"]]["accuracy"] if findings and greedy else None
-    for cost, across in COST_LABELS.items() if curve else ():
+    for cost, across in COST_LABELS.items():
         line = Line("with its 95% interval", [point[cost] for point in curve], accuracy, (low, high))
         yield Chart("Held-out accuracy", across, [line], percent=True, level=control, level_name="the best control")
 
