@@ -133,7 +133,7 @@ LAYOUT = {"dataset.answer": "gold", "dataset.encoding": "cp1252", "eval.data": "
         ({"chat.args": {"a": 1, "b": 1}}, {"chat.args": {"b": 2}}, {"chat.args": {"a": 1, "b": 2}}),
         ({"chat.args": {"a": 1}}, {"chat.template": "none"}, {"chat.args": {}}),
         ({"chat.template": "moved.jinja"}, {}, {"chat.template": "{{ t }}"}),
-        ({"sampling.stop_tokens": ["a"]}, {}, {"stop_tokens": ["a"]}),
+        ({"sampling.stop_tokens": ["a"]}, {}, {"sampling.stop_tokens": ["a"]}),
         (SEARCH, {"search.top_k": 0}, {"search.corpus": "passages", "search.top_k": 0}),
         (SEARCH, {"search.url": "http://127.0.0.1/retrieve"}, {"search.corpus": None, "search.top_k": 5}),
         (SEARCH, {"agent.tools": "python"}, {"search.top_k": 3, "agent.turns": 2}),

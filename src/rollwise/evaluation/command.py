@@ -221,7 +221,7 @@ def _run(
     results = []
     out = Path(config.out) if config.out else None
     share = config.rewards.failure_share
-    with load_evaluator(model.weights, model.settings, config.stop_tokens, model.pictures, share, out) as evaluator:
+    with load_evaluator(model.weights, model.settings, model.pictures, share, out) as evaluator:
         for each, task in zip(sets, model.tasks, strict=True):
             journal = Journal(out / _file_name(config, evaluator.policy, each, task)) if out else None
             progress = functools.partial(on_progress, each.name, len(task.problems))

@@ -95,7 +95,6 @@ class Weights:
 def load_evaluator(
     weights: Weights,
     settings: TaskSettings,
-    stop_tokens: Sequence[str],
     pictures: Pictures,
     failure_share: float,
     folder: Path | None,
@@ -109,7 +108,7 @@ def load_evaluator(
             vllm = VllmSettings(**settings.vllm.model_dump(exclude={"ahead"}))
             rank = weights.lora.rank if weights.lora else 0
             connection = stack.enter_context(connected(vllm, weights.model, settings.engine, rank, folder))
-        policy = weights.load(settings.engine, settings.chat, stop_tokens, pictures)
+        policy = weights.load(settings.engine, settings.chat, settings.sampling.stop_tokens, pictures)
         samplers: Samplers = functools.partial(sampler_for, policy)
         if settings.vllm.used:
             save = functools.partial(save_for_servers, policy, template=policy.tokenizer.chat_template)

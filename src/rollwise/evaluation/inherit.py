@@ -30,7 +30,7 @@ _OF_ONE_FILE = ("dataset.config", "dataset.split", "dataset.encoding", "dataset.
 _OF_THE_COLUMNS = ("dataset.template", "dataset.prompt", "dataset.answer", "dataset.pictures", "dataset.databases")
 # A model that is evaluated with another run's value of one of these is asked or judged in a way that it never learned.
 _MUST_AGREE = (
-    *("system", "chat.template", "chat.args", "dataset.template", "sampling.stop", "stop_tokens"),
+    *("system", "chat.template", "chat.args", "dataset.template", "sampling.stop", "sampling.stop_tokens"),
     *("vision.shrink_to", "vision.args", "reward", "rewards.correct_by", "rewards.threshold", *ENVIRONMENTS),
 )
 

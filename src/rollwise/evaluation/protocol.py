@@ -12,7 +12,7 @@ from rollwise.settings.secrets import without_secrets
 
 Values = Mapping[str, Any]
 
-_SETTINGS = {"reward", "max_tokens", "system", "stop_tokens"}
+_SETTINGS = {"reward", "max_tokens", "system"}
 _GROUPS = {"chat", "sampling", "vision", "rewards", "agent", "search", "sandbox"}
 _FIELDS = {key: field for key, field in EvalConfig.leaves() if key.partition(".")[0] in _SETTINGS | _GROUPS}
 _LONGEST_SHOWN = 60  # characters
@@ -22,7 +22,6 @@ def protocol_of(run: Values) -> dict[str, Any]:
     """From a run's settings under their dotted keys."""
     protocol = {key: run[key] for key in _FIELDS if key in run}
     protocol["max_tokens"] = run["eval.max_tokens"] or run["max_tokens"]
-    protocol["stop_tokens"] = run["sampling.stop_tokens"]
     protocol["rewards.overlong"] = 0  # it shapes what is learned, and judges nothing
     return {**protocol, **run["eval.protocol"]}
 

@@ -27,7 +27,7 @@ class OwnProtocol(Settings):
     rewards: RewardSettings = RewardSettings()
 
 
-_SHARED_WITH_TRAINING = {"chat.template", "chat.date", "rewards.overlong"}
+_SHARED_WITH_TRAINING = {"chat.template", "chat.date", "sampling.stop_tokens", "rewards.overlong"}
 OWN_PROTOCOL = [key for key, _ in OwnProtocol.leaves() if key not in _SHARED_WITH_TRAINING]
 
 
@@ -129,8 +129,6 @@ class EvalConfig(EnvironmentSettings):
     """The length limit of an answer."""
     system: Annotated[str | None, Text.PROSE] = None
     """A system prompt."""
-    stop_tokens: Annotated[list[str], Text.PROSE] = Field([])
-    """A token that ends an answer, besides the model's own; repeat it for several."""
     seed: Annotated[int, Limit(SEEDS)] = Field(0, ge=0)
     """Seeds the samples, and the choice that `limit` makes."""
     limit: PositiveInt | None = None

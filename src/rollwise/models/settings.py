@@ -80,6 +80,8 @@ class StopStrings(Settings):
 
     stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Text.PROSE] = ()
     r"""A text that ends an answer; \n is a line break. Repeat it for several."""
+    stop_tokens: Annotated[list[str], Text.PROSE] = Field([])
+    """A token that ends an answer, besides the model's own; repeat it for several."""
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -99,5 +101,3 @@ class SamplingSettings(StopStrings):
     """Keep this many of the likeliest tokens. The learner then truncates in the same way."""
     overlap_scoring: Annotated[bool, OnResume.FREE] = False
     """Score each finished group in a thread while others are sampled. A reward then sees one group a call."""
-    stop_tokens: Annotated[list[str], Text.PROSE] = Field([])
-    """A token that ends an answer, besides the model's own; repeat it for several."""

@@ -137,4 +137,4 @@ def stored_evaluator(job: Job, folder: RunFolder, *, trained: bool) -> AbstractC
     else:
         weights = Weights(str(folder.model))
     settings = TaskSettings.part_of(config)
-    return load_evaluator(weights, settings, config.sampling.stop_tokens, job.pictures, job.failure_share, folder.path)
+    return load_evaluator(weights, settings, job.pictures, job.failure_share, folder.path)
