@@ -6,6 +6,7 @@ from pathlib import Path
 
 import looping
 import pytest
+import tiny
 import transformers
 from looping import ROWS, never, starts_in_hex, train, write_rows
 
@@ -59,6 +60,10 @@ def test_equal_weights_do_not_differ_on_either_side(way, model_folder, tmp_path)
     tokenizer.chat_template = "{% for m in messages %}ab{{ m.content }}{% endfor %}="
     settings = {"chat.template": "none"} if way == "setting" else {"tokenizer": tokenizer}
     train(model_folder(), tmp_path / "run", never, steps=1, **settings)
+    kept = tiny.TEMPLATE if way == "setting" else tokenizer.chat_template
+    assert main(["export", str(tmp_path / "run"), "--out", str(tmp_path / "exported")]) == 0
+    for saved in ("run/model", "exported"):
+        assert transformers.AutoTokenizer.from_pretrained(tmp_path / saved).chat_template == kept
     for model, other in [(tmp_path / "run", model_folder()), (model_folder(), tmp_path / "run")]:
         found = evaluate(model, ROWS, starts_in_hex, against=other, out=tmp_path / "responses", **PLAIN)
         assert found["against"]["difference"] == 0 and found["protocol"]["max_tokens"] == 8
@@ -88,6 +93,9 @@ def test_problems_that_the_run_trained_on_are_counted(model_folder, tmp_path, mi
     data = {"data": None, "mixture": parts} if mixed else {"data": parts["words"]}
     train(model_folder(), tmp_path, **data, steps=1, max_tokens=1, eval={"holdout": 2})
     assert evaluate(tmp_path, "generated:words,count=12")["trained_on"] == 6
+    if mixed:
+        copy = Path(parts["sums"]).rename(tmp_path / "copy.jsonl")
+        assert evaluate(tmp_path, copy)["trained_on"] == len(ROWS) - 2
 
 
 def test_an_agent_is_evaluated_in_its_environment(model_folder, tmp_path):

@@ -194,7 +194,7 @@ def test_overrides_leave_nothing_of_the_translation_behind(caplog):
 
 def test_a_mixtures_text_prompts_go_in_raw(caplog):
     config = Trainer.from_trl("m", starts_in_hex, mixture={"sums": {"data": ROWS}})._config
-    assert config.chat.template == "none" and "no chat template" in caplog.text
+    assert config.chat.template == "none"
 
 
 @pytest.mark.parametrize(("fields", "named"), [({"top_k": 5}, "top_k=5"), ({"top_p": 0.9}, "top_p")])

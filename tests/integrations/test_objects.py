@@ -2,6 +2,7 @@
 
 import shutil
 
+import accelerate
 import peft
 import pytest
 import seeing
@@ -162,7 +163,19 @@ def test_what_a_copy_would_lose_is_refused(model_folder):
     thawed.lm_head.requires_grad_(True)
     nameless = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
     nameless.name_or_path = ""
+    masked, steered, patched, usual = (tiny.stock_model(folder) for _ in range(4))
+    masked.lm_head.weight.register_hook(lambda gradient: 0 * gradient)
+    steered.model.norm.register_forward_hook(lambda module, inputs, output: 2 * output)
+    patched.model.norm.forward = lambda hidden: hidden
+    usual.enable_input_require_grads()
+    usual.gradient_checkpointing_enable()
+    accelerate.hooks.add_hook_to_module(usual.lm_head, accelerate.hooks.AlignDevicesHook("cpu"))
+    usual(torch.tensor([[1, 2]]), output_hidden_states=True)
+    Trainer(usual, ROWS)
     for settings, message in [
+        ({"model": masked}, r"a hook on \S+weight"),
+        ({"model": steered}, "a hook on model.norm"),
+        ({"model": patched}, "another forward method on model.norm"),
         ({"model": Own.from_pretrained(folder)}, "model is a Own"),
         ({"model": transformers.AutoModel.from_pretrained(folder)}, "model is a LlamaModel"),
         ({"model": nameless}, "has no tokenizer"),

@@ -11,7 +11,7 @@ import looping
 import pytest
 
 from rollwise import RollwiseError, migrations
-from rollwise.algorithms.replay.records import from_arrays
+from rollwise.algorithms.buffer import from_arrays
 from rollwise.cli import main
 from rollwise.config.config import Config, read_recipe
 from rollwise.data import load
@@ -20,6 +20,7 @@ from rollwise.data.prompts import Prompter
 from rollwise.data.sets import fingerprint, split_problems
 from rollwise.runs.folder import RunFolder
 from rollwise.storage.files import Journal
+from rollwise.training.held_out import split_data
 
 READ_ANEW = "reads it in a corrected way"
 
@@ -189,6 +190,25 @@ def test_a_study_on_data_that_is_read_anew_is_summed_up_and_not_added_to(enter, 
     compare = ["compare", "study.yaml", "--out", "study", "--dry-run"]
     assert main(compare) == 0 and READ_ANEW in capsys.readouterr().err
     assert main([*compare, "--seeds", "0,1"]) == 2 and "does not compare with new runs" in capsys.readouterr().err
+
+
+def test_a_study_whose_arm_was_evaluated_in_its_own_way_is_summed_up(enter, capsys):
+    enter("format-1-ee1cb20")
+    edit("shares.yaml", "    method: auto\n", "    method: auto\n    max_tokens: 6\n")
+    edit("shares/runs/auto/seed-0/run.json", '"max_tokens": 3', '"max_tokens": 6')
+    compare = ["compare", "shares.yaml", "--out", "shares", "--dry-run"]
+    assert main(compare) == 0 and "evaluated with its arm's own settings" in capsys.readouterr().err
+    edit("shares.yaml", "base:\n", "base:\n  eval.max_tokens: 3\n")
+    assert main(compare) == 2 and "eval.max_tokens was None" in capsys.readouterr().err
+
+
+def test_format_1_goes_on_leaving_out_what_is_not_understood(enter):
+    enter("format-1-ee1cb20")
+    edit("dialogues.jsonl", '"from": "human"', '"lang": "en", "from": "human"')
+    assert main(["train", "sft.yaml", "--out", "new", "--dry-run"]) == 2
+    for recipe, out in (("sft.yaml", "sft"), ("sft/config.yaml", "again")):
+        given = {"out": out, "data": "dialogues.jsonl"}
+        assert len(split_data(Config.build(given, read_recipe(recipe))).training) == 4
 
 
 def test_a_run_keeps_the_day_that_it_began_on(enter, monkeypatch):

@@ -55,6 +55,18 @@ def test_a_curve_holds_one_evaluation(model_folder, tmp_path, caplog, name, rows
         assert Journal(aside / "metrics.jsonl").read() == first.metrics[::2] and (aside / "step-000001.jsonl").exists()
 
 
+def test_a_mended_reward_starts_a_new_curve_and_a_new_best(model_folder, tmp_path, no_report):
+    def run(steps, score):
+        (tmp_path / "own.py").write_text(f"def reward(completions, **_):\n    return [{score}] * len(completions)\n")
+        reward = f"{tmp_path}/own.py:reward"
+        return train(model_folder(), tmp_path / "run", reward, steps=steps, eval={"holdout": 2}, resume=True)
+
+    run(1, "1.0")
+    assert evaluated(run(2, "1.0  ").metrics) == [0, 1, 2]
+    assert evaluated(run(3, "0.0").metrics) == [3]
+    assert RunFolder(tmp_path / "run").checkpoints.latest().state["progress"]["best_step"] == 3
+
+
 def test_golds_that_a_setting_reads_differently_are_other_data(model_folder, tmp_path):
     rows = [row | {"answer": "['1', '2']"} for row in ROWS]
     train(model_folder(), tmp_path, data=rows, steps=1)

@@ -6,10 +6,13 @@ from looping import train
 
 from rollwise import RollwiseError
 from rollwise.config.config import Config
+from rollwise.evaluation.inherit import plan_evaluation
+from rollwise.rewards.base import TrainerState
 from rollwise.runs.folder import RunFolder
 from rollwise.storage.files import Journal
 from rollwise.training.held_out import split_data
 from rollwise.training.job import prepare
+from rollwise.training.record import record_of
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -120,4 +123,21 @@ def test_rows_that_an_environment_tells_apart_are_not_copies():
 
 def test_a_benchmark_that_the_reward_cannot_judge_is_refused():
     with pytest.raises(RollwiseError, match="cannot judge the programs of humaneval"):
-        split_data(Config.build({"model": "-", "data": SUMS, "eval.data": "humaneval"}))
+        split_data(Config.build({"model": "-", "data": SUMS, "eval.data": "humaneval", "reward": "choice"}))
+
+
+@pytest.mark.parametrize(("named", "rewards"), [({}, ["choice", "math"]), ({"reward": "exact"}, ["exact", "exact"])])
+def test_a_benchmark_brings_its_reward_unless_the_run_names_one(model_folder, tmp_path, named, rewards):
+    options = {"label": ["A", "B"], "text": ["ice", "steam"]}
+    looping.write_rows(tmp_path / "arc-challenge.jsonl", [{"question": "hot?", "choices": options, "answerKey": "B"}])
+    looping.write_rows(tmp_path / "amc23.jsonl", [{"question": "7+7", "answer": "14"}])
+    held = {"data": "arc-challenge,amc23", "benchmark_dir": tmp_path}
+    given = {"model": model_folder(), "data": SUMS, "eval": held, "out": tmp_path / "run"} | named
+    config = Config.build(looping.SMALL | given)
+    with prepare(config) as job:
+        scores = job.held_out.scorer.score([job.held_out.empty_response(index) for index in (0, 1)], TrainerState())
+        (tmp_path / "run").mkdir()
+        RunFolder(tmp_path / "run").describe(record_of(job))
+    assert [name for score in scores for name in score.parts] == rewards
+    later = plan_evaluation({"model": tmp_path / "run", "data": "arc-challenge"}).config
+    assert later.reward == (rewards[:1] if named else None)

@@ -9,7 +9,7 @@ from rollwise.errors import RollwiseError
 from rollwise.runs.controls import HEADLINES, explanation, table
 from rollwise.runs.display import Display
 from rollwise.runs.folder import RunFolder
-from rollwise.runs.identity import check_as_it_ran, same_evaluation
+from rollwise.runs.identity import check_as_it_ran, same_held_out
 from rollwise.runs.report.run import write_run_report
 from rollwise.storage.files import locked
 from rollwise.training.job import Job, prepare
@@ -45,7 +45,7 @@ def control_finished_run(config: Config) -> dict[str, Any]:
     with prepare(config) as job:
         now = record_of(job)
         then = comparable(record, now, reading_of(job), folder)
-        if job.held_out is None or (job.split.seen and not same_evaluation(then, now)):
+        if job.held_out is None or (job.split.seen and not same_held_out(then, now)):
             other = "" if job.held_out else " --eval.data FILE"
             raise RollwiseError(
                 f"{folder.path} was evaluated on problems that it trained on. This evaluates it without them, and "

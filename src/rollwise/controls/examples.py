@@ -61,18 +61,19 @@ def _preceded(problem: Problem, examples: Sequence[Example], task: Task, separat
     own = [message for message in messages if message["role"] != "system"]
     if not prompter.has_template:
         solved = "".join(_raw(example).rstrip("\n") + separator for example in examples)
-        if isinstance(problem.prompt, str):  # as a message, its control tokens would become text
+        if (
+            isinstance(problem.prompt, str) and not problem.preamble
+        ):  # as a message, its control tokens would become text
             return replace(problem, prompt=solved + problem.prompt)
         first = own[0] | {"content": solved + content_text(own[0])}
-        return replace(problem, prompt=[*system, first, *own[1:]])
+        return problem.with_messages([*system, first, *own[1:]])
     turns = [message for example in examples for message in _turns(example)]
     pictures = tuple(picture for example in examples for picture in example.problem.pictures)
-    return replace(problem, prompt=[*system, *turns, *own], pictures=pictures + problem.pictures)
+    return replace(problem.with_messages([*system, *turns, *own]), pictures=pictures + problem.pictures)
 
 
 def _messages(problem: Problem) -> list[Message]:
-    prompt = problem.prompt
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages = list(problem.conversation.messages)
     return placed(messages, len(problem.pictures)) if problem.pictures else messages
 
 
@@ -84,7 +85,7 @@ def _turns(example: Example) -> list[Message]:
 
 
 def _raw(example: Example) -> str:
-    return prompt_text(example.problem.prompt, system=False) + example.response
+    return prompt_text(list(example.problem.conversation.messages), system=False) + example.response
 
 
 def _separator(examples: Sequence[Example]) -> str:

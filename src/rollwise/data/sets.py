@@ -7,6 +7,9 @@ import random
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rollwise.data.messages import prompt_text
 from rollwise.data.problem import Message, Problem
 from rollwise.errors import RollwiseError
@@ -75,13 +78,24 @@ def fingerprint(problems: Sequence[Problem]) -> str:
     digest = hashlib.sha256()
     encode = json.JSONEncoder(sort_keys=True, default=_stable).encode
     for problem in problems:
-        digest.update(encode([problem.prompt, problem.answer, problem.alternatives, problem.columns]).encode())
+        digest.update(encode([_whole_prompt(problem), problem.answer, problem.alternatives, problem.columns]).encode())
+        if any(setting := [problem.tools, problem.template_args]):
+            digest.update(encode(setting).encode())
         digest.update((problem.picture_digests + problem.part).encode())
     return digest.hexdigest()[:16]
 
 
+def problem_keys(problems: Sequence[Problem]) -> NDArray[np.int64]:
+    """Equal for problems that are asked and scored alike."""
+    return np.array([int(fingerprint([problem]), 16) for problem in problems], np.uint64).view(np.int64)
+
+
 def _key(problem: Problem) -> str:
-    return " ".join(prompt_text(problem.prompt, system=False).split())
+    return " ".join(prompt_text(_whole_prompt(problem), system=False).split())
+
+
+def _whole_prompt(problem: Problem) -> str | list[Message]:
+    return list(problem.conversation.messages) if problem.preamble else problem.prompt
 
 
 def _wording(problem: Problem) -> str:

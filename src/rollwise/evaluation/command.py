@@ -87,9 +87,8 @@ def run_evaluation(
         with _naming_the_run(plan):  # every check comes before any model loads
             sets = list(_sets(plan, stack))
             models = [_model(plan, name, sets, stack) for name in filter(None, [config.model, config.against])]
-        if any(
-            [task.problems for task in model.tasks] != [task.problems for task in models[0].tasks] for model in models
-        ):
+        kept = [[task.problems for task in model.tasks] for model in models]
+        if kept[0] != kept[-1]:
             raise RollwiseError("The two models drop different overlong prompts, so their results do not pair.")
         if config.out:
             stack.enter_context(locked(Path(config.out)))
@@ -172,7 +171,7 @@ def _model(plan: Plan, model: str, sets: Sequence[_Set], stack: ExitStack) -> _M
     tasks = [task_of(each.problems, each.scorer, config.max_tokens) for each in sets]
     for task in tasks:
         check_tools(task)
-    if (origin := plan.origins.get(model)) and origin.record["template"] is None:
+    if (origin := plan.origins.get(model)) and not (origin.record["template"] or tasks[0].tokenizer.chat_template):
         decode = _initial_decoder(origin, tasks[0], config.engine.trust_remote_code)
         tasks = [replace(task, decode=decode) for task in tasks]
     pictures: Pictures = "frozen" if tasks[0].prompter.image_processor else "none"
@@ -191,13 +190,10 @@ def _weights(plan: Plan, model: str) -> Weights:
 
 
 def _initial_decoder(origin: Origin, task: Task, trust_remote_code: bool) -> Decoder:
-    """A run on raw text reads answers by its initial model's template, and saves its own models without one."""
+    """A run on raw text reads answers by its initial model's template, which an older run's models lack."""
     tokenizer = copy.copy(task.tokenizer)
-    if "initial_template" in origin.record:
-        tokenizer.chat_template = origin.record["initial_template"]
-    else:
-        with suppress(RollwiseError):  # that model may be gone
-            tokenizer.chat_template = load_tokenizer(origin.config["model"], trust_remote_code).chat_template
+    with suppress(RollwiseError):  # that model may be gone
+        tokenizer.chat_template = load_tokenizer(origin.config["model"], trust_remote_code).chat_template
     return Decoder(tokenizer, task.chat)
 
 

@@ -112,7 +112,8 @@ def _inheritance(origin: Origin, data: Any, given: Values) -> dict[str, Any]:
 
     if benchmarks:
         measured = [each for source in _held_out_sources(run) for each in named_benchmarks(source)]
-        fits_reward = all(benchmark in measured for benchmark in benchmarks)
+        names_reward = values["reward"] != [gym.default_reward(run["data"])]
+        fits_reward = names_reward and all(benchmark in measured for benchmark in benchmarks)
     elif gym.is_gym(data):
         fits_reward = gym.is_gym(run["data"])
     else:

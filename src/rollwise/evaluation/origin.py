@@ -2,15 +2,20 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pydantic
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
 
+from rollwise.data.generated import is_generated
 from rollwise.data.load import load_problems
 from rollwise.data.problem import Problem
-from rollwise.data.sets import overlap, split_problems
+from rollwise.data.sets import copies, problem_keys, split_problems
 from rollwise.data.settings import DataSettings
 from rollwise.errors import RollwiseError
 from rollwise.evaluation.protocol import protocol_of
@@ -95,24 +100,39 @@ def is_same_source(stored: Any, data: Any) -> bool:
 def count_trained_on(origin: Origin, data: Any, problems: Sequence[Problem]) -> int:
     """How many of these problems, read from `data`, the run had for training.
 
-    It looks only where the run had the same file or a generated task, and nothing but files and generated tasks,
-    since other data may be large or gone.
+    A checkpoint knows its problems wherever their rows come from. The training data shows them under other
+    instructions too. It is read where that is likely to tell more, and only if it is files and generated tasks.
     """
+    keys = _stored_keys(origin)
+    known = np.zeros(len(problems), bool)
+    for name in origin.config["mixture"] or [""]:
+        known |= np.isin(problem_keys([replace(problem, part=name) for problem in problems]), keys)
     sources = [part["data"] for part in origin.parts]
-    may_overlap = any(is_same_source(own, data) or (_is_generated(own) and _is_generated(data)) for own in sources)
-    if not may_overlap or not all(_is_generated(own) or os.path.isfile(own) for own in sources):  # noqa: PTH113
-        return 0
+    is_related = any(is_same_source(own, data) or (is_generated(own) and is_generated(data)) for own in sources)
+    is_at_hand = all(is_generated(own) or os.path.isfile(own) for own in sources)  # noqa: PTH113
+    if is_at_hand and (is_related or not len(keys)):
+        with suppress(RollwiseError):  # it may have been edited since
+            known[copies(problems, _training_problems(origin))] = True
+    return int(known.sum())
+
+
+def _stored_keys(origin: Origin) -> NDArray[np.int64]:
+    """There are none for a model that has left its run's folder, or for a checkpoint of format 1."""
+    pattern = "method.safetensors" if origin.is_checkpoint else "checkpoints/step-*/method.safetensors"
+    if path := max(origin.folder.glob(pattern), default=None):
+        with suppress(SafetensorError), safe_open(path, "numpy") as file:
+            return np.asarray(file.get_tensor("curriculum/keys"))
+    return np.zeros(0, np.int64)
+
+
+def _training_problems(origin: Origin) -> list[Problem]:
     training: list[Problem] = []
     for part in origin.parts:
         layout = DataSettings.read({key: part[f"dataset.{key}"] for key in DataSettings.model_fields})
         read = load_problems(part["data"], layout)
         training += split_problems(read, part["eval.holdout"] or 0, part["eval.seed"], part["eval.by_wording"])[0]
     taken_out = set(origin.record["taken_out"])
-    return overlap([problem for place, problem in enumerate(training) if place not in taken_out], problems)
-
-
-def _is_generated(source: Any) -> bool:
-    return isinstance(source, str) and source.startswith("generated:")
+    return [problem for place, problem in enumerate(training) if place not in taken_out]
 
 
 def write_origin(model: Path, record: Mapping[str, Any], step: int) -> None:

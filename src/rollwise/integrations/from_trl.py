@@ -87,8 +87,7 @@ def translate_call(
     settings = dict(_DEFAULTS) if args is None else _translate(args, evaluated, rows)
     parts = (part.get("data") if isinstance(part, dict) else part for part in (own.get("mixture") or {}).values())
     if any(map(_has_text_prompts, [train_dataset, *parts])) and "chat.template" not in dotted(Config, own):
-        log.warning("Text prompts go in raw, as in TRL. Unlike there, the saved model then has no chat template.")
-        settings["chat.template"] = "none"
+        settings["chat.template"] = "none"  # text prompts go in raw, as in TRL
         settings.pop("chat.args", None)
     if tools and "agent.turns" not in settings:
         log.warning("TRL lets an episode call tools without end. Here agent.turns limits it.")

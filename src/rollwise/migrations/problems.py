@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from rollwise.data.columns import is_blank
 from rollwise.data.files import extension
+from rollwise.data.generated import is_generated
 from rollwise.data.gym import is_gym
 from rollwise.data.load import load_problems, source_rows
 from rollwise.data.messages import prompt_text
@@ -28,9 +29,8 @@ from rollwise.storage.rows import is_response, is_sample
 from rollwise.tree import stream
 
 _WITH_OWN_KEYS = ("chat.args", "vision.args", "eval.data", "mixture", "algorithm")
-# Columns that format 1 passed over. The first only add to a problem, so that its old reading can be worked out.
-_IN_THE_PROMPT = ("system", "history")
-_BESIDE_THE_PROMPT = ("tools", "answer_aliases")
+# Columns that format 1 passed over. They only add to a problem, so that its old reading can be worked out.
+_PASSED_OVER = ("system", "history", "tools", "answer_aliases")
 _READ_ANEW = re.compile(r"system|history|tool|function|starter_code|template", re.IGNORECASE)
 _LIST_OR_RECORD = re.compile(r"""\s*[\[{]\s*[\[{"']""")
 _MOST_SEARCHED = 100
@@ -62,14 +62,14 @@ def migrate_content(
     new = now["content"]
     content = old | {"source": _OTHER, "tokenizer": _OTHER}
     if _has_hash(reading.problems, old["data"]):
-        content["data"] = _OTHER if _shows_more(reading.problems, config) else new["data"]
+        content["data"] = _OTHER if config["method"] != "sft" and _shows_more(reading.problems) else new["data"]
         content["source"] = new["source"]
     elif _may_be_read_anew(reading, old["data"], config, run, count_problems()):
         content["source"] = new["source"]
     if _has_same_tokenizer(then, now, reading):
         content["tokenizer"] = new["tokenizer"]
     if reading.held_out:
-        is_same = _has_same_held_out(old, reading.held_out, run) and not _shows_more(reading.held_out, config)
+        is_same = _has_same_held_out(old, reading.held_out, run) and not _shows_more(reading.held_out)
         content["eval.data"] = new["eval.data"] if is_same else _OTHER
     record = {key: value for key, value in then.items() if key != "first_prompt"}
     return record | {"config": config, "content": content}
@@ -167,12 +167,13 @@ def _respelled(stored: Any, given: Any) -> Any:
 
 
 def _has_hash(problems: Sequence[Problem], stored: str) -> bool:
-    return fingerprint([replace(problem, part=problem.part.replace("-", "_")) for problem in problems]) == stored
+    unseen: dict[str, Any] = {"preamble": (), "tools": (), "template_args": {}}
+    return fingerprint([replace(each, part=each.part.replace("-", "_"), **unseen) for each in problems]) == stored
 
 
-def _shows_more(problems: Sequence[Problem], config: Mapping[str, Any]) -> bool:
-    """Whether their prompts show what only `sft` took from a row."""
-    return config["method"] != "sft" and any(problem.tools or problem.template_args for problem in problems)
+def _shows_more(problems: Sequence[Problem]) -> bool:
+    """Whether their prompts show what format 1 took from a row only to train `sft`."""
+    return any(problem.preamble or problem.tools or problem.template_args for problem in problems)
 
 
 def _may_be_read_anew(reading: Reading, stored: str, config: Mapping[str, Any], run: Path, size: int | None) -> bool:
@@ -183,9 +184,8 @@ def _may_be_read_anew(reading: Reading, stored: str, config: Mapping[str, Any], 
         asked += [prompt for prompt, _ in _first_evaluation(run).values()]
     everything += [*reading.problems, *reading.held_out]
     if not unread and size in (None, len(reading.problems)):
-        as_text = bool(asked) and all(isinstance(prompt, str) for prompt in asked)
-        then = [_as_read_then(problem, as_text) for problem in reading.problems]
-        known = {json.dumps(each.prompt) for problem in everything if (each := _as_read_then(problem, as_text))}
+        then = [_as_read_then(problem) for problem in reading.problems]
+        known = {json.dumps(each.prompt) for problem in everything if (each := _as_read_then(problem))}
         if all(then) and known.issuperset(map(json.dumps, asked)):
             return _has_hash(list(filter(None, then)), stored)
     uses_every_row = config["dataset.overlong"] == "error" and not (config["eval.half"] or config["eval.limit"])
@@ -207,21 +207,16 @@ def _read_sources(reading: Reading) -> tuple[list[Problem], int]:
     return problems, unread
 
 
-def _as_read_then(problem: Problem, as_text: bool) -> Problem | None:
-    """None where that cannot be worked out. With `as_text`, the run's prompts were no messages."""
-    then = problem
-    if as_text and any(name in problem.columns for name in _IN_THE_PROMPT):
-        then = replace(then, prompt=_last_words(problem.prompt))
-    if "answer_aliases" in problem.columns:
-        then = replace(then, alternatives=())
-    undone = (*_BESIDE_THE_PROMPT, *(_IN_THE_PROMPT if as_text else ()))
-    others = {name: cell for name, cell in problem.columns.items() if name not in undone}
+def _as_read_then(problem: Problem) -> Problem | None:
+    """None where that cannot be worked out."""
+    then = replace(problem, alternatives=()) if "answer_aliases" in problem.columns else problem
+    others = {name: cell for name, cell in problem.columns.items() if name not in _PASSED_OVER}
     return then if _is_plain(replace(then, columns=others)) else None
 
 
 def _unread_rows(source: Any, layout: DataSettings, problems: Sequence[Problem]) -> list[Problem]:
     """A stand-in for each row that gives none of today's `problems`, such as a spreadsheet's row of totals."""
-    if isinstance(source, str) and (source.startswith("generated:") or is_gym(source)):
+    if is_generated(source) or is_gym(source):
         return []
     read = {problem.where for problem in problems}
     rows = ((where, row) for where, row in source_rows(source, layout, "train") if where not in read)

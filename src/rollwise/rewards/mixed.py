@@ -10,6 +10,9 @@ from rollwise.errors import blamed
 from rollwise.rewards.base import Response, Score, TrainerState
 from rollwise.rewards.scorer import Scorer
 
+OWN_REWARD = "rollwise/reward"
+"""The column that names the built-in reward of a benchmark's problem, where that is not the run's."""
+
 
 def blamed_on_part(name: str) -> AbstractContextManager[None]:
     return blamed(f"mixture.{name}") if name else nullcontext()
@@ -21,8 +24,11 @@ class MixedScorer:
     A run without a mixture has one part, whose name is empty. It takes all problems, and adds no name to what it says.
     """
 
-    def __init__(self, parts: Mapping[str, Scorer]) -> None:
+    def __init__(self, parts: Mapping[str, Scorer], benchmarks: Mapping[tuple[str, str], Scorer] | None = None) -> None:
+        """`benchmarks` are for the problems that have `OWN_REWARD`, by their part and that reward."""
         self._parts = parts
+        self._benchmarks = benchmarks or {}
+        self._scorers = [*parts.items(), *((name, scorer) for (name, _), scorer in self._benchmarks.items())]
         self._lock = threading.Lock()
         self._extras: list[dict[str, Any]] = []
         """For each response since they were last taken, what `log_extra` said of it."""
@@ -31,31 +37,30 @@ class MixedScorer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for scorer in self._parts.values():
+        for _name, scorer in self._scorers:
             scorer.close()
 
     def join_environment(self, has_reward: bool) -> None:
-        for scorer in self._parts.values():
+        for _name, scorer in self._scorers:
             scorer.join_environment(has_reward)
 
     def check(self, problems: Sequence[Problem]) -> None:
-        for name, places in self._places(problems):
+        for name, scorer, places in self._places(problems):
             with blamed_on_part(name):
-                self._parts[name].check([problems[place] for place in places])
+                scorer.check([problems[place] for place in places])
 
     def unreadable(self, problems: Sequence[Problem]) -> list[Problem]:
         return [
             problem
-            for name, places in self._places(problems)
-            for problem in self._parts[name].unreadable([problems[place] for place in places])
+            for _, scorer, places in self._places(problems)
+            for problem in scorer.unreadable([problems[place] for place in places])
         ]
 
     def score(self, responses: Sequence[Response], state: TrainerState) -> list[Score]:
         scores: dict[int, Score] = {}
         extras: list[dict[str, Any]] = [{} for _ in responses]
         with self._lock:
-            for name, places in self._places([response.problem for response in responses]):
-                scorer = self._parts[name]
+            for _, scorer, places in self._places([response.problem for response in responses]):
                 scores.update(zip(places, scorer.score([responses[place] for place in places], state), strict=True))
                 for column, values in scorer.take_extras().items():
                     if len(values) == len(places):  # or else it is not known which response has which
@@ -65,20 +70,20 @@ class MixedScorer:
         return [scores[place] for place in range(len(responses))]
 
     def zeroes_cut_off(self, problem: Problem) -> bool:
-        return self._parts[self._part_of(problem)].zeroes_cut_off(problem)
+        return self._scorer_of(problem).zeroes_cut_off(problem)
 
     def statement(self) -> str | None:
         rules = {name: scorer.statement() for name, scorer in self._parts.items()}
         return "\n".join(f"{name}: {rule}" if name else rule for name, rule in rules.items() if rule) or None
 
     def doubts(self) -> list[str]:
-        doubts = ((name, doubt) for name, scorer in self._parts.items() for doubt in scorer.doubts())
+        doubts = ((name, doubt) for name, scorer in self._scorers for doubt in scorer.doubts())
         return [f"mixture.{name}: {doubt}" if name else doubt for name, doubt in doubts]
 
     def take_metrics(self) -> dict[str, float]:
         return {
             _metric_of_part(name, key): value
-            for name, scorer in self._parts.items()
+            for name, scorer in self._scorers
             for key, value in scorer.take_metrics().items()
         }
 
@@ -89,14 +94,15 @@ class MixedScorer:
         columns = dict.fromkeys(column for row in rows for column in row)
         return {column: [row.get(column) for row in rows] for column in columns}
 
-    def _places(self, problems: Sequence[Problem]) -> Iterator[tuple[str, list[int]]]:
-        for name in self._parts:
-            if places := [place for place, problem in enumerate(problems) if self._part_of(problem) == name]:
-                yield name, places
+    def _places(self, problems: Sequence[Problem]) -> Iterator[tuple[str, Scorer, list[int]]]:
+        for name, scorer in self._scorers:
+            if places := [place for place, problem in enumerate(problems) if self._scorer_of(problem) is scorer]:
+                yield name, scorer, places
 
-    def _part_of(self, problem: Problem) -> str:
-        """Held-out sets may have names where the training data has none."""
-        return "" if "" in self._parts else problem.part
+    def _scorer_of(self, problem: Problem) -> Scorer:
+        # Held-out sets may have names where the training data has none.
+        name = "" if "" in self._parts else problem.part
+        return self._benchmarks.get((name, str(problem.columns.get(OWN_REWARD))), self._parts[name])
 
 
 def _metric_of_part(name: str, key: str) -> str:

@@ -52,7 +52,7 @@ def export(
 
     out.resolve().parent.mkdir(parents=True, exist_ok=True)
     with atomically(out.resolve()) as partial:
-        save_model(policy, partial, record["template"], merge=not adapter)
+        save_model(policy, partial, record["template"] or policy.tokenizer.chat_template, merge=not adapter)
         write_origin(partial, record, checkpoint.state["progress"]["step"])
         del policy
         gap = float((_logprobs(load_policy(str(partial), engine, pictures=pictures)) - expected).abs().max())

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rollwise.config.config import FUNCTIONS, Config
+from rollwise.data.generated import is_generated
 from rollwise.data.gym import is_gym
 from rollwise.data.load import source_rows
 from rollwise.data.problem import Problem
@@ -27,7 +28,7 @@ def source_fingerprint(config: Config, problems: Sequence[Problem]) -> str:
         if isinstance(source, str) and Path(source).is_file():
             with Path(source).open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
-        elif isinstance(source, str) and (source.startswith("generated:") or is_gym(source)):
+        elif is_generated(source) or is_gym(source):
             digest.update(source.encode())
         else:
             for _, row in source_rows(source, layout, "train"):

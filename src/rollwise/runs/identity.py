@@ -9,8 +9,9 @@ from typing import Any
 
 from rollwise.config.config import FUNCTIONS, PLACES, Config
 from rollwise.errors import RollwiseError
+from rollwise.evaluation.settings import EvalConfig
 from rollwise.plugins import is_loadable
-from rollwise.settings.marks import ByContent, Decides, OnResume
+from rollwise.settings.marks import ByContent, Decides, Names, OnResume
 from rollwise.settings.secrets import secrets_of
 
 log = logging.getLogger(__name__)
@@ -19,6 +20,7 @@ _ON_RESUME = Config.marked(OnResume)
 _UNCOMPARED = Config.keys_with(OnResume.UNCOMPARED)
 _FREE = _UNCOMPARED | Config.keys_with(OnResume.FREE)
 _BY_CONTENT = {key: mark.holds for key, mark in Config.marked(ByContent).items()} | {"tokenizer": "the prompts' tokens"}
+_JUDGING = EvalConfig.keys_with(Names.FUNCTION)  # rewards, tools and environments
 READ_ANEW = "its data is unchanged, and this release reads it in a corrected way"
 
 
@@ -34,7 +36,7 @@ def check_same_run(folder: str, then: Mapping[str, Any], now: Mapping[str, Any])
 def check_as_it_ran(folder: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """For results that are put beside a finished run's own. Its reward may have been mended since."""
     refused, noted = _refused_and_noted(then, now)
-    if not refused and not same_evaluation(then, now):
+    if not refused and not _same_questions(then, now):
         refused = noted or ["the held-out problems differ"]
     if refused:
         raise RollwiseError(f"{folder} has changed since it ran: {'; '.join(refused[:4])}. Undo that.")
@@ -48,6 +50,12 @@ def same_held_out(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
 
 def same_evaluation(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     """Whether held-out accuracies from then compare with those from now on."""
+    has_other_code = any(name in _JUDGING for name in _other_content(then, now))
+    return _same_questions(then, now) and not has_other_code
+
+
+def _same_questions(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Whether the same held-out problems are answered in the same way."""
     return not Config.keys_with(Decides.ACCURACY) & _changes(then, now).keys() and same_held_out(then, now)
 
 

@@ -1,23 +1,16 @@
 """A run's state follows its problems, when a release reads unchanged data in a corrected way."""
 
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rollwise.algorithms.replay.records import from_arrays, to_arrays
-from rollwise.data.problem import Problem
-from rollwise.data.sets import fingerprint
+from rollwise.algorithms.buffer import from_arrays, to_arrays
 
 Arrays = Mapping[str, NDArray[Any]]
-
-
-def problem_keys(problems: Sequence[Problem]) -> NDArray[np.int64]:
-    """Equal for problems that are asked and scored alike."""
-    return np.array([int(fingerprint([problem]), 16) for problem in problems], np.uint64).view(np.int64)
 
 
 def new_places(then: NDArray[np.int64], now: NDArray[np.int64]) -> dict[int, int]:

@@ -58,7 +58,7 @@ def compare(study: Study, out: Path, jobs: int | None, *, dry_run: bool) -> dict
             note_maker(partial, study.make_model)
     if study.make_model:
         check_maker(model, study.make_model)
-    reuse = Reuse(is_finished=all(run.is_done for runs in planned.values() for run in runs))
+    reuse = Reuse(study, is_finished=all(run.is_done for runs in planned.values() for run in runs))
     peak = max(_peak_memory(arm, runs[0], reuse, dry_run=dry_run) for arm, runs in planned.items())
     # The rates of searched arms are not known yet.
     reuse.check([*search.runs, *(run for arm in study.arms if not study.is_searched(arm) for run in planned[arm])])

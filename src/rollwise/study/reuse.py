@@ -19,9 +19,11 @@ from rollwise.models.settings import EngineSettings
 from rollwise.runs.fingerprints import code_fingerprint
 from rollwise.runs.folder import RunFolder
 from rollwise.runs.identity import READ_ANEW, differences, same_held_out
+from rollwise.settings.keys import dotted
 from rollwise.storage.records import read_record, write_json
 from rollwise.storage.rows import is_evaluation
 from rollwise.study.runner import Run
+from rollwise.study.settings import Study
 from rollwise.training.job import Job, prepare
 from rollwise.training.record import comparable, reading_of, record_of
 
@@ -34,7 +36,9 @@ _MAKER_FORMAT = 1
 class Reuse:
     """Checks stored runs against the study. It reads each arm's data and each model's weights at most once."""
 
-    def __init__(self, *, is_finished: bool) -> None:
+    def __init__(self, study: Study, *, is_finished: bool) -> None:
+        self._derived = {"eval.max_tokens", "eval.protocol"} - dotted(Config, study.base).keys()
+        """The study sets these for an arm that trains in its own way, so that all arms are evaluated alike."""
         self._is_finished = is_finished
         self._told: set[str] = set()
         self._expected: dict[str, tuple[Record, Reading, int]] = {}
@@ -74,9 +78,12 @@ class Reuse:
         if not run.is_done and not any(RunFolder(run.path).metrics):  # it has no result yet, so it may be mended
             now["content"] = {key: value for key, value in content.items() if key not in FUNCTIONS}
         then = comparable(stored, now, reading, RunFolder(run.path))
-        changes = differences(then, now)
+        unshared = {key: now["config"][key] for key in self._derived if now["config"][key] and not then["config"][key]}
+        changes = differences(then | {"config": then["config"] | unshared}, now)
         if others := [change for change in changes if change != READ_ANEW]:
             return others[0]
+        if unshared:
+            self._allow_if_finished(run, "it was evaluated with its arm's own settings, and not as the other arms")
         if changes:
             self._allow_if_finished(run, READ_ANEW)
         elif not same_held_out(then, now):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rollwise.config.config import Config
 from rollwise.data.benchmarks import Benchmark, load_benchmark, named_benchmarks
+from rollwise.data.gym import default_reward
 from rollwise.data.load import load_problems
 from rollwise.data.problem import Problem
 from rollwise.data.sets import copies, question, split_problems
@@ -15,7 +16,7 @@ from rollwise.evaluation.inherit import UnfitTemplateError, load_alike
 from rollwise.evaluation.measure import subset
 from rollwise.evaluation.settings import HeldOutSettings
 from rollwise.rewards.builtin import NAMES
-from rollwise.rewards.mixed import blamed_on_part
+from rollwise.rewards.mixed import OWN_REWARD, blamed_on_part
 from rollwise.runs.folder import RunFolder
 from rollwise.storage.files import Journal
 from rollwise.storage.rows import is_response
@@ -173,8 +174,10 @@ def _load_held_out(config: Config) -> list[Problem]:
 
 
 def _load_benchmarks(config: Config, benchmarks: Sequence[Benchmark]) -> list[Problem]:
+    """Each has its own reward, unless the run has another than its data's default."""
     settings = config.eval
-    runs_no_code = all(reward in NAMES and reward != "code" for reward in config.reward)
+    names_reward = config.reward != [default_reward(config.data)]
+    runs_no_code = names_reward and all(reward in NAMES and reward != "code" for reward in config.reward)
     if runs_no_code and (programs := [benchmark.name for benchmark in benchmarks if benchmark.reward == "code"]):
         raise RollwiseError(
             f"eval.data is scored by this run's reward, which cannot judge the programs of {programs[0]}. "
@@ -184,8 +187,10 @@ def _load_benchmarks(config: Config, benchmarks: Sequence[Benchmark]) -> list[Pr
         key = "eval.template" if settings.template else "dataset.template"
         log.warning("%s does not apply to %s, which is asked in its own words.", key, benchmarks[0].name)
     folder = Path(settings.benchmark_dir) if settings.benchmark_dir else None
-    return [
-        replace(problem, columns={**problem.columns, "data_source": benchmark.name})
-        for benchmark in benchmarks
-        for problem in load_benchmark(benchmark, folder)
-    ]
+    problems = []
+    for benchmark in benchmarks:
+        added = {"data_source": benchmark.name}
+        if not names_reward and config.reward != [benchmark.reward]:
+            added[OWN_REWARD] = benchmark.reward
+        problems += [replace(each, columns={**each.columns, **added}) for each in load_benchmark(benchmark, folder)]
+    return problems

@@ -17,6 +17,7 @@ from rollwise.algorithms.registry import METHODS, assemble, check_combination, f
 from rollwise.algorithms.settings import AlgorithmSettings
 from rollwise.config.config import Config
 from rollwise.config.idle import warn_of_idle_settings
+from rollwise.data.benchmarks import BENCHMARKS
 from rollwise.data.chat import find_template
 from rollwise.data.problem import Problem
 from rollwise.errors import RollwiseError, import_extra
@@ -29,8 +30,9 @@ from rollwise.models.lora_start import check_start
 from rollwise.models.memory import choose_device
 from rollwise.models.sources import load_config
 from rollwise.plugins import plain_value
-from rollwise.rewards.mixed import MixedScorer, blamed_on_part
+from rollwise.rewards.mixed import OWN_REWARD, MixedScorer, blamed_on_part
 from rollwise.rewards.scorer import Scorer
+from rollwise.rewards.settings import RewardSettings
 from rollwise.rollout.assembly import context_length, task_maker
 from rollwise.rollout.curriculum import Curriculum, Order
 from rollwise.rollout.demonstrations import with_demonstrations
@@ -116,7 +118,7 @@ def prepare(config: Config) -> Iterator[Job]:
     _check_settings(config)
     split = split_data(config)
     evaluated = _as_evaluated(config)
-    with _scorer(config) as scorer, _scorer(evaluated, overlong=0) as held_scorer, ExitStack() as stack:
+    with _scorer(config) as scorer, _scorer(evaluated, split.held_out) as held_scorer, ExitStack() as stack:
         if not config.supervised:
             check_golds(scorer, split.training)
         if split.held_out:
@@ -175,12 +177,19 @@ def _as_evaluated(config: Config) -> Config:
     return config.model_copy(update=update)
 
 
-def _scorer(config: Config, **changes: float) -> MixedScorer:
-    scorers = {}
+def _scorer(config: Config, held_out: Sequence[Problem] = ()) -> MixedScorer:
+    """With the rewards that benchmarks among the `held_out` problems bring."""
+    parts = {}
+    benchmarks = {}
+    brought = {benchmark.reward for benchmark in BENCHMARKS} & {str(each.columns.get(OWN_REWARD)) for each in held_out}
     for name, part in config.parts.items():
+        settings = part.rewards.model_copy(update={"overlong": 0}) if held_out else part.rewards
         with blamed_on_part(name):
-            scorers[name] = Scorer(part.reward, part.rewards.model_copy(update=changes), part.max_tokens, part.sandbox)
-    return MixedScorer(scorers)
+            parts[name] = Scorer(part.reward, settings, part.max_tokens, part.sandbox)
+        for reward in sorted(brought):
+            alone = RewardSettings.checked(settings.model_dump(exclude={"weights", "correct_by"}))
+            benchmarks[name, reward] = Scorer([reward], alone, part.max_tokens, part.sandbox)
+    return MixedScorer(parts, benchmarks)
 
 
 def _shares(config: Config) -> dict[str, Fraction]:

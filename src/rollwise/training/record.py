@@ -32,7 +32,6 @@ def record_of(job: Job) -> Record:
         "pinned": {"chat.date": job.config.chat.date},
         "content": content | named_fingerprints(job.config),
         "template": job.template,
-        "initial_template": None if job.template else task.tokenizer.chat_template,
         "pictures": job.pictures,
         "taken_out": list(job.split.taken_out),
         "given_in_python": given_in_python(job.config),

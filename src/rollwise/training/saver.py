@@ -47,7 +47,7 @@ class Saver:
             self._go_back_to(best)
         if not run.folder.model.exists():  # or an earlier end of the run wrote it, and the user may have added to it
             with atomically(run.folder.model) as partial:
-                self._state.engine.save_model(partial, run.record["template"])
+                self._state.engine.save_model(partial, run.record["template"] or run.job.task.tokenizer.chat_template)
                 write_origin(partial, run.record, step)
 
     @contextmanager

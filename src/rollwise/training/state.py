@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from rollwise.algorithms.batch import Batch, Updates
 from rollwise.algorithms.checks import checked_state
+from rollwise.data.sets import problem_keys
 from rollwise.inference.sampler import Samplers
 from rollwise.learner.checkpoints import Checkpoint
 from rollwise.learner.engine import Engine
@@ -26,7 +27,7 @@ from rollwise.models.truncation import Truncation
 from rollwise.rewards.scorer import TrainerState
 from rollwise.rollout.judge import Judge
 from rollwise.runs.folder import record_in
-from rollwise.runs.renumbering import new_places, problem_keys, renumbered
+from rollwise.runs.renumbering import new_places, renumbered
 from rollwise.signals import Interrupts
 from rollwise.training.job import Job
 from rollwise.training.progress import Progress

@@ -1,6 +1,6 @@
 """Taking the objects out of what `Trainer` was given, and refusing those that saving would change."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,10 @@ from rollwise.config.config import Config
 from rollwise.errors import RollwiseError
 from rollwise.integrations.objects.adapters import is_adapted, lora_of_config, lora_of_model, stock_of
 from rollwise.models.sources import load_config
+
+_LIBRARIES = ("accelerate", "peft", "transformers", "trl")  # their hooks place, cast or record, and train the same
+_MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_WEIGHT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 @dataclass(frozen=True)
@@ -57,5 +61,31 @@ def _check(model: Any, has_tokenizer: bool) -> None:
         raise RollwiseError("model is quantised or offloaded, so its weights cannot be saved whole. Give its name.")
     if stock is model and any("lora_" in name for name, _ in model.named_parameters()):
         raise RollwiseError("model has an adapter inside. Give the PeftModel around it, or merge the adapter.")
+    if changed := next(_own_code(model), None):
+        raise RollwiseError(
+            f"model has {changed}. rollwise trains a copy, which would lack it. Remove it; "
+            "to freeze a weight, use requires_grad_(False)."
+        )
     if not has_tokenizer and not stock.name_or_path:
         raise RollwiseError("model was not loaded from a folder or the Hub, so it has no tokenizer. Give `tokenizer`.")
+
+
+def _own_code(model: Any) -> Iterator[str]:
+    """In words, the hooks and replaced methods that the user has attached."""
+    for owners, kinds in ((model.named_modules(), _MODULE_HOOKS), (model.named_parameters(), _WEIGHT_HOOKS)):
+        for name, owner in owners:
+            hooks = [hook for kind in kinds for hook in (getattr(owner, kind) or {}).values()]
+            if not all(map(_is_from_library, hooks)):
+                yield f"a hook on {name or 'itself'}"
+    for name, module in model.named_modules():
+        forward = vars(module).get("forward")
+        is_restored = getattr(forward, "__func__", None) is type(module).forward
+        if forward and not (is_restored or _is_from_library(forward)):
+            yield f"another forward method on {name or 'itself'}"
+
+
+def _is_from_library(function: Any) -> bool:
+    """By where its code was written, since `functools.wraps` copies the name of a module."""
+    function = getattr(function, "func", function)  # of a partial
+    module = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+    return module.partition(".")[0] in _LIBRARIES
