@@ -134,7 +134,8 @@ def _comparable(key: str, value: Any) -> Any:
 
 
 def _comparable_part(part: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: _comparable(key, value) for key, value in part.items() if key not in _FREE}
+    free = _FREE | {"dataset.ignore"}  # the problems' fingerprint shows what it changes
+    return {key: _comparable(key, value) for key, value in part.items() if key not in free}
 
 
 def stop_holds(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
