@@ -18,7 +18,7 @@ from rollwise.config.config import Config, read_recipe
 from rollwise.evaluation.evaluator import Weights, load_evaluator
 from rollwise.evaluation.measure import units
 from rollwise.evaluation.statistics import paired, shares
-from rollwise.rewards.calculator import calculator
+from rollwise.rewards.verifiers.calculator import calculator
 from rollwise.rollout.settings import TaskSettings
 from rollwise.runs.folder import training_rows
 from rollwise.trainer import train
@@ -79,7 +79,7 @@ def train_with_trl(config, folder, micro_batch, bf16):
 
 def outcomes(model, job):
     settings = TaskSettings.part_of(job.config)
-    with load_evaluator(Weights(str(model)), settings, (), job.pictures, job.failure_share, None) as evaluator:
+    with load_evaluator(Weights(str(model)), settings, job.pictures, job.failure_share, None) as evaluator:
         return evaluator.evaluate(job.held_out, job.decoding)
 
 

@@ -57,11 +57,10 @@ def test_a_fault_leads_to_the_flat_path_and_rounding_does_not(model_folder, monk
     assert ("on a tree differ" in caplog.text) == (fault in rounding.TREE_FAULTS)
 
 
-def test_weights_in_bfloat16_are_checked_too(model_folder):
-    engine = EngineSettings(device="cpu", dtype="bfloat16")
-    assert not is_flat(load_policy(model_folder(), engine))
-    with rounding.DECODE_FAULTS["decode: first page lost"]():
-        assert is_flat(load_policy(model_folder(), engine))
+@pytest.mark.parametrize("fault", [None, "decode: first page lost", "decode: newest key unseen", *rounding.TREE_FAULTS])
+def test_weights_in_bfloat16_are_checked_too(model_folder, fault):
+    with FAULTS[fault]() if fault else nullcontext():
+        assert is_flat(load_policy(model_folder(), EngineSettings(device="cpu", dtype="bfloat16"))) == bool(fault)
 
 
 def test_kernels_that_fail_give_way_to_the_next_unless_they_were_asked_for(broken_native, model_folder, caplog):

@@ -31,10 +31,6 @@ Balance = Callable[[int, RouterLogits], Tensor]
 class Policy(LoadedModel):
     backend: Backend
 
-    @property
-    def flat(self) -> bool:  # a stand-in
-        return self.backend.runner(self) is None
-
     @classmethod
     def of(cls, loaded: LoadedModel, backend: Backend) -> Policy:
         return cls(**{field.name: getattr(loaded, field.name) for field in fields(LoadedModel)}, backend=backend)

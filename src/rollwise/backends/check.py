@@ -18,11 +18,12 @@ from rollwise.ledger import Ledger
 from rollwise.models.head import Targets
 from rollwise.models.truncation import Truncation
 from rollwise.models.vocabulary import unwrapped
-from rollwise.tree import Author, Segment, Tokens
+from rollwise.tree import Segment, Tokens
 
 _QUESTION = "a baker has 48 rolls, and sells 3/4 of them before noon. how many are left?\n"
 _ANSWERS = ("she sells 48 * 3/4 = 36 rolls, so 12 are left.", "48 - 3 = 45")
-_LEAVES = (8, 6)  # random tokens of two siblings
+_TOKENS = 8  # of each random leaf
+_ROWS = 4  # of a decode step
 _STEPS = 3  # that are decoded of each leaf
 _BURST = (5, 2, 4)  # tokens that are drawn freely
 _PAGES = 32
@@ -64,46 +65,50 @@ def _faults(policy: Policy, tolerance: Tolerance) -> Iterator[str]:
 
 
 class ToyTree:
-    """Three branches below one token, each with two leaves. A layer that mixes tokens wrongly lets siblings leak.
+    """Siblings at several depths: a layer that mixes tokens wrongly lets one leak into the next.
 
-    - A question and its answers, for the gradient. It is real text, since the outlier channels that 16-bit matmuls
-      round badly appear only in a model's own activations.
-    - Random tokens on a short path, where every key counts.
-    - Random tokens on a path that attention reads in more than one part.
+        root ─┬─ short ─┬─ two leaves           a path on which every key counts
+              │         └─ middle ── two leaves
+              └─ long ── two leaves             a path that attention reads in more than one part
+
+    Its tokens are random. The gradient is taken on a question with two answers beside it, since the outlier channels
+    that 16-bit matmuls round badly appear only in a model's activations on real text.
     """
 
     def __init__(self, policy: Policy, seed: int = 0) -> None:
-        # A decode step has a row for each leaf. Any more rows are the run's, so that all its graphs are captured.
-        settings = policy.settings.model_copy(update={"max_rows": max(policy.settings.max_rows, 2 * len(_LEAVES))})
+        # Any more rows are the run's, so that all its graphs are captured.
+        settings = policy.settings.model_copy(update={"max_rows": max(policy.settings.max_rows, _ROWS)})
         self._policy = dataclasses.replace(policy, settings=settings)
         runner = policy.backend.runner(self._policy)
         assert runner is not None
         self._runner: Runner = runner
-
         rng = np.random.default_rng(seed)
-        question = self._encode(_QUESTION)
-        self._root = Segment(question[:1])
-        asked = Segment(question[1:], self._root)
-        self._answers = [Segment(self._encode(text), asked, Author.POLICY) for text in _ANSWERS]
-        self._stems = [
-            Segment(rng.integers(policy.vocabulary, size=length, dtype=np.int32), self._root)
-            for length in (2, runner.tokens_per_read + 2)
-        ]
-        self._leaves = [
-            Segment(rng.integers(policy.vocabulary, size=length, dtype=np.int32), stem, Author.POLICY)
-            for stem in self._stems
-            for length in _LEAVES
-        ]
+
+        def grow(parent: Segment | None, length: int) -> Segment:
+            return Segment(rng.integers(policy.vocabulary, size=length, dtype=np.int32), parent)
+
+        def fork(parent: Segment) -> list[Segment]:
+            return [grow(parent, _TOKENS), grow(parent, _TOKENS)]
+
+        root = grow(None, 1)
+        short = grow(root, 2)
+        middle = fork(grow(short, 5))
+        self._stems = [short, grow(root, runner.tokens_per_read + 1)]
+        self._decoded = [leaf for stem in self._stems for leaf in fork(stem)]
+        self._leaves = [*middle, *self._decoded]
+        question = Segment(self._encode(_QUESTION))
+        self._answers = [Segment(self._encode(text), question) for text in _ANSWERS]
         self._expected = self._by_stock(self._leaves)
 
     def forward_gap(self) -> float:
-        """The mean difference in the log-probs of the random leaves."""
+        """The mean difference in the log-probs of two random siblings, where it is largest."""
         inputs = self._inputs(self._leaves)
         found = self._policy.backend.logprobs(self._policy, inputs)
-        return float((found - inputs.targets.pick(torch.cat(self._expected))).abs().mean())
+        gaps = (found - inputs.targets.pick(torch.cat(self._expected))).abs()
+        return float(gaps.view(-1, 2 * _TOKENS).mean(1).max())
 
     def decode_gap(self) -> float:
-        """The same after a prefill, for the first tokens of those leaves and over the whole vocabulary.
+        """The mean difference over the whole vocabulary, in a few decode steps below the short and the long path.
 
         If the runner draws several tokens in a row, and their log-probs are further off, it is their gap.
         """
@@ -112,11 +117,11 @@ class ToyTree:
             self._prefill()
             steps = []
             for step in range(_STEPS):
-                tokens = [int(leaf.inputs[step]) for leaf in self._leaves]
-                pages = self._make_room(self._leaves, [1] * len(self._leaves))
-                steps.append(runner.decode(tokens, self._leaves, pages).float().log_softmax(-1))
+                tokens = [int(leaf.inputs[step]) for leaf in self._decoded]
+                pages = self._make_room(self._decoded, [1] * _ROWS)
+                steps.append(runner.decode(tokens, self._decoded, pages).float().log_softmax(-1))
             drawn = self._burst() if runner.stride > 1 else []
-        expected = torch.stack([logprobs[:_STEPS] for logprobs in self._expected], dim=1)
+        expected = torch.stack([logprobs[:_STEPS] for logprobs in self._expected[-_ROWS:]], dim=1)
         is_possible = expected.isfinite()  # some models rule tokens out
         gaps = [float((torch.stack(steps) - expected)[is_possible].abs().mean())]
         if drawn:
@@ -128,7 +133,7 @@ class ToyTree:
         """Whether a runner that draws on the device draws what the CPU does from the same logits and keys."""
         if self._runner.stride == 1:
             return True
-        rows = [Row(leaf, 0, temperature) for leaf, temperature in zip(self._leaves, _TEMPERATURES, strict=True)]
+        rows = [Row(leaf, 0, temperature) for leaf, temperature in zip(self._decoded, _TEMPERATURES, strict=True)]
         logits = 3 * torch.randn(len(rows), self._expected[0].shape[1], generator=torch.Generator().manual_seed(0))
         logits = logits.to(self._policy.dtype)
         found = self._runner.draw(rows, logits.to(self._policy.device), Truncation())
@@ -154,7 +159,7 @@ class ToyTree:
     def _encode(self, text: str) -> Tokens:
         """A toy tokenizer may know little of the text, and have more tokens than its model."""
         ids = np.array(self._policy.tokenizer.encode(text, add_special_tokens=False), np.int32)
-        return np.resize(ids, max(len(ids), 2)) % self._policy.vocabulary
+        return np.resize(ids, max(len(ids), 1)) % self._policy.vocabulary
 
     def _inputs(self, segments: Sequence[Segment]) -> PassInputs:
         device = self._policy.device
@@ -176,7 +181,7 @@ class ToyTree:
 
     def _prefill(self) -> None:
         cache = self._runner.cache
-        self._make_room(self._stems, [len(stem.inputs) for stem in self._stems])
+        self._make_room(self._stems, [len(stem.inputs) for stem in self._stems])  # the root has no inputs
         paths = {stem: [cache.entries[own] for own in stem.path()] for stem in self._stems}
         self._runner.prefill([span for stem, path in paths.items() for span in spans_of(stem, path)])
 
@@ -189,7 +194,7 @@ class ToyTree:
     def _burst(self) -> list[Segment]:
         """New leaves on the long path, with the tokens and log-probs that the runner drew for them."""
         stem = self._stems[-1]
-        leaves = [Segment(np.empty(0, np.int32), stem, Author.POLICY) for _ in _BURST]
+        leaves = [Segment(np.empty(0, np.int32), stem) for _ in _BURST]
         rows = [Row(leaf, int(stem.tokens[-1]), temperature=1) for leaf in leaves]
         draws = self._runner.advance(rows, self._make_room(leaves, _BURST), _BURST, Truncation())
         for leaf, drawn in zip(leaves, draws, strict=True):

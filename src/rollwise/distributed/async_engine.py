@@ -23,7 +23,6 @@ class AsyncEngine:
         self._inner = inner
         self.ledger = ledger
         self.policy = inner.policy
-        self.learner = inner.learner  # type: ignore[attr-defined]
         self._pending: list[tuple[Sequence[Sequence[Term]], float]] = []
         self._running: Future[None] | None = None
 

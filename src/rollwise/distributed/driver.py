@@ -36,7 +36,6 @@ class Driver:
         self.ledger = ledger
         self._own: ReplicatedWorker = process_group.worker
         self.policy = self._own.policy
-        self.learner = self._own.learner
 
     def sampler(self, truncation: Truncation, ledger: Ledger) -> Sampler:
         return ScatterSampler(self._process_group, self.policy, truncation, ledger)

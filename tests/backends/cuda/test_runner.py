@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 
 from rollwise.backends import choice
 from rollwise.backends.cuda import backend as cuda
-from rollwise.backends.cuda import decode, graphs
+from rollwise.backends.cuda import decode, draws, graphs
 from rollwise.backends.cuda.kernels import sampling
 from rollwise.backends.kv_cache import PAGE
 from rollwise.backends.stock.linears import DecodeModel
@@ -210,9 +210,7 @@ def later_steps_misplaced():
 
 def other_noise():
     draw = sampling.draw
-    return mock.patch.object(
-        sampling, "draw", lambda logits, temperatures, seeds: draw(logits, temperatures, seeds + 1)
-    )
+    return mock.patch.object(draws, "draw", lambda logits, temperatures, seeds: draw(logits, temperatures, seeds + 1))
 
 
 @pytest.mark.parametrize(
