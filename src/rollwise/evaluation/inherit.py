@@ -173,7 +173,7 @@ def _as_one_set(origin: Origin, data: Any, given: Values) -> Values:
             f"The parts of {origin.folder} differ in {key} ({choices}), and this data is no part's own. "
             f"Choose one with {_flag(key)}."
         )
-    return parts[0] | {key: run[key] for key in differing if key in run}
+    return {**parts[0], **{key: run[key] for key in differing if key in run}}
 
 
 def _layout(run: Values, data: Any, is_benchmark: bool) -> dict[str, Any]:
