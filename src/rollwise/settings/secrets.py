@@ -62,7 +62,7 @@ class Secret:
     @classmethod
     def of_command(cls, command: str) -> Self:
         """Only the program, the names of flags and variables, and values that are known to be harmless stay."""
-        shown = []
+        shown: list[str] = []
         pieces = set()
         is_vllms = False
         for prefix, name, value in _arguments(command):
