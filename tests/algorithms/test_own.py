@@ -240,3 +240,16 @@ def test_an_own_store_replays_as_repo_does(model_folder, tmp_path):
     ours = train(model_folder(), tmp_path / "ours", data=ROWS[:4], method=LastVisit, steps=3)
     repo = train(model_folder(), tmp_path / "repo", data=ROWS[:4], method="repo", steps=3)
     assert torch.equal(weights(ours.model), weights(repo.model))
+
+
+def test_a_run_that_would_forget_does_not_resume(model_folder, tmp_path):
+    class Forgets(GRPO):
+        def remember(self, batch):
+            self.seen = [*getattr(self, "seen", []), len(batch.trees)]
+
+    train(model_folder(), tmp_path, method=Forgets, steps=1)
+    with pytest.raises(RollwiseError, match="Forgets changes its attributes in `remember`"):
+        train(model_folder(), tmp_path, method=Forgets, steps=2, resume=True)
+    Forgets.state_dict = lambda self: {}
+    Forgets.load_state_dict = lambda self, state: None
+    assert steps(train(model_folder(), tmp_path, method=Forgets, steps=2, resume=True))[-1]["step"] == 2

@@ -130,3 +130,9 @@ def test_an_openenv_session_that_is_lost_is_left_out_and_its_key_not_shown(model
     assert row["completions/left_out_ratio"] == 1 / 8 and row["reward"] >= 1
     assert "agent.openenv failed" in caplog.text and "hunter22" not in caplog.text
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"hunter22" in path.read_bytes()]
+
+
+def test_an_environment_that_only_raises_stops_the_run(model_folder, tmp_path):
+    agent = {"environment": lambda problem, turns: json.loads("Service Unavailable")}
+    with pytest.raises(RollwiseError, match=r"has given no result .* over 3 steps \(JSONDecodeError"):
+        run(model_folder, tmp_path, agent, steps=8)

@@ -15,6 +15,7 @@ import pytest
 
 from rollwise.execution.executor import Executor
 from rollwise.execution.faults import Failure
+from rollwise.execution.interruption import innermost_frame
 from rollwise.execution.jobs import WorkerThread
 
 LIMIT = 0.3
@@ -82,7 +83,7 @@ def test_a_loop_is_ended(executor, loop, where):
 
 
 def is_running(thread, function):
-    frame = sys._current_frames().get(thread)
+    frame = innermost_frame(thread)
     return any(each.f_code is function.__code__ for each, _ in (traceback.walk_stack(frame) if frame else ()))
 
 

@@ -215,3 +215,19 @@ def test_a_problem_may_open_like_a_total(tmp_path):
 def test_total_may_be_a_word_like_any_other(tmp_path):
     (tmp_path / "a.csv").write_text("question,answer\ncat,3\ntotal,5\n2 + 3 is a?,sum\nsum,Addition\n")
     assert len(load_problems(tmp_path / "a.csv", DataSettings())) == 4
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "The answer is $2.5 million.",
+        r"\boxed{2.5 \text{ million}}",
+        r"\boxed{2.5} million",
+        "So 2,500 thousand.",
+    ],
+)
+def test_a_scale_word_counts_unless_the_question_asks_in_it(text, maths):
+    cases = [("How many?", "2500000"), ("How many?", "2.5 million"), ("How many millions?", "2500000")]
+    cases += [("How many millions?", "2.5"), ("How many?", "2.5"), ("How many?", "2.5 billion")]
+    scores = maths.score([Response(Problem(question, gold), text) for question, gold in cases])
+    assert [score.reward for score in scores] == [1, 1, 1, "million" in text, 0, 0]

@@ -136,6 +136,8 @@ def test_mbpp_shows_its_tests_and_may_define_a_builtins_name(caplog):
     problem = read(MBPP)
     assert problem.prompt.startswith("Add.") and "assert add(1, 2) == 3" in problem.prompt
     assert rewards(problem, ADD, ADD.replace("+", "-")) == [1, 0]
+    sanitised = {"prompt": "Add.", "code": ADD, "test_list": MBPP["test_list"], "test_imports": []}
+    assert read(sanitised).prompt == problem.prompt
     shadowing = json.loads(json.dumps(MBPP).replace("add", "sum"))
     assert rewards(read(shadowing), ADD.replace("add", "sum"), ADD) == [1, 0]
     in_a_table = read(MBPP | {"test_list": str(["assert add(x, 2) == 3"]), "test_setup_code": "x = 1\r\n"})
@@ -255,10 +257,11 @@ def test_a_template_keeps_the_prompts_code(template):
     assert rewards(problem, "    return a + b\n", "def half(n): return 4\ndef add(a, b): return 4") == [1, 0]
 
 
-def test_code_after_words_is_kept_and_code_among_them_is_warned_of(caplog):
-    assert rewards(replace(HUMANEVAL, prompt=f"Complete this:\n{STUB}"), "    return a + b\n") == [1]
+def test_code_among_words_is_kept_and_code_within_a_sentence_is_warned_of(caplog):
+    for prompt in (f"Complete this:\n{STUB}", f"Hello.\n{STUB}\nComplete this.\nBe brief."):
+        assert rewards(replace(HUMANEVAL, prompt=prompt), "    return math.floor(a + b)\n") == [1]
     with make("code") as scorer:
-        scorer.check([replace(HUMANEVAL, prompt=f"{STUB}\nComplete this.")])
+        scorer.check([replace(HUMANEVAL, prompt="Complete def add(a, b): for me.")])
     assert "not valid Python" in caplog.text
 
 

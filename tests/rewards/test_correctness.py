@@ -120,3 +120,23 @@ def test_partial_credit_format_and_a_named_decider_are_no_dispute(other, named):
     scorer = make(always, other, correct_by=named)
     scorer.score(responses("19", "18", "17"))
     assert scorer.doubts() == []
+
+
+@pytest.mark.parametrize(("name", "texts"), [("format_reward", ["?"]), ("json_format", ["?", "18"])])
+def test_format_does_not_decide_where_the_verifier_abstains(name, texts):
+    def style(completions):
+        return [1.0] * len(completions)
+
+    style.__name__ = name
+    score = make(information, style).score(responses(*texts))[0]
+    assert (score.reward, score.correct, score.abstained) == (1, False, True)
+
+
+@pytest.mark.parametrize(("name", "correct"), [("accuracy_reward", False), ("correct_format", True)])
+def test_a_reward_named_for_accuracy_decides_wherever_it_stands(name, correct):
+    def fails(completions):
+        return [0.0] * len(completions)
+
+    fails.__name__ = name
+    assert verdicts(make(always, fails), "19") == [correct]
+    assert verdicts(make("math", fails), "19") == [True]

@@ -351,3 +351,29 @@ def test_the_controls_do_not_load_a_partial_without_its_arguments(model_folder, 
     train(model_folder(), tmp_path / "run", functools.partial(never, scale=2), data, steps=1, eval={"holdout": 2})
     assert main(["controls", str(tmp_path / "run")]) == 2
     assert "got its reward from Python" in capsys.readouterr().err
+
+
+def spins(solution_str):
+    while solution_str == "endless":
+        pass
+    return 1
+
+
+async def spins_async(solution_str):
+    return spins(solution_str)
+
+
+def spins_in_a_batch(completions):
+    return list(map(spins, completions))
+
+
+def spins_in_a_child(solution_str):
+    return solution_str != "endless" or subprocess.call([sys.executable, "-Sc", "while True: pass"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a thread's processor time cannot be read")
+@pytest.mark.parametrize("function", [spins, spins_async, spins_in_a_batch, spins_in_a_child])
+def test_an_answer_that_makes_its_reward_loop_scores_lowest(function):
+    with make(function, timeout=0.5) as scorer:
+        scores = scorer.score(responses("fine", "endless", "fine"))
+    assert [(score.reward, score.failure) for score in scores] == [(1, None), (0, "timeout"), (1, None)]

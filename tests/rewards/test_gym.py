@@ -114,3 +114,9 @@ def test_the_command_line_trains_with_its_scoring_unasked(model_folder, tmp_path
     _, step, evaluation = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
     assert 0 < step["rewards/reasoning-gym/mean"] < 1 and step["updates/taken"] == 1
     assert evaluation["eval/problems"] == 8
+
+
+def test_halting_pays_only_the_right_word(score):
+    (problem,) = load("game_of_life_halting,count=1")
+    other = {"True": "False", "False": "True"}[problem.answer]
+    assert [score(problem, text).reward for text in (problem.answer.lower(), other, "banana")] == [1, 0, 0]

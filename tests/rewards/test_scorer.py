@@ -4,6 +4,7 @@ import asyncio
 import functools
 import os
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -195,7 +196,8 @@ def test_a_time_out_costs_only_its_own_response(function, where):
     batch = responses("a", "hang", "b")
     with make(function, timeout=0.5, retries=0) as scorer, ThreadPoolExecutor(1) as thread:
         scores = scorer.score(batch) if where == "main" else thread.submit(scorer.score, batch).result()
-    assert [(score.reward, score.failure) for score in scores] == [(1, None), (None, "timeout"), (1, None)]
+    stand_in = 0 if function is spins and sys.platform == "linux" else None
+    assert [(score.reward, score.failure) for score in scores] == [(1, None), (stand_in, "timeout"), (1, None)]
 
 
 def test_an_async_function_that_blocks_times_out():

@@ -100,7 +100,8 @@ class Method:
     def remember(self, batch: Batch) -> None:
         self._watch.check_unchanged()
         self.algorithm.curriculum.observe(batch.trees)
-        for part in self._parts:
+        self._watch.remember(batch)
+        for part in (self.growth, *self.stages):
             part.remember(batch)
 
     def extra_updates(self, step: int) -> Updates:
@@ -110,9 +111,11 @@ class Method:
         return {name: value for part in self._parts for name, value in part.metrics(batch).items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: value for part in self._parts for name, value in part.state_dict().items()}
+        own = {name: value for part in self._parts for name, value in part.state_dict().items()}
+        return own | self._watch.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._watch.load_state_dict(state)
         for part in self._parts:
             part.load_state_dict(state)
 

@@ -1,14 +1,19 @@
 """Mistakes in a user's own algorithm that would otherwise train something else, or resume to something else."""
 
+import contextlib
 import difflib
 import inspect
 import logging
 import numbers
+import pickle
+from collections import deque
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rollwise.algorithms.batch import Batch
 from rollwise.algorithms.checks import checked_state
 from rollwise.algorithms.grpo import GRPO
 from rollwise.errors import RollwiseError
@@ -17,6 +22,8 @@ from rollwise.settings import Settings
 log = logging.getLogger(__name__)
 
 HOOKS = [name for name, _ in inspect.getmembers(GRPO, inspect.isfunction) if not name.startswith("_")]
+_UNSAVED = "unsaved_state"  # in a checkpoint that lacks what the algorithm had remembered
+_DATA = (numbers.Number, str, np.ndarray, np.generic, list, tuple, dict, set, deque)
 _FROM_PEERS = {"compute_loss": "loss", "compute_advantage": "advantages", "compute_advantages": "advantages"}
 
 
@@ -38,7 +45,7 @@ def check_class(method: type[GRPO]) -> None:
 def warn_of_likely_mistakes(method: type[GRPO]) -> None:
     hooks = overridden(method)
     if "remember" in hooks and "state_dict" not in hooks:
-        log.warning("%s has `remember` and no `state_dict`, so a resumed run would forget.", method.__name__)
+        log.warning("%s has `remember` and no `state_dict`, so its run may not resume.", method.__name__)
     for name, _ in inspect.getmembers(method, inspect.isfunction):
         meant = [_FROM_PEERS[name]] if name in _FROM_PEERS else difflib.get_close_matches(name, HOOKS, 1, 0.8)
         if meant and meant[0] not in hooks and name not in HOOKS and not name.startswith("_"):
@@ -56,9 +63,29 @@ class StateWatch:
         if hidden := [hook for hook in HOOKS if hook in vars(algorithm)]:
             raise RollwiseError(f"{method.__name__} sets `self.{hidden[0]}`, which hides a hook. Use another name.")
         self._before = self._snapshot()
+        self._has_unsaved_state = False
 
     def begin_step(self) -> None:
         self._before = self._snapshot()
+
+    def remember(self, batch: Batch) -> None:
+        """Call the algorithm's hook, and see whether it changes something that no checkpoint will hold."""
+        is_watched = not (self._saves or self._has_unsaved_state)
+        before = _pickled_data(self._algorithm) if is_watched else {}
+        self._algorithm.remember(batch)
+        if is_watched:
+            self._has_unsaved_state = _pickled_data(self._algorithm) != before
+
+    def state_dict(self) -> dict[str, Any]:
+        return {_UNSAVED: 1} if self._has_unsaved_state else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if _UNSAVED in state and not self._saves:
+            raise RollwiseError(
+                f"{type(self._algorithm).__name__} changes its attributes in `remember` and has no `state_dict`, so "
+                "the checkpoint lacks them. Give it `state_dict` and `load_state_dict`. To go on without what it "
+                "had remembered, let the latter accept a state that lacks it."
+            )
 
     def check_unchanged(self) -> None:
         """Call it just before `remember`."""
@@ -80,6 +107,17 @@ class StateWatch:
         else:
             state = {name: value for name, value in vars(self._algorithm).items() if _is_numeric(value)}
         return {name: np.array(value) for name, value in state.items()}
+
+
+def _pickled_data(algorithm: GRPO) -> dict[str, bytes | None]:
+    """Its attributes that are numbers, texts, arrays or containers."""
+    data: dict[str, bytes | None] = {}
+    for name, value in vars(algorithm).items():
+        if isinstance(value, _DATA):
+            data[name] = None
+            with contextlib.suppress(Exception):  # a container may hold anything
+                data[name] = pickle.dumps(value)
+    return data
 
 
 def _is_numeric(value: Any) -> bool:

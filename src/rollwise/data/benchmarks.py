@@ -168,4 +168,6 @@ def _instruct(problem: Problem, instruction: str) -> Problem:
         prompt = "\n\n".join(content_text(message) for message in prompt if message["role"] == "user")
     if "entry_point" in problem.columns and "```" not in prompt:  # HumanEval's is code to go on with
         prompt = f"Complete this function:\n\n```python\n{prompt.strip()}\n```"
-    return replace(problem, prompt=prompt if instruction in prompt else f"{prompt.strip()}\n\n{instruction}")
+    if instruction not in prompt:
+        prompt = f"{prompt.strip()}\n\n{instruction}"
+    return replace(problem, prompt=prompt, preamble=())

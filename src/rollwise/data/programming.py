@@ -41,10 +41,12 @@ class ProgrammingLayouts:
 
     def with_prompt(self, row: Row) -> Row:
         """The row with a `prompt`, if it has one of the layouts and the user has not said what the prompt is."""
-        if "prompt" in row or self._settings.prompt or self._settings.template:
+        if self._settings.prompt or self._settings.template:
             return row
+        if "prompt" in row:
+            return row | {"prompt": _mbpp(row, "prompt")} if _is_sanitised_mbpp(row) else row
         if row.keys() >= {"text", "test_list"}:
-            return row | {"prompt": _mbpp(row)}
+            return row | {"prompt": _mbpp(row, "text")}
         if row.keys() >= {"question_content", "public_test_cases"}:
             return row | {"prompt": _livecodebench(row)}
         if ("starter_code" in row or "input_output" in row) and (prompt := _with_start(row)):
@@ -94,11 +96,15 @@ def _has_no_gold(row: Row, settings: DataSettings) -> bool:
     return all(is_blank(pick(row, keys)) for keys in others)
 
 
-def _mbpp(row: Row) -> str:
+def _is_sanitised_mbpp(row: Row) -> bool:
+    return row.keys() >= {"code", "test_list"} and isinstance(row["prompt"], str) and "assert" not in row["prompt"]
+
+
+def _mbpp(row: Row, column: str) -> str:
     """The tests are all that names the function, so the benchmark shows them."""
     tests = unpack(row["test_list"]) or ""
     shown = "\n".join(map(str, tests)) if isinstance(tests, list) else tests
-    return f"{_text(row, 'text')} It should pass these tests:\n\n{shown}\n\n{PYTHON_INSTRUCTION}"
+    return f"{_text(row, column)} It should pass these tests:\n\n{shown}\n\n{PYTHON_INSTRUCTION}"
 
 
 def _livecodebench(row: Row) -> str:

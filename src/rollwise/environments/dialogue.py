@@ -21,13 +21,14 @@ class Dialogue(Stateful):
     ) -> None:
         super().__init__(settings, factory, name, closes=True)
         self._require("step")
+        self._expects_errors = bool(settings.openenv)  # that is how its server refuses an action
         self.stop = settings.stops
         self._messenger = Messenger(tokenizer, chat, settings.observation_tokens)
 
     async def act(self, episode: Episode, turn: str, stop_token: str) -> Observation | None:
         instance = episode.instance
         step = instance.submit(functools.partial(instance.object.step, turn))
-        reply = self.calls.noted(self.name, await waited(step))
+        reply = self.calls.noted(self.name, await waited(step), expects_errors=self._expects_errors)
         if isinstance(reply, Failure):
             told = self._messenger.observation(turn, stop_token, read_messages(str(reply), self.name))
             return with_failure(told, reply)

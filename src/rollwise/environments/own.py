@@ -31,7 +31,7 @@ class OwnEnvironment(Stateless):
 
     async def respond(self, problem: Problem, turns: Sequence[str], stop_token: str) -> Observation | None:
         call = self.calls.submit(functools.partial(self._function, problem, list(turns)))
-        reply = self.calls.noted("agent.environment", await waited(call))
+        reply = self.calls.noted("agent.environment", await waited(call), expects_errors=False)
         if isinstance(reply, Failure):
             return with_failure(self._appended(turns[-1], f"\n{reply}\n"), reply)
         if reply is None:

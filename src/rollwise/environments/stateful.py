@@ -110,7 +110,8 @@ def opened(problem: Problem, opening: Any) -> Problem:
             raise RollwiseError("reset returned a picture, and an environment can show only text.")
         opening = "".join(map(part_text, opening))
     if not isinstance(opening, str):
-        return replace(problem, prompt=[*problem.conversation.messages, *read_messages(opening, "reset")])
+        before = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return replace(problem, prompt=[*before, *read_messages(opening, "reset")])
     if isinstance(prompt, str):
         return replace(problem, prompt=prompt + opening)
     last = prompt[-1]

@@ -17,6 +17,7 @@ Call = Callable[[], Any]
 
 _LONGEST_TICK = 0.1  # seconds between two looks at a call
 _START_SECONDS = 10  # for a free thread to take up a call, on a busy machine
+_COMPUTING_SHARE = 0.03  # of a core. Polling takes less, and a loop gets more even on a crowded machine.
 
 
 class Executor:
@@ -88,6 +89,7 @@ class Executor:
         used = 0.0
         waited = 0.0
         looked = time.monotonic()
+        meter = _CpuMeter(job)
         try:
             while not job.ended.wait(self._tick):
                 now = time.monotonic()
@@ -99,6 +101,8 @@ class Executor:
                     waited += passed
                 if self._is_closed:
                     raise CancelledError
+                if used > self._seconds / 2:  # by then a client has long been set up, and only waits
+                    meter.read()
                 if job.is_stranded or used > self._seconds or waited > self._seconds + _START_SECONDS:
                     break
         finally:
@@ -110,4 +114,25 @@ class Executor:
         if job.is_stranded:
             return Failure("outage", Overrun("ended, since another async call blocks the event loop"))
         job.ended.wait(_LONGEST_TICK)  # its `finally` comes before the next call
-        return Failure("timeout", Overrun(f"no result within {self._seconds:g} s"))
+        return Failure("timeout", Overrun(f"no result within {self._seconds:g} s", was_computing=meter.is_computing))
+
+
+class _CpuMeter:
+    """Whether a call used the processor between the first reading and the latest."""
+
+    def __init__(self, job: Job) -> None:
+        self.is_computing = False
+        self._job = job
+        self._first: tuple[float, float] | None = None
+
+    def read(self) -> None:
+        cpu = self._job.cpu_seconds()
+        now = time.monotonic()
+        if cpu is None:
+            self._first = None
+            self.is_computing = False
+        elif self._first is None:
+            self._first = (cpu, now)
+        else:
+            first_cpu, began = self._first
+            self.is_computing = cpu - first_cpu > _COMPUTING_SHARE * (now - began)

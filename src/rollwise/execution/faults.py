@@ -37,6 +37,11 @@ _LONGEST_CHAIN = 10
 class Overrun(TimeoutError):
     """The executor's own error, for a call that it has ended or withdrawn."""
 
+    def __init__(self, message: str, *, was_computing: bool = False) -> None:
+        super().__init__(message)
+        self.was_computing = was_computing
+        """Whether the call was using the processor, as a loop does, and not waiting, as for a server."""
+
 
 @dataclass(frozen=True, slots=True)
 class Failure:

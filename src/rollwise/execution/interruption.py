@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import signal
 import subprocess
 import sys
@@ -18,6 +19,7 @@ import psutil
 _MOST_CAUGHT = 2
 _WAITS = (subprocess.Popen.wait.__code__, subprocess.Popen.communicate.__code__)
 _RUNNERS = ("rollwise.execution.jobs", "asyncio.events")  # the frames from here outwards are not the user's
+_collector_lock = threading.Lock()
 
 raised: ContextVar[Iterator[int]] = ContextVar("raised")
 """Counts the interruptions of the call in hand."""
@@ -55,6 +57,16 @@ def interrupt(thread: int) -> None:
             process.kill()
 
 
+def cpu_seconds(thread: int) -> float:
+    """Of a thread that is running, and of the processes that it waits for. macOS has no clock for the thread."""
+    seconds = time.clock_gettime(time.pthread_getcpuclockid(thread)) if sys.platform == "linux" else 0.0
+    for process in _awaited_processes(thread):
+        with contextlib.suppress(psutil.Error):
+            times = process.cpu_times()
+            seconds += times.user + times.system
+    return seconds
+
+
 @contextlib.contextmanager
 def interruptible(is_running: Callable[[], bool]) -> Iterator[None]:
     """For the main thread. The signal may arrive just after the call has returned."""
@@ -70,6 +82,18 @@ def interruptible(is_running: Callable[[], bool]) -> Iterator[None]:
         signal.signal(signal.SIGVTALRM, earlier)
 
 
+def innermost_frame(thread: int) -> FrameType | None:
+    """Python 3.11 can deadlock if the garbage collector runs while the threads' frames are listed."""
+    with _collector_lock:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return sys._current_frames().get(thread)
+        finally:
+            if was_enabled:
+                gc.enable()
+
+
 def _raise_in(thread: int, kind: type[BaseException]) -> None:
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(kind))
 
@@ -82,7 +106,7 @@ def _raise_at_next_line(frame: FrameType, event: str, argument: Any) -> Any:
 
 def _awaited_processes(thread: int) -> list[psutil.Process]:
     """The child that the thread waits for in `subprocess`, and that one's descendants: the loop may be in them."""
-    innermost = sys._current_frames().get(thread)
+    innermost = innermost_frame(thread)
     frames = traceback.walk_stack(innermost) if innermost else ()
     children = [frame.f_locals["self"] for frame, _ in frames if frame.f_code in _WAITS]
     if children and children[0].returncode is None:

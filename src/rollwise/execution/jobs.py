@@ -46,6 +46,10 @@ class Job(ABC):
         """Whether it goes on long after it was stopped, as it does in native code."""
         return time.monotonic() > self._lost_at and not self.ended.is_set()
 
+    @abstractmethod
+    def cpu_seconds(self) -> float | None:
+        """A reading of the processor time of its thread. None unless its own code is running there."""
+
     def stop(self, grace: float) -> None:
         """If it has not begun, it never will. Otherwise it is interrupted until it ends, and is lost after `grace`."""
         with self._lock:
@@ -85,6 +89,11 @@ class PlainJob(Job):
     @property
     def is_stranded(self) -> bool:
         return self._worker is not None and self.is_held_up and self._worker.is_lost
+
+    def cpu_seconds(self) -> float | None:
+        with self._lock:  # so that the thread cannot end meanwhile
+            thread = self.thread
+            return interruption.cpu_seconds(thread) if thread else None
 
     def run(self) -> None:
         if not self._begin():
@@ -157,6 +166,9 @@ class AsyncJob(Job):
     @property
     def is_stranded(self) -> bool:
         return self._loop.is_abandoned
+
+    def cpu_seconds(self) -> float | None:
+        return interruption.cpu_seconds(self._loop.thread) if self._loop.holder is self else None
 
     def _start(self) -> None:
         _owner.set(self)

@@ -90,6 +90,8 @@ class Score:
     """With no reward beside it, the response was not judged, and is neither right nor wrong."""
     extracted: str | None = None
     """The normalised final answer, where a built-in reward knows it."""
+    abstained: bool = False
+    """Whether every reward that could call it correct gave None."""
 
 
 @dataclass(frozen=True, slots=True)

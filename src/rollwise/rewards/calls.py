@@ -61,12 +61,12 @@ def _as_reward(result: Any) -> Any:
     if not isinstance(result, Failure):
         return result
     if isinstance(result.error, Overrun):
-        return Failed("timeout", f"{result} (--rewards.timeout).", by_response=False)
+        return Failed("timeout", f"{result} (--rewards.timeout).", by_response=_is_by_response(result))
     return as_failed(result)
 
 
 def as_failed(failure: Failure) -> Failed:
-    return Failed("error", _users_traceback(failure.error), by_response=failure.kind == "error")
+    return Failed("error", _users_traceback(failure.error), by_response=_is_by_response(failure))
 
 
 def _users_traceback(error: BaseException) -> str:
@@ -79,8 +79,13 @@ def _users_traceback(error: BaseException) -> str:
     return detail
 
 
+def _is_by_response(failure: Failure) -> bool:
+    """A response that makes its reward loop must not escape its penalty. A judge that is slow is not its fault."""
+    return failure.kind == "error" or (isinstance(failure.error, Overrun) and failure.error.was_computing)
+
+
 def _worth_retrying(result: Any) -> bool:
-    return isinstance(result, Failure) and result.kind != "error"
+    return isinstance(result, Failure) and not _is_by_response(result)
 
 
 def _pause(state: tenacity.RetryCallState) -> float:

@@ -2,13 +2,15 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rollwise.errors import RollwiseError
 from rollwise.rewards.base import Outcome
+from rollwise.rewards.builtin import NAMES
 from rollwise.rewards.settings import RewardSettings
 
 _STYLE_WORDS = {"format", "formatting", "length", "len", "penalty", "punishment", "repetition", "xmlcount", "tag"}
+_FILLER_WORDS = {"reward", "func", "function", "fn", "score", "soft", "strict", "think", "count", "overlong"}
 _CORRECTNESS_WORDS = {"accuracy", "acc", "correct", "correctness"}
 
 
@@ -16,10 +18,11 @@ class Correctness:
     def __init__(self, names: Sequence[str], settings: RewardSettings) -> None:
         self._threshold = settings.threshold
         self._named = _named(settings, names)
-        self._on_content = [name for name in names if not _is_about_style(name)]
+        self._on_content = _by_precedence([name for name in names if not _is_about_style(name)])
         self._on_style = [name for name in names if _is_about_style(name)]
         self._several = len(names) > 1
-        self.deciders = self._named or [*self._on_content, *self._on_style]
+        maybe_tasks = [name for name in self._on_style if _words(name) - _STYLE_WORDS - _FILLER_WORDS]
+        self.deciders = self._named or ([*self._on_content, *maybe_tasks] if self._on_content else self._on_style)
         self._consulted: dict[str, None] = {}
         self._highest = dict.fromkeys(names, -math.inf)
         self._lowest_passing = dict.fromkeys(names, math.inf)
@@ -28,12 +31,16 @@ class Correctness:
         self._disputes: set[tuple[str, str]] = set()
         """Pairs of rewards of which the first called an answer correct and the second failed it."""
 
-    def deciding(self, outcomes: Mapping[str, Outcome]) -> list[str]:
-        """Of the rewards that applied to a response: all that `correct_by` names, or else the first on content.
+    def observe(self, batch: Iterable[Mapping[str, Outcome]]) -> None:
+        """A name such as `pos_tag` may be a task's. It is a style's if it applies where a reward on content does."""
+        for outcomes in () if self._named else batch:
+            applied = {name for name, outcome in outcomes.items() if _applies(outcome)}
+            if not applied.isdisjoint(self._on_content):
+                self.deciders = [name for name in self.deciders if name in self._on_content or name not in applied]
 
-        A name is only a hint, so one that sounds like format or length decides where no other reward applies.
-        """
-        applied = [name for name in self.deciders if outcomes[name].value is not None or outcomes[name].failure]
+    def deciding(self, outcomes: Mapping[str, Outcome]) -> list[str]:
+        """Of the rewards that applied to a response: all that `correct_by` names, or else the first of `deciders`."""
+        applied = [name for name in self.deciders if _applies(outcomes[name])]
         return applied if self._named else applied[:1]
 
     def judge(self, outcomes: Mapping[str, Outcome]) -> bool:
@@ -108,9 +115,23 @@ def _named(settings: RewardSettings, names: Sequence[str]) -> list[str]:
     return named
 
 
+def _applies(outcome: Outcome) -> bool:
+    return outcome.value is not None or bool(outcome.failure)
+
+
+def _words(name: str) -> set[str]:
+    return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+", name)}
+
+
 def _is_about_style(name: str) -> bool:
-    words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+", name)}
-    return bool(words & _STYLE_WORDS) and not words & _CORRECTNESS_WORDS
+    return bool(_words(name) & _STYLE_WORDS) and not _words(name) & _CORRECTNESS_WORDS
+
+
+def _by_precedence(names: Sequence[str]) -> list[str]:
+    """A built-in verifier at the head stays there. Then come those named for accuracy, and then the others."""
+    head = [name for name in names[:1] if name in NAMES]
+    on_accuracy = [name for name in names if _words(name) & _CORRECTNESS_WORDS and not _words(name) & _STYLE_WORDS]
+    return list(dict.fromkeys([*head, *on_accuracy, *names]))
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -58,8 +58,8 @@ def _read(row: Row, where: str, settings: DataSettings, column: str | None, chat
         chat = True
     problem = _problem({name: cell for name, cell in row.items() if name != key}, where, settings, from_arrow)
     in_reasoning = _is_set(row, "in_reasoning") or _opens_reasoning(problem)
-    if chat:
-        problem = dataclasses.replace(problem, prompt=list(problem.conversation.messages))
+    if chat and isinstance(problem.prompt, str):
+        problem = dataclasses.replace(problem, prompt=[{"role": "user", "content": problem.prompt}])
     text = "" if is_blank(value) else str(value)
     return Response(problem, text, truncated=_is_set(row, "truncated"), in_reasoning=in_reasoning)
 

@@ -100,10 +100,9 @@ class Scorer:
             return []
         with self._lock:
             outcomes = {name: self._run(name, responses, state) for name in self.names}
-            scores = [
-                self._combine(response, {name: outcomes[name][i] for name in self.names})
-                for i, response in enumerate(responses)
-            ]
+            by_response = [{name: outcomes[name][i] for name in self.names} for i in range(len(responses))]
+            self.correctness.observe(by_response)
+            scores = list(map(self._combine, responses, by_response))
             unclosed = all(each.in_reasoning and not reasoning_marks(each.text)[1] for each in responses)
             self._only_reasoning = unclosed and self._only_reasoning is not False
         lowest = _worst_for_each(responses, [score.reward for score in scores], min)
@@ -210,7 +209,7 @@ class Scorer:
             return Score(None, False, parts, "error", extracted)
         terms = [self._weights[name] * value for name, value in parts.items() if value is not None]
         failure = next((outcome.failure for outcome in counting if outcome.failure), None)
-        return Score(math.fsum(terms) if terms else None, correct, parts, failure, extracted)
+        return Score(math.fsum(terms) if terms else None, correct, parts, failure, extracted, abstained=not deciding)
 
     def _for_length(self, score: Score, response: Response, lowest: float) -> Score:
         """Under `zero` a cut-off answer gets its problem's `lowest` reward, so that it never beats a wrong one."""

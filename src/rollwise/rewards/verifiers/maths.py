@@ -5,11 +5,19 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rollwise.data.messages import prompt_text
 from rollwise.data.problem import Problem
 from rollwise.rewards.base import Failed, Outcome, Response, Reward, TrainerState, golds, require_golds
 from rollwise.rewards.verifiers.extract import final_answers, tidy
 from rollwise.rewards.verifiers.markup import TEXT_MACRO, boxes, to_latex
-from rollwise.rewards.verifiers.numeric import Number, read_number, same_number, without_bracketed_units
+from rollwise.rewards.verifiers.numeric import (
+    Number,
+    read_number,
+    same_number,
+    scale_words,
+    with_scales_in_digits,
+    without_bracketed_units,
+)
 from rollwise.rewards.verifiers.pool import Pool
 
 _LONGEST = 5000  # characters of an answer
@@ -39,11 +47,8 @@ class Math(Reward):
 
     def score(self, responses: Sequence[Response], state: TrainerState) -> list[Outcome]:
         self.check([response.problem for response in responses])
-        answers = [_answers(response) for response in responses]
-        pairs = [
-            [(_gold(gold), answer) for gold in golds(response.problem)]
-            for response, answer in zip(responses, answers, strict=True)
-        ]
+        answers = [_answers(response, with_scales_in_digits(response.answering)) for response in responses]
+        pairs = list(map(_pairs, responses, answers))
         verdicts: dict[tuple[str, tuple[str, ...]], bool | Failed | None]
         verdicts = {pair: judge(*pair) for row in pairs for pair in row}
         asked = [pair for pair, verdict in verdicts.items() if verdict is None]
@@ -68,8 +73,18 @@ def _is_formula(answer: str) -> bool:
     return len(answer) <= _LONGEST and bool(_SYMBOLIC.search(answer) or _ALGEBRA_OR_LIST.search(answer))
 
 
-def _answers(response: Response) -> tuple[str, ...]:
-    return tuple(map(without_bracketed_units, final_answers(response.answering, response.truncated)))
+def _answers(response: Response, text: str) -> tuple[str, ...]:
+    return tuple(map(without_bracketed_units, final_answers(text, response.truncated)))
+
+
+def _pairs(response: Response, answers: tuple[str, ...]) -> list[tuple[str, tuple[str, ...]]]:
+    """Each gold with the answers. Where the question speaks of millions, `2 million` may also stand for 2."""
+    own = golds(response.problem)
+    pairs = [(_gold(with_scales_in_digits(gold)), answers) for gold in own]
+    scales = scale_words(" ".join([response.answering, *own]))
+    if scales and scales & scale_words(prompt_text(response.problem.prompt)):
+        pairs += [(_gold(gold), _answers(response, response.answering)) for gold in own]
+    return pairs
 
 
 def judge(gold: str, answers: Sequence[str]) -> bool | None:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from decimal import Decimal
 from fractions import Fraction
 
 from rollwise.rewards.verifiers.markup import TEXT_MACRO
@@ -40,6 +41,12 @@ _NUMBER = re.compile(
       | \ {_NOT_A_UNIT}[A-Za-z][A-Za-z./]+(?:\^\{{?-?\d\}}?)?)*)""",
     re.VERBOSE | re.ASCII,
 )
+_SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SCALED = re.compile(
+    rf"""(?<![\w.,/^])(?<![}}^]\{{)(?P<number>\d{{1,3}}(?:,\d{{3}}){{1,9}}|\d{{1,30}})(?P<decimals>\.\d{{1,30}})?
+    (?P<between>(?:[ ~$*}}]|\\[,;\ )]|\\(?:text|mathrm)\ ?\{{){{0,6}})(?P<scale>{"|".join(_SCALES)})s?\b""",
+    re.VERBOSE | re.IGNORECASE | re.ASCII,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +80,22 @@ def read_number(text: str) -> Number | None:
             return None
         value = int(match["whole"] or 0) + Fraction(int(top.strip("{}")), denominator)
     return Number(-value if match["sign"] == "-" else value, "." in (decimal or ""), bool(match["percent"]))
+
+
+def scale_words(text: str) -> set[str]:
+    lower = text.lower()
+    return {word for word in _SCALES if word in lower}
+
+
+def with_scales_in_digits(text: str) -> str:
+    """`2.5 million` as `2500000`."""
+
+    def in_digits(found: re.Match[str]) -> str:
+        digits = found["number"].replace(",", "") + (found["decimals"] or "")
+        value = Decimal(f"{digits}e{_SCALES[found['scale'].lower()]}")
+        return f"{value:f}{found['between']}"
+
+    return _SCALED.sub(in_digits, text) if scale_words(text) else text
 
 
 def without_bracketed_units(text: str) -> str:

@@ -1,6 +1,7 @@
 """A problem's tests, from the layouts of HumanEval, MBPP, LiveCodeBench, APPS and verl."""
 
 import base64
+import itertools
 import json
 import pickletools
 import re
@@ -25,6 +26,8 @@ _OPENS_CODE = re.compile(r"^(?:import|from|def|class) ", re.MULTILINE)
 _NEVER_RUN = re.compile(r"^(?:class +(?:Test\w*|\w+ *\([\w.]*TestCase\))|async +def +test\w*)", re.MULTILINE)
 _INTEGER_KEY = re.compile(r'\{"-?[0-9]+": ')
 _PICKLE_FRAMING = {"PROTO", "FRAME", "MEMOIZE", "BINPUT", "PUT", "STOP"}
+_AT_MARGIN = re.compile(r"^\S", re.MULTILINE)
+_MOST_CUTS = 5
 _MOST_UNPACKED = 2**31
 
 
@@ -121,12 +124,19 @@ def _assertions(tests: str | Sequence[str], problem: Problem) -> Assertions:
 
 
 def _stub(problem: Problem, function: str) -> str:
-    """It may stand in a fence, in a column that a template took, or after some words."""
+    """It may stand in a fence, in a column that a template took, or among words."""
     prompt = prompt_text(problem.prompt, system=False)
     endings = (prompt[line.start() :] for line in _OPENS_CODE.finditer(prompt))
     places = (*fenced(prompt, "python", "py"), prompt, *problem.pieces[1::2], *endings)
-    heads = (code for code in places if function in _DEFINITION.findall(code))
+    heads = (head for code in places if function in _DEFINITION.findall(code) for head in _beginnings(code, function))
     return next((head.rstrip() + "\n" for head in heads if not _syntax_error(f"{head.rstrip()}\n    pass")), "")
+
+
+def _beginnings(text: str, function: str) -> list[str]:
+    """The text, and then its parts up to the first few lines at the margin below the function's head."""
+    head = next(found for found in _DEFINITION.finditer(text) if found[1] == function)
+    lines = itertools.islice(_AT_MARGIN.finditer(text, head.end()), _MOST_CUTS)
+    return [text, *(text[: line.start()] for line in lines)]
 
 
 def _syntax_error(source: str) -> SyntaxError | None:
