@@ -55,8 +55,6 @@ class ProgrammingLayouts:
             return {"answer": row["query"]} | row | {"prompt": self._spider(row)}
         return row
 
-    pose = with_prompt
-
     def _spider(self, row: Row) -> str:
         if (database := self.database(row)) is None:
             name = row["db_id"]
@@ -68,9 +66,6 @@ class ProgrammingLayouts:
             self._schemas[database] = _schema(database)
         question = _text(row, "question")
         return f"{self._schemas[database]}\n\n{question}\n\nAnswer with one SQLite query in a ```sql block."
-
-
-Poser = ProgrammingLayouts
 
 
 def without_untested(rows: Iterable[tuple[str, Row]], settings: DataSettings) -> list[tuple[str, Row]]:

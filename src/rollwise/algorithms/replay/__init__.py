@@ -1,1 +1,0 @@
-"""What algorithms that store answers share: records, their buffer, and RePO's ways to choose among them."""
