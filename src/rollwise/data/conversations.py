@@ -45,8 +45,12 @@ def read_messages(cell: Any, ignored: Collection[str], from_arrow: bool) -> str 
 
 def with_setting(problem: Problem, columns: ConversationColumns) -> Problem:
     """The problem with what these of its columns add to its conversation."""
-    readers = [(columns.tools, _with_tools), (columns.args, _with_args)]
-    readers += [(columns.history, _with_history), (columns.system, _with_system)]
+    readers = (
+        (columns.tools, _with_tools),
+        (columns.args, _with_args),
+        (columns.history, _with_history),
+        (columns.system, _with_system),
+    )
     for names, read in readers:
         for name, cell in _cells(problem, names):
             try:
