@@ -147,7 +147,8 @@ def _activations(config: Config, model: Any, path: int, tokens: int, machine: Ma
     masks = batch * path * machine.dtype.itemsize / 2
     logits = 3 * min(CHUNK_LOGITS[machine.kind], batch * head.out_features)
     has_gradient = _may_train_rows(config) if config.lora.rank else not is_lean
-    return float(kept + masks + 4 * (logits + head.weight.numel() * has_gradient))
+    head_gradient = head.weight.numel() if has_gradient else 0
+    return float(kept + masks + 4 * (logits + head_gradient))
 
 
 def _may_train_rows(config: Config) -> bool:

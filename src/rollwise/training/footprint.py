@@ -39,7 +39,8 @@ class Footprint:
 def footprint(config: Config, outline: Any, machine: Machine, shards: int) -> Footprint:
     """Of rank 0, where one set of weights is split over `shards` ranks."""
     counts = _Counts(_as_trained(outline, config), config, machine, shards)
-    saving = 4 * counts.base * (machine.kind == "cpu") * (bool(config.lora.rank) or (shards > 1 and counts.size < 4))
+    is_assembled = config.lora.rank or (shards > 1 and counts.size < 4)  # merged, or gathered in float32
+    saving = 4 * counts.base if is_assembled and machine.kind == "cpu" else 0
     weights, passing, loading = counts.sharded() if shards > 1 else counts.unsharded()
     moments, visiting = counts.moments()
     return Footprint(weights, moments, 4 * counts.own(counts.trained.values()), max(passing, visiting), loading, saving)
@@ -81,15 +82,18 @@ class _Counts:
         if config.lora.rank:
             return self._whole(), self._holes(self._quantised), 0
         linears = [module.weight for module in self._model.modules() if isinstance(module, torch.nn.Linear)]
-        cast = (self.size < 4) * self.size * _count(linears)  # by autocast; the built-in sampler keeps its own too
-        return 4 * self.base * (1 + bool(config.loss.kl)) + cast * (not config.vllm.used), cast, 0
+        cast = self.size * _count(linears) if self.size < 4 else 0  # by autocast
+        reference = 4 * self.base if config.loss.kl else 0
+        sampled_from = 0 if config.vllm.used else cast
+        return 4 * self.base + reference + sampled_from, cast, 0
 
     def sharded(self) -> tuple[float, float, float]:
         """As `unsharded`. In a pass the weights outside the layers are whole, and so are two layers."""
         config = self._config
         layer = max(self._layers, default=0)
         if not config.lora.rank:  # a whole gradient is copied in float32, to be reduced
-            shards = (4 + self.size * bool(config.loss.kl)) * self.own(self._base)
+            reference_size = self.size if config.loss.kl else 0
+            shards = (4 + reference_size) * self.own(self._base)
             passing = 8 * self._outside + (3 * self.size + 4) * layer + self._holes(2 * sum(self._layers))
         elif config.vllm.used:
             shards = 4 * self.own(self.trained.values()) + self.size * self.own(self._base)
@@ -98,7 +102,8 @@ class _Counts:
             shards = 4 * self.own(self.trained.values())
             passing = self._holes(self._quantised)
         stays = self._on_host or not config.vllm.used or config.vllm.nccl
-        return shards + self._whole() * stays, passing, shards + self._whole() + 4 * self._outside
+        loaded = shards + self._whole()
+        return loaded if stays else shards, passing, loaded + 4 * self._outside
 
     def _whole(self) -> float:
         """A copy in the precision of arithmetic, with any adapter in float32."""
@@ -107,7 +112,7 @@ class _Counts:
 
     def _holes(self, numbers: int) -> float:
         """On a CPU, weights that exist for one layer's turn are freed between activations, and malloc keeps them."""
-        return self.size * numbers * self._on_host
+        return self.size * numbers if self._on_host else 0
 
 
 def _as_trained(outline: Any, config: Config) -> Any:

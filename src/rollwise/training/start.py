@@ -22,6 +22,8 @@ from rollwise.ledger import Ledger
 from rollwise.migrations import Record
 from rollwise.models.memory import Machine
 from rollwise.models.saving import weights_fingerprint
+from rollwise.rollout.demonstrations import SupervisedTask
+from rollwise.rollout.task import Task
 from rollwise.runs.display import Display
 from rollwise.runs.folder import RunFolder, record_in
 from rollwise.runs.identity import check_same_run, same_evaluation, stop_holds
@@ -31,7 +33,7 @@ from rollwise.training.estimate import estimate_memory
 from rollwise.training.job import Job
 from rollwise.training.record import comparable, reading_of, record_of
 from rollwise.training.state import State
-from rollwise.training.taught import taught_tokens
+from rollwise.tree import Author
 
 log = logging.getLogger(__name__)
 
@@ -99,7 +101,7 @@ def started(job: Job, process_group: ProcessGroup | None, run: Path) -> Iterator
             needs = _beside_server(job, process_group.size if process_group else 1) if vllm.command else 0
             connection = stack.enter_context(connected(vllm, config.model, config.engine, config.lora.rank, run, needs))
         ledger = Ledger() if vllm.ahead else job.ledger
-        taught = taught_tokens(job.task)
+        taught = _taught_tokens(job.task)
         if process_group:
             engine: Engine = Driver(process_group, job.pictures, ledger, taught)
         else:
@@ -110,6 +112,15 @@ def started(job: Job, process_group: ProcessGroup | None, run: Path) -> Iterator
             save = functools.partial(engine.save_model, template=job.template, serving=True)
             samplers = ServerPool(connection, engine.policy, save, engine.text_logits, async_engine).sampler
         yield State(job, async_engine or engine, samplers)
+
+
+def _taught_tokens(task: Task) -> set[int]:
+    """The control tokens in supervised turns. Reinforcement learning trains only what the model writes already."""
+    if not isinstance(task, SupervisedTask):
+        return set()
+    controls = set(task.tokenizer.added_tokens_decoder)
+    turns = (piece for row in task.demonstrations for piece in row.pieces if piece.author is Author.POLICY)
+    return {token for turn in turns for token in controls.intersection(turn.tokens.tolist())}
 
 
 def _beside_server(job: Job, ranks: int) -> float:
