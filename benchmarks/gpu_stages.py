@@ -148,15 +148,15 @@ def _tests(bench, figures, paths, few):
 
 
 def kernel_tests(bench, figures):
-    _tests(bench, figures, ["inference/cuda/test_triton.py", "models/test_varlen.py"], "swiglu and 24")
+    _tests(bench, figures, ["backends/cuda/test_triton.py", "backends/test_varlen.py"], "swiglu and 24")
 
 
 def runner_tests(bench, figures):
-    _tests(bench, figures, ["inference/cuda/test_runner.py"], "damaged")
+    _tests(bench, figures, ["backends/cuda/test_runner.py"], "damaged")
 
 
 def loop_tests(bench, figures):
-    _tests(bench, figures, ["inference/cuda/test_on_gpu.py"], "learns")
+    _tests(bench, figures, ["backends/cuda/test_on_gpu.py"], "learns")
     return None if figures["passed"] else "skipped"
 
 

@@ -47,8 +47,8 @@ def _seeded():
 
 def step_inputs(heads, shape, rows, dtype=torch.float32):
     config = types.SimpleNamespace(get_text_config=lambda: types.SimpleNamespace(num_attention_heads=heads))
-    policy = {"device": DEVICE, "dtype": dtype, "settings": EngineSettings(max_rows=rows), "shapes": [shape]}
-    return StepInputs(types.SimpleNamespace(model=types.SimpleNamespace(config=config), **policy))
+    policy = {"device": DEVICE, "dtype": dtype, "settings": EngineSettings(max_rows=rows)}
+    return StepInputs(types.SimpleNamespace(model=types.SimpleNamespace(config=config), **policy), Layers((shape,)))
 
 
 def forest(cache, nested, above=()):
