@@ -143,3 +143,12 @@ def test_load_best_model_at_end_saves_the_best_and_resumes_from_the_last(model_f
     (model.merge_and_unload() if lora else model).save_pretrained(tmp_path / "given")
     assert weights(tmp_path / "given").allclose(best, atol=1e-6)
     assert "to 45.0% at step 1." in model_card(RunFolder(result.folder), "a/b")
+
+
+def test_an_environment_that_never_answers_gives_no_accuracy(model_folder):
+    def down(*_, **__):
+        raise TimeoutError
+
+    agent = {"environment": down, "stop": "a", "turns": 2}
+    with pytest.raises(RollwiseError, match="gave no result in any of its"):
+        evaluate(model_folder(), ROWS, starts_in_hex, max_tokens=60, samples=4, agent=agent)

@@ -51,9 +51,16 @@ class Evaluator:
         state: TrainerState | None = None,
         on_progress: Callable[[int], None] = lambda done: None,
     ) -> Outcomes:
-        """The journal has the responses even where this raises `UnjudgedError`."""
+        """The journal has the responses even where this raises `UnjudgedError` for the reward."""
+        calls = task.environment.calls if task.environment else None
+        if calls:
+            calls.begin_evaluation()
         outcomes = measure(self.samplers, task, decoding, journal, state, on_progress)
         samples = [sample for problem in outcomes for sample in problem]
+        if calls and (outage := calls.dead_in_evaluation(len(samples))):
+            if journal:
+                journal.replace(())  # or a second try would score these episodes again
+            raise UnjudgedError(outage)
         lacking = sum(sample.failed or sample.abstained for sample in samples)
         cause = f"The reward failed or gave None on {lacking:,} of {len(samples):,} answers"
         if not is_judged(outcomes):

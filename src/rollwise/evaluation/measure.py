@@ -138,7 +138,7 @@ def _sample(response: Response, score: Score) -> Sample:
         response.truncated,
         failed=bool(score.failure),
         calls=response.calls,
-        abstained=all(value is None for value in score.parts.values()),
+        abstained=score.abstained,
     )
 
 

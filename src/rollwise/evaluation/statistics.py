@@ -23,7 +23,7 @@ class Sample:
     failed: bool
     calls: int | None = None
     abstained: bool = False
-    """Whether every reward gave None."""
+    """Whether every reward that could call it correct gave None."""
 
     @property
     def left_out(self) -> bool:
