@@ -10,8 +10,9 @@ import looping
 import pytest
 from websockets.sync.server import serve
 
-from rollwise import RollwiseError
+from rollwise import RollwiseError, evaluate
 from rollwise.environments.settings import AgentSettings
+from rollwise.evaluation.evaluator import UnjudgedError
 
 
 @pytest.fixture(autouse=True)
@@ -136,3 +137,12 @@ def test_an_environment_that_only_raises_stops_the_run(model_folder, tmp_path):
     agent = {"environment": lambda problem, turns: json.loads("Service Unavailable")}
     with pytest.raises(RollwiseError, match=r"has given no result .* over 3 steps \(JSONDecodeError"):
         run(model_folder, tmp_path, agent, steps=8)
+
+
+def test_an_evaluation_whose_environment_never_answers_has_no_result(model_folder):
+    def environment(problem, turns):
+        raise TimeoutError
+
+    agent = {"environment": environment, "turns": 2}
+    with pytest.raises(UnjudgedError, match=r"agent\.environment gave no result in any"):
+        evaluate(model_folder(), looping.ROWS, looping.never, max_tokens=24, temperature=1, samples=2, agent=agent)
