@@ -198,7 +198,7 @@ def test_running_out_of_memory_retries_with_a_smaller_budget(model_folder, monke
 
     def cramped(self, *given):
         backward(self, *given)  # so that a partial gradient is left behind
-        if sum(len(segment.inputs) for segment in self._layout) > room:
+        if sum(len(segment.inputs) for segment in self._inputs.layout) > room:
             raise torch.OutOfMemoryError("CUDA out of memory")
 
     monkeypatch.setattr(Pass, "backward", cramped)
