@@ -227,6 +227,14 @@ def test_an_ignored_key_is_left_out():
     assert trained(row | unknown, ignore=["thinking", "*"]) == ["a<|im_end|>\n"]
 
 
+def test_with_a_star_a_run_leaves_out_the_tools_that_its_template_cannot_show(model_folder, tmp_path):
+    rows = [{"system": "add", "prompt": "1+1", "tools": [RAIN]}]
+    with pytest.raises(RollwiseError, match="does not show the row's tools"):
+        train(model_folder(), tmp_path, data=rows, steps=1)
+    (row,) = train(model_folder(), tmp_path, data=rows, steps=1, prompts=1, dataset={"ignore": ["*"]}).metrics
+    assert row["tokens/prefilled"] == len(tiny.tokenizer().encode("<s><system>add<user>1+1<bot>")) - 1
+
+
 def test_beside_a_system_column_a_reward_still_gets_text(model_folder, tmp_path):
     seen = []
 

@@ -57,6 +57,18 @@ def test_a_setting_is_renamed_removed_or_given_another_default_by_one_line(enter
     assert RunFolder(Path("mixture")).stored_record()["config"]["loss.clip_low"] == 0.3
 
 
+@pytest.mark.parametrize("was_paid", [True, False])
+def test_a_curve_on_which_cut_off_answers_were_paid_is_not_continued(enter, caplog, was_paid):
+    enter("format-1-ee1cb20")
+    record = json.loads(Path("auto/run.json").read_text())
+    edit("auto/run.json", record["config"]["reward"][0], "exact")
+    for path in Path("auto").glob("evaluations/*.jsonl"):
+        rows = map(json.loads, path.read_text().splitlines())
+        looping.write_rows(path, [row | {"truncated": True, "correct": was_paid} for row in rows])
+    command = "train recipe.yaml --out auto --method auto --reward exact --resume --steps 4"
+    assert main(command.split()) == 0 and ("a new curve starts" in caplog.text) == was_paid
+
+
 def test_a_later_format_is_refused(enter, capsys):
     enter("format-1-ee1cb20")
     edit("auto/run.json", '"format": 1', f'"format": {migrations.FORMAT + 1}')

@@ -1,9 +1,11 @@
 """From a problem to the token ids that the model sees."""
 
+import contextlib
 import logging
 import math
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from rollwise.data.chat import find_template
@@ -88,6 +90,17 @@ class Prompter:
     def picture_tokens(self, text: str, pictures: Sequence[Picture]) -> int:
         """How many tokens the pictures add to those of the text."""
         return self.image_processor.extra_tokens(text, pictures) if self.image_processor else 0
+
+    def showable(self, problem: Problem) -> Problem:
+        """Without what other columns add to its prompt, as far as the template has no place for that."""
+        if not (problem.preamble or problem.tools or problem.template_args):
+            return problem
+        without_tools = replace(problem, tools=(), template_args={})
+        for each in (problem, without_tools):
+            with contextlib.suppress(RollwiseError):
+                self.rendered(each)
+                return each
+        return replace(without_tools, preamble=())
 
     def is_templated(self, problem: Problem) -> bool:
         return isinstance(problem.prompt, str) and self._opens_turn(problem.prompt)

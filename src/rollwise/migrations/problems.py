@@ -72,7 +72,7 @@ def migrate_content(
         is_same = _has_same_held_out(old, reading.held_out, run) and not _shows_more(reading.held_out)
         content["eval.data"] = new["eval.data"] if is_same else _OTHER
     record = {key: value for key, value in then.items() if key != "first_prompt"}
-    return record | {"config": config, "content": content}
+    return record | {"config": config, "content": content, "graded_otherwise": _paid_cut_off_answers(config, run)}
 
 
 def migrate_arrays(
@@ -278,6 +278,14 @@ def _has_same_held_out(content: Mapping[str, str], problems: Sequence[Problem], 
     if "eval.data" in content:
         return _has_hash(problems, content["eval.data"])
     return _first_evaluation(run) == {index: (each.prompt, each.answer) for index, each in enumerate(problems)}
+
+
+def _paid_cut_off_answers(config: Mapping[str, Any], run: Path) -> bool:
+    """Built-in rewards did, so such a curve may lie above any that is measured today."""
+    if not any(re.fullmatch(r"[\w-]+", name) for name in config["reward"]):
+        return False
+    rows = (row for path in run.glob("evaluations/step-*.jsonl") for row in Journal(path, is_response))
+    return any(row["truncated"] and row.get("correct") for row in rows)
 
 
 def _first_evaluation(run: Path) -> dict[int, tuple[Any, Any]]:

@@ -11,6 +11,7 @@ from rollwise.data.image_processor import ImageProcessor
 from rollwise.data.problem import Problem
 from rollwise.data.prompts import Prompter, fit_prompts
 from rollwise.data.settings import VisionSettings
+from rollwise.data.transcripts import ANY_UNKNOWN
 from rollwise.environments.base import Environment
 from rollwise.environments.choice import open_environment
 from rollwise.environments.stateful import Stateful
@@ -44,6 +45,8 @@ def task_maker(
         def make(own: Sequence[Problem], scorer: MixedScorer, max_tokens: int) -> Task:
             scorer.join_environment(isinstance(environment, Stateful) and environment.has_reward)
             own = [_introduced(problem, environment, prompter) for problem in own] if environment else own
+            if ANY_UNKNOWN in config.dataset.ignore:
+                own = list(map(prompter.showable, own))
             prompt_limit = _prompt_limit(context, max_tokens, config.observed_tokens)
             kept, _, longest = fit_prompts(own, prompter, prompt_limit, config.dataset)
             stop = config.sampling.stop

@@ -51,7 +51,7 @@ def same_held_out(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
 def same_evaluation(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     """Whether held-out accuracies from then compare with those from now on."""
     has_other_code = any(name in _JUDGING for name in _other_content(then, now))
-    return _same_questions(then, now) and not has_other_code
+    return _same_questions(then, now) and not has_other_code and not then.get("graded_otherwise")
 
 
 def _same_questions(then: Mapping[str, Any], now: Mapping[str, Any]) -> bool:

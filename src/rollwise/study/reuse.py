@@ -84,6 +84,8 @@ class Reuse:
             return others[0]
         if unshared:
             self._allow_if_finished(run, "it was evaluated with its arm's own settings, and not as the other arms")
+        if then.get("graded_otherwise"):
+            self._allow_if_finished(run, "its reward paid for answers that were cut off")
         if changes:
             self._allow_if_finished(run, READ_ANEW)
         elif not same_held_out(then, now):
