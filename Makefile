@@ -3,7 +3,9 @@ VENV ?= .venv
 VLLM ?= .venv-vllm
 OPENENV ?= .venv-openenv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# Only what is imported gets compiled, and once: the tests start many processes.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo docs gpu quick test test-install test-openenv test-vllm
 

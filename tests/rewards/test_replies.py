@@ -35,8 +35,11 @@ def test_only_the_final_answer_is_graded(tmp_path, capsys):
     wrong += [CALL, '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"a": 42}<|call|>']
     wrong += ['<|python_tag|>{"name": "add", "parameters": {"a": 42}}<|eom_id|>']
     wrong += ['<|tool▁call▁begin|>add<|tool▁sep|>{"a": 42}<|tool▁call▁end|>'.replace("|", "\uff5c")]
+    wrong += [f"Let me see.\n{CALL}\nWaiting.", f"Let me see.\n{CALL[:-14]}", '{"name": "add", "arguments": {"a": 42}}']
     rows = [{"answer": "42", "response": response} for response in right + wrong]
     assert grade(tmp_path, capsys, rows) == [1] * len(right) + [0] * len(wrong)
+    ended = ["Paris<|im_end|>\n<|endoftext|>", "Hm<|end_of_thought|>\n<|begin_of_solution|>Paris<|end_of_solution|>"]
+    assert grade(tmp_path, capsys, [{"answer": "Paris", "response": each} for each in ended], "exact") == [1, 1]
     assert grade(tmp_path, capsys, [{"answer": CALL, "response": f"<think>So.</think>{CALL}"}], "exact") == [1]
 
 

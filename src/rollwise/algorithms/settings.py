@@ -41,7 +41,7 @@ def _named_or_own(*names: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-class Stage(Settings):
+class Switchable(Settings):
     enabled: bool = False
     """Switch this stage on or off, whatever the method."""
 
@@ -57,14 +57,14 @@ class CreditSettings(Settings):
     of their plain sums."""
 
 
-class ResampleSettings(Stage):
+class ResampleSettings(Switchable):
     """DAPO's dynamic sampling."""
 
     limit: Annotated[float, Limit(PROMPTS)] = Field(4, gt=1)
     """Draw new prompts in place of those without signal, up to this many times `prompts` in all."""
 
 
-class ReplaySettings(Stage):
+class ReplaySettings(Switchable):
     """RePO's replay of stored answers."""
 
     strategy: Annotated[Function, _named_or_own(*STRATEGIES)] = "recency"
@@ -81,7 +81,7 @@ class ReplaySettings(Stage):
     """The bound on a buffer's memory in GiB, also for rehearse, imitate and review. The oldest records go first."""
 
 
-class ExploreSettings(Stage):
+class ExploreSettings(Switchable):
     """EFRame's extra answers to prompts with no correct one."""
 
     samples: Annotated[int | None, Limit(GROUP)] = Field(None, ge=2)
@@ -90,14 +90,14 @@ class ExploreSettings(Stage):
     """Their temperature."""
 
 
-class FilterSettings(Stage):
+class FilterSettings(Switchable):
     """EFRame's choice of the samples to learn from."""
 
     rule: Literal["paper", "code"] = "paper"
     """Which samples are kept and stored: by EFRame's paper, or by its code (|advantage| > 1)."""
 
 
-class RehearseSettings(Stage):
+class RehearseSettings(Switchable):
     """EFRame's updates on stored samples."""
 
     every: PositiveInt = 5
@@ -108,7 +108,7 @@ class RehearseSettings(Stage):
     """The most samples in one rehearsal; by default all."""
 
 
-class ImitateSettings(Stage):
+class ImitateSettings(Switchable):
     """A supervised loss on stored right answers."""
 
     answers: PositiveInt | None = None
@@ -117,14 +117,14 @@ class ImitateSettings(Stage):
     """Different right answers kept for each problem."""
 
 
-class AdaptiveSettings(Stage):
+class AdaptiveSettings(Switchable):
     """Groups that grow only where their first answer fails."""
 
     breadth: Annotated[PositiveInt, Limit(PROCESSES)] = 2
     """A step draws this many times `prompts`, and a group has at most `samples` over this, but at least 2."""
 
 
-class ReviewSettings(Stage):
+class ReviewSettings(Switchable):
     """Updates on the stored right answers that need them most."""
 
     rate: float = Field(20, gt=0)
@@ -156,7 +156,7 @@ class EntropySettings(Settings):
         return self
 
 
-class GraphSettings(Stage):
+class GraphSettings(Switchable):
     """GraphPO's trees, and how their states merge."""
 
     schedule: list[PositiveInt] | None = Field(None, min_length=1)
@@ -287,7 +287,7 @@ class AlgorithmSettings(Settings):
             yield "entropy.target needs explore.enabled or rehearse.enabled, which are its only levers."
 
     def _conflicts_with_sft(self) -> Iterator[str]:
-        if stages := [name for name, stage in self if isinstance(stage, Stage) and stage.enabled]:
+        if stages := [name for name, stage in self if isinstance(stage, Switchable) and stage.enabled]:
             yield f"sft samples no answers for {' and '.join(stages)} to work on. Unset that."
         if self.sampling.top_k or self.sampling.top_p < 1:
             yield "sft learns its rows' likelihood, which sampling.top_k and sampling.top_p would bend. Unset them."

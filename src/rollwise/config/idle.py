@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from rollwise.algorithms.registry import METHODS, defaults_of
-from rollwise.algorithms.settings import Stage
+from rollwise.algorithms.settings import Switchable
 from rollwise.config.config import Config
 from rollwise.settings.marks import IdleWith, Needs
 
@@ -44,7 +44,7 @@ def _idle(config: Config) -> Iterator[tuple[str, str]]:
     shared = _read_by_other_stages(config)
     for key in values:
         group = key.partition(".")[0]
-        if isinstance(stage := getattr(config, group), Stage) and not stage.enabled and key not in shared:
+        if isinstance(stage := getattr(config, group), Switchable) and not stage.enabled and key not in shared:
             yield key, f"{group}.enabled is false"
     for key, needs in config.marks(Needs):
         if not needs.holds(values):

@@ -18,7 +18,7 @@ _CLOSINGS = (
     rf"</{_TAG}",
     r"\[/THINK\]",
     "◁/think▷",
-    r"<\|(?:end_of_thought|END_THINKING)\|>",
+    r"<\|(?:end_of_thought|END_THINKING)\|>(?:\s*+<\|begin_of_solution\|>)?",
     r"<channel\|>",
     # gpt-oss starts its final channel, or another message. A server that drops control tokens leaves the last form.
     r"(?:<\|end\|>)?(?:<\|start\|>assistant)?<\|channel\|>final(?: ?<\|constrain\|>\w+)?<\|message\|>",

@@ -11,7 +11,7 @@ from rollwise.data.toolcalls import SPELLINGS, UNREADABLE, Call, Spelling, bare_
 
 # A file of responses may have kept the token that ended each.
 _TURN_END = re.compile(
-    r"(?:<\|(?:im_end|eot_id|eom_id|endoftext|end_of_text|end|return|user|observation)\|>"
+    r"(?:<\|(?:im_end|eot_id|eom_id|endoftext|end_of_text|end_of_solution|end|return|user|observation)\|>"
     r"|<turn\|>|<\|tool_response>|<end_of_turn>|<eos>|<\uff5cend▁of▁sentence\uff5c>|</s>)\s*\Z"
 )
 
@@ -29,8 +29,6 @@ class ReplyReader:
     """By default it knows the marks of the common families, and needs no model."""
 
     spellings: Sequence[Spelling] = SPELLINGS
-    bare_json: bool = False
-    """Whether the model's calls are JSON without any mark."""
     response_template: Mapping[str, Any] | None = None
     """For a model whose marks are not known: the tokenizer's own, or one made from its chat template."""
     prompt: str = ""
@@ -41,14 +39,15 @@ class ReplyReader:
         if self.response_template:
             return self._by_template(text, tools)
         reasoning, rest = split_reasoning(text, in_reasoning)
-        rest = _TURN_END.sub("", rest)
-        if self.bare_json and (calls := bare_calls(rest)):
+        for _ in range(3):  # a solution's end, the turn's and the text's
+            rest = _TURN_END.sub("", rest)
+        if calls := bare_calls(rest):
             return Reply("", reasoning, calls)
         for spelling in self.spellings:
             if spelling.opened.search(rest):
-                answer, calls = spelling.split(rest, tools)
+                rest, calls = spelling.split(rest, tools)
                 if calls:
-                    return Reply(answer, reasoning, calls)
+                    return Reply(rest, reasoning, calls)
         return Reply(rest, reasoning)
 
     def _by_template(self, text: str, tools: Sequence[Any]) -> Reply:

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
 from rollwise.data import probes
 from rollwise.data.chat import ChatTemplate
@@ -26,8 +25,7 @@ def reader_for(template: ChatTemplate | None, *, with_calls: bool = False) -> Re
     able = [reader for reader in readers if _reads_call(reader, template)]
     if with_calls and not able:
         raise RollwiseError(f"The chat template spells calls in a form that rollwise cannot read. {_OWN_TEMPLATE}")
-    reader = (able or readers)[0]
-    return replace(reader, bare_json=True) if with_calls else reader  # small models leave out their marks
+    return (able or readers)[0]
 
 
 def written_turn(template: ChatTemplate, message: Message) -> str:
@@ -54,7 +52,8 @@ def _candidates(template: ChatTemplate) -> Iterator[ReplyReader]:
     if found := re.search(r"(?s)(\[\s*)?\{.*\}(?(1)\s*\])", call):  # JSON, between marks of this template's own
         opening = call[: found.start()].strip()
         closing = call[found.end() :].strip()
-        yield ReplyReader((*SPELLINGS, json_between(opening, closing))) if opening else ReplyReader(bare_json=True)
+        if opening:
+            yield ReplyReader((*SPELLINGS, json_between(opening, closing)))
 
 
 def _reads_answer(reader: ReplyReader, template: ChatTemplate) -> bool:

@@ -121,12 +121,15 @@ class Spelling:
             calls = [call for _, value in made for call in self.read(value)]
         except _UNREADABLE:
             return self._unreadable(text)
-        return ("".join(regions[index][1] for index in prose), calls) if calls else (text, [])
+        passages = [regions[index][1] for index in prose]
+        has_own_lines = all(passage.endswith("\n") for passage in passages[:-1])  # unlike a string in a program
+        return ("".join(passages) if calls or has_own_lines else text), calls
 
     def _unreadable(self, text: str) -> tuple[str, list[Call]]:
         *_, last = self.opened.finditer(text)
         closed = self.closing and re.search(rf"(?:{self.closing})\s*\Z", text)
-        if last.start() and not closed and not text.rstrip().endswith(("}", "]")):
+        opens_line = text[: last.start()].endswith("\n") and not re.search(self.closing or "(?!)", text)
+        if last.start() and not closed and not opens_line and not text.rstrip().endswith(("}", "]")):
             return text, []
         return text[: last.start()], [UNREADABLE]
 
@@ -205,7 +208,7 @@ CALL_MARKS = frozenset(
 
 
 def bare_calls(text: str) -> list[Call]:
-    """Llama's, which have no marks. So a turn must be nothing but JSON with a name and arguments."""
+    """Llama's have no marks, and small models leave theirs out. So the whole turn must be the JSON of calls."""
     text = text.strip()
     if not re.match(r'\[?\{\s*"', text) or not re.search(r'"(?:arguments|parameters)"\s*:', text):
         return []

@@ -22,7 +22,7 @@ def run_steps(method: Method, state: State, recorder: Recorder) -> None:
             if saver.checkpoint_is_due():
                 saver.checkpoint()
             if not recorder.is_over:  # a callback may have ended the run on hearing of the checkpoint
-                with recorder.step():
+                with recorder.step():  # this undoes a step that fails, through `State.attempt`
                     recorder.log_step(take_step(method, state))
 
 
@@ -33,8 +33,8 @@ def take_step(method: Method, state: State) -> dict[str, float]:
 
     with state.ledger.timed("credit"):  # the method's own time: sampling, scoring and learning stop this clock
         batch = roll_out(method, state)
-        step, lr = state.advance(batch, time.perf_counter() - began)
-        state.learn(method.updates(batch, step), lr)
+        step, lr = state.advance(batch, time.perf_counter() - began)  # counts the step, and follows the schedule
+        state.learn(method.updates(batch, step), lr)  # the sampler takes up the new weights when it next starts
         method.remember(batch)
         state.learn(method.extra_updates(step), lr)  # on stored answers alone, as in rehearsal and review
         metrics = checked_metrics(method.metrics(batch), RESERVED)
@@ -53,7 +53,7 @@ def roll_out(method: Method, state: State) -> Batch:
         trees = state.start_trees(problems)  # each is only its prompt
         method.grow(trees, state.sampler, state.judge.score)  # the sampler writes answers, and the judge scores them
         method.credit(batch, trees)
-    method.revise(batch)
-    method.replay(batch)
-    method.filter(batch)
+    method.revise(batch)  # the algorithm may change advantages in view of the whole batch
+    method.replay(batch)  # stored answers join their groups
+    method.filter(batch)  # fresh answers that are not to be trained leave theirs
     return batch

@@ -1,4 +1,4 @@
-"""The draws of `inference/sampling.py`, from the same noise, in one pass over the logits."""
+"""The draws of `backends/sampling.py`, from the same noise, in one pass over the logits."""
 
 import torch
 import triton
