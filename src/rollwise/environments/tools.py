@@ -102,7 +102,7 @@ def _schema(function: Tool) -> dict[str, Any]:
     from transformers.utils.chat_template_utils import get_json_schema
 
     try:
-        return get_json_schema(function)
+        return dict(get_json_schema(function))
     except Exception as error:  # its own errors share no base class
         raise RollwiseError(
             f"The tool {describe(function)} needs type hints, and a docstring that lists its `Args:`. {error}"
