@@ -34,10 +34,12 @@ def _no_pause_before_a_retry(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _charts_are_laid_out_but_not_rendered(request, monkeypatch):
-    """Rendering them is most of a tiny run's time."""
-    if not request.node.get_closest_marker("charts"):
+def _charts_are_drawn_only_where_they_are_tested(request, monkeypatch):
+    """Drawing them is most of a tiny run's time."""
+    if request.node.get_closest_marker("chart_layout"):
         monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+    elif not request.node.get_closest_marker("charts"):
+        monkeypatch.setattr("rollwise.runs.report.charts.Chart.svg", lambda _: "")
 
 
 @pytest.fixture

@@ -62,7 +62,7 @@ def _run_command(command):
 
 
 if __name__ == "__main__":
-    from matplotlib.figure import Figure
+    from rollwise.runs.report.charts import Chart
 
-    Figure.savefig = lambda *_, **__: None  # as in conftest.py
+    Chart.svg = lambda _: ""  # as in conftest.py
     sys.exit(next(filter(None, map(_run_command, json.loads(sys.argv[1]))), 0))

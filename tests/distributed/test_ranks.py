@@ -34,12 +34,13 @@ CASES = {
     "sft": "--method sft --samples 1 --dataset.completion answer --chat.template none",
     "pictures": "--prompts 2",
     "lora": "--lora.rank 2 --lora.tokens 7 --lora.tokens 8 --loss.kl 0.1",
+    "plain lora": "--lora.rank 2 --loss.kl 0.1",  # a server loads no rows of tokens
     "four bits": "--lora.rank 1 --lora.four-bit --steps 2",
     "experts": "--steps 2 --optim.state offloaded --loss.router-aux 0.1",
     "experts with lora": "--steps 2 --lora.rank 2",
 }
 MODES = {"replicated": [], "sharded": ["--engine.shard"]}
-PAIRS = [(case, mode) for case in CASES for mode in MODES]
+PAIRS = [(case, mode) for case in CASES if case != "plain lora" for mode in MODES]
 
 
 class Bench:
@@ -152,12 +153,12 @@ def test_four_ranks_in_two_sets_of_shards_match_one_process_also_on_a_server(ben
     with standin.StandIn(bench.model) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         served = ["--vllm.urls", server.url, "--steps", "2", "--max-tokens", "2"]
-        commands = [bench.command(case, f"{case}-served", *hybrid, *served) for case in ("lora", "repo")]
+        commands = [bench.command(case, f"{case}-served", *hybrid, *served) for case in ("plain lora", "repo")]
         commands += [bench.command("experts", "hybrid", *hybrid, "--steps", steps) for steps in "12"]
         try:
             ranks.run(4, commands, bench.root)
             server.restart()
-            for case in ("lora", "repo"):
+            for case in ("plain lora", "repo"):
                 assert main(bench.command(case, f"{case}-served-alone", *served)) == 0
                 bench.assert_alike(case, f"{case}-served", f"{case}-served-alone")
         finally:

@@ -14,6 +14,7 @@ PINNED = json.loads(pinning.FILE.read_bytes())
 DESCRIBED = [key for group in METRICS.values() for key in group]
 
 
+@pytest.mark.chart_layout
 @pytest.mark.parametrize("name", pinning.RUNS)
 def test_a_method_gives_the_pinned_losses_metrics_and_weights(name, model_folder, tmp_path):
     then = PINNED["runs"][name]

@@ -41,6 +41,7 @@ def compare(model_folder, tmp_path):
     return run
 
 
+@pytest.mark.chart_layout
 def test_a_study_searches_runs_sums_up_and_resumes(compare, tmp_path, capsys):
     out = tmp_path / "out"
     assert compare("--arms", "still-eframe") == 0

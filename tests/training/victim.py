@@ -15,6 +15,7 @@ import transformers
 
 import rollwise.trainer  # noqa: F401
 from rollwise.cli import main
+from rollwise.runs.report.charts import Chart
 
 transformers.LlamaForCausalLM, transformers.PreTrainedTokenizerFast  # noqa: B018 (imported on first use)
 
@@ -54,5 +55,6 @@ def survive(argv, rng):
 
 
 if __name__ == "__main__":
+    Chart.svg = lambda _: ""  # as in conftest.py
     rng = random.Random(int(sys.argv[1]))
     print(json.dumps([survive(argv, rng) for argv in json.loads(sys.argv[2])]))

@@ -178,7 +178,7 @@ class Settings(pydantic.BaseModel):
     @classmethod
     def marked(cls, kind: type[Mark]) -> dict[str, Mark]:
         """One mark for each setting that has any. A field's own goes over its group's."""
-        return dict(cls.marks(kind))
+        return dict(_marks(cls, kind))  # type: ignore[arg-type]
 
     @classmethod
     def keys_with(cls, mark: object) -> set[str]:
@@ -223,3 +223,8 @@ class Settings(pydantic.BaseModel):
         shown = reprlib.repr(value) if isinstance(value, list | tuple | dict) else f"{value!r:.200}"
         hint = suggest(value if isinstance(value, str) else shown, choices)
         return f"{key} cannot be {with_addresses_hidden(shown)}: {problem}.{hint}"
+
+
+@functools.lru_cache(maxsize=256)
+def _marks(settings: type[Settings], kind: type[Any]) -> tuple[tuple[str, Any], ...]:
+    return tuple(settings.marks(kind))

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 from contextlib import closing
 
@@ -69,7 +70,9 @@ def sandbox():
 @pytest.mark.parametrize("kind", PROBLEMS)
 def test_each_flood_costs_one_wrong_answer_and_leaves_nothing(kind, scratch, secret):
     before = set(psutil.Process().children(recursive=True))
-    programs = [f"{flood.format(secret=str(secret))}\n{RIGHT}" for flood in FLOODS.values()]
+    # A class's body runs, whereas a loose statement beside a tested function is taken for an example of its use.
+    floods = [textwrap.indent(flood.format(secret=str(secret)), "    ") for flood in FLOODS.values()]
+    programs = [f"class Flood:\n{flood}\n{RIGHT}" for flood in floods]
     first, *scores, last = graded("code", PROBLEMS[kind], RIGHT, *programs, f"{RIGHT}# again", **LIMITS)
     assert dict(zip(FLOODS, (score.reward for score in scores), strict=True)) == dict.fromkeys(FLOODS, 0)
     assert [name for name, score in zip(FLOODS, scores, strict=True) if score.failure] == ["loop", "sleep"]
