@@ -169,6 +169,7 @@ def test_a_template_sees_the_given_day():
         ({"messages": [ASKED, calling("rain", "{town")]}, "qwen2_5", "object of 'arguments'"),
         ({"messages": [ASKED, {"from": "function_call", "value": "rain in Oslo"}]}, "qwen2_5", "a tool call needs"),
         ({"prompt": "a", "completion": "b", "label": False}, "qwen2_5", "'label' is False"),
+        *(({"prompt": "a", "completion": "0.5", "label": no}, "qwen2_5", "'label' is") for no in (0, 0.0, "0", -1)),
         ({"messages": [ASKED, said("a")], "kto_tag": False}, "qwen2_5", "'kto_tag' is False"),
         ({"prompt": "Translate.", "input": "Hello", "output": "b"}, "qwen2_5", "'input' is not in the prompt"),
         ({"messages": [ASKED, said("a")], "documents": [{"text": "b"}]}, "qwen2_5", "'documents' is not in"),
@@ -200,6 +201,7 @@ def test_what_is_not_understood_or_would_vanish_is_refused_by_name(row, family, 
         ({"input": [ASKED], "output": "No.", "reasoning": "off"}, "No."),
         ({"instruction": "Edges?", "output": '[{"from": "A", "to": "B"}]'}, '[{"from": "A", "to": "B"}]'),
         ({"prompt": "True?", "completion": "False", "label": "False"}, "False"),
+        ({"prompt": "Class?", "completion": "It is 0.", "label": 0}, "It is 0."),
     ],
 )
 def test_a_completion_is_the_rows_own_text(row, text):

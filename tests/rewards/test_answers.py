@@ -164,6 +164,9 @@ def test_an_answer_of_several_spans_needs_them_all_in_any_order(row, settings):
         ({"answer": "a", "Aliases": "['b', 'c']"}, "abc"),
         ({"answer": "a", "alternative_answers": [1, 2], "incorrect_answers": ["x"], "s_aliases": ["y"]}, "a12"),
         ({"answer": "a", "answer_aliases": []}, "a"),
+        ({"answer": "a", "possible_answers": '["a", "b"]', "o_aliases": '["c"]', "s_aliases": '["x"]'}, "abc"),
+        ({"answer": "a", "possible_answers": '["a", "b"]', "prop": "genre"}, "ab"),
+        ({"answer": "a", "possible_answers": ["a", "b"]}, "a"),  # these may be options
         ({"answers": [{"text": "a", "answer_start": 0}, {"text": "b", "answer_start": 4}]}, "ab"),
         ({"answers": [{"answer": "a", "aliases": ["b"], "answer_id": "m.1"}]}, "ab"),
         ({"answer": {"Value": "a", "Aliases": ["b"]}}, "ab"),
@@ -188,6 +191,11 @@ def test_aliases_belong_only_to_the_usual_gold():
     "total",
     [
         ",Total,12",
+        "Total,2 questions,6",
+        "Average,2 problems in all,6",
+        "Total,2,12",
+        "TOTAL,=COUNTA(B2:B3),12",
+        ",Total: 2 questions,12",
         "TOTAL:,,12",
         "Grand total,,",
         ",Summe,=SUM(C2:C3)",
@@ -210,6 +218,11 @@ def test_a_problem_may_open_like_a_total(tmp_path):
     prompts = ["2 + 3?", "Total Recall", "Sum (3 4)", "Count vowels", "Total legs of 2 cats", "Total (3 + 4)"]
     (tmp_path / "a.csv").write_text("question,answer\n" + "".join(f"{prompt},7\n" for prompt in prompts))
     assert [problem.prompt for problem in load_problems(tmp_path / "a.csv", DataSettings())] == prompts
+
+
+def test_a_topic_may_be_named_like_a_total(tmp_path):
+    (tmp_path / "a.csv").write_text("topic,question,answer\nSum,2 + 3,5\nTotal,4 + 4,8\nCount,12,2\n")
+    assert len(load_problems(tmp_path / "a.csv", DataSettings())) == 3
 
 
 def test_total_may_be_a_word_like_any_other(tmp_path):

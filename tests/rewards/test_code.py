@@ -373,6 +373,35 @@ def test_the_script_is_the_last_block_that_reads_the_input():
     assert rewards(problem, *right, *wrong) == [1] * len(right) + [0] * len(wrong)
 
 
+def test_an_explanation_may_quote_the_program_piece_by_piece():
+    head = "def add(a, b):\n    if not b:\n        return a\n"
+    program = f"def step(n):\n    m = n + 1\n    return m\n\n{head}    return add(step(a), b - 1)"
+    pieces = [
+        "def add(a, b):",
+        "def add(a, b):  # two numbers\n    ...",
+        'def add(x, y):\n    """The signature."""',
+        head,
+        "def add(a, b):\n    # ...\n    return add(step(a), b - 1)",
+        "def step(n):\n    m = n + 1",
+    ]
+    right = [block(program) + block(piece) for piece in pieces] + ["".join(map(block, [program, *pieces]))]
+    draft = "def add(a, b):\n    a += 1\n    return a + b"
+    right.append(block(draft) + block(ADD))
+    wrong = [block(program) + block("def add(a, b):\n    return add(step(a), b - 1)"), block(draft) + block(pieces[0])]
+    assert rewards(read(MBPP), *right, *wrong) == [1] * len(right) + [0] * len(wrong)
+
+    lines = ["total = 0", "for word in input().split():", "    total += int(word)", "print(total)"]
+    script = block("\n".join(lines))
+    right = [
+        script + block("4 5", "") + "".join(map(block, lines)),
+        script + block(f"{lines[1]}  # each number\n{lines[2]}") + block(lines[3]),
+        block("\n".join([*lines, "print('done')"])) + script,
+    ]
+    wrong = [script + block("\n".join([*lines[1:3], lines[3]]))]
+    problem = Problem("?", columns={"tests": {"inputs": ["4 5\n"], "outputs": ["9\n"]}})
+    assert rewards(problem, *right, *wrong) == [1] * len(right) + [0] * len(wrong)
+
+
 def test_a_program_that_was_cut_off_counts_only_in_a_closed_block():
     closed = [f"{block(ADD)}It adds", f"{block(ADD)}Or:\n```python\ndef add(a, b):\n    return", f"{ADD}```\nIt"]
     opened = [ADD, "    return a + b", f"```python\n{ADD}", f"<code>{ADD}"]

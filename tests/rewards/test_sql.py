@@ -184,3 +184,32 @@ def test_an_empty_result_has_a_width(spider):
         1,
         0,
     ]
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT name\n\nFROM pets\n\nWHERE age > 2",
+        "WITH old AS (\n  SELECT * FROM pets\n)\n\nselect name from old where name != 'Dr. No\n'",
+    ],
+)
+@pytest.mark.parametrize(
+    "prose",
+    [
+        "",
+        "\nThis lists the old ones.",
+        "\nIt's short; isn't it?",
+        "\n\nWhere ages are missing, it skips the pet.\nOrder does not matter.",
+        "\n**Explanation:**\n- `SELECT` picks the names",
+        ". That lists them.",
+        ".",
+        "\n\nSELECT 2",
+    ],
+)
+def test_a_bare_query_ends_where_prose_begins(query, prose):
+    assert extract_query(f"Here it is:\n{query}{prose}") == query
+
+
+@pytest.mark.parametrize("clause", ["WHERE age >", "\nwhere age is is 2", "WHER age > 2", ", )"])
+def test_a_faulty_clause_is_not_taken_for_prose(clause):
+    assert extract_query(f"SELECT name FROM pets\n{clause}").endswith(clause)

@@ -20,9 +20,11 @@ ANSWER_TIERS = (
     ("label", "reference", "output"),
 )
 _ALIASES = re.compile(
-    r"(?:answer|gold)?alias(?:es)?|answer(?:alternatives|variants)"
+    r"(?:answer|gold|o)?alias(?:es)?|answer(?:alternatives|variants)"
     r"|(?:alt|alternate|alternative|acceptable|accepted|equivalent|validated)answers?|correctanswers"
 )
+# Beside one of PopQA's columns, `possible_answers` are aliases. Elsewhere they may be options, of which one is right.
+_POPQA = {"subj", "prop", "obj", "saliases", "oaliases", "spop", "opop", "swikititle"}
 _USUAL = {fold(name.rpartition(".")[2]) for tier in ANSWER_TIERS for name in tier} | {"bestanswer", "spans"}
 # A table spells the lists of these columns as text.
 _LIST_COLUMNS = {"finalanswer", "goldenanswers", "answers", "answersspans", "spans", "possibleanswers"}
@@ -61,7 +63,10 @@ def _aliases(row: Row, keys: Keys) -> list[str]:
 
 @functools.lru_cache(maxsize=64)
 def _alias_columns(columns: tuple[str, ...]) -> list[str]:
-    return [column for column in columns if _ALIASES.fullmatch(fold(column))]
+    is_popqa = not _POPQA.isdisjoint(map(fold, columns))
+    return [
+        name for name in columns if _ALIASES.fullmatch(fold(name)) or (is_popqa and fold(name) == "possibleanswers")
+    ]
 
 
 def _read(row: Row, keys: Keys, layout: GoldLayout, choices: Choices | None) -> tuple[str, ...]:

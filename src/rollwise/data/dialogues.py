@@ -22,6 +22,8 @@ _CONTEXTS = ("instruction", "input", "context", "passage", "documents")
 _SWITCH = re.compile(r"\s*[A-Za-z_/]*\s*")
 # With another value than 1, these say that a row is not simply to be imitated: KTO's labels, weights and masks.
 _ROW_MARKS = ("label", "kto_tag", "weight", "sample_weight", "loss_weight", "loss_mask", "train")
+_REJECTED = ("false", "0", "-1")  # any other `label` is a class, and so is one that the answer gives
+_WORD = re.compile(r"-?\w+(?:[.,]\d+)*")
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,8 +73,9 @@ def _lists_turns(cell: Any) -> bool:
 def _check_row_marks(row: dict[str, Any], answer: str) -> None:
     for name in filter(None, (find_column(mark, row) for mark in _ROW_MARKS)):
         mark = row[name]
-        is_class = fold(name) == "label" and (str(mark).lower() != "false" or "false" in answer.lower())
-        if not (is_blank(mark) or is_class or str(mark).lower() in ("1", "1.0", "true")):
+        spelled = str(mark).strip().lower().removesuffix(".0")
+        is_class = fold(name) == "label" and (spelled not in _REJECTED or spelled in _WORD.findall(answer.lower()))
+        if not (is_blank(mark) or is_class or spelled in ("1", "true")):
             raise RollwiseError(
                 f"'{name}' is {mark!r:.40}. If that only describes the row, give --dataset.ignore {name}. If it says "
                 "that the row is not to be imitated, remove such rows: sft trains all alike."

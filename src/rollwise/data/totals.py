@@ -11,11 +11,12 @@ _LABEL = re.compile(
     (?:\ (?:rows?|questions|problems|items|marks|points|score|général|general|geral))?\W*""",
     re.IGNORECASE | re.VERBOSE,
 )
+_COUNT = r"\d+\ (?:question|problem|row|item|task|exercise|example|answer|record|entrie)s?(?:\ (?:in\ )?(?:total|all))?"
 # Only `total` may say what it adds up. `Sum (3, 4)` and `Count vowels` are problems.
 _TOTAL_OF = re.compile(
-    r"""(?:(?:grand|overall|sub)[ -]?)?totals?
+    rf"""(?:(?:grand|overall|sub)[ -]?)?totals?
     (?:\ (?:(?:number|no\.)\ of\ |(?:of|for)\ all\ )?(?:[a-z]+s|amount|sum|count|value|cost|price|weight|time|correct))?
-    (?:\ ?\((?:n\ ?=\ ?\d+|(?:\d+\ )?[a-z$€£%][a-z ]*)\))?[\s:=.*]*""",
+    (?:\ ?\((?:n\ ?=\ ?\d+|(?:\d+\ )?[a-z$€£%][a-z ]*)\))?[\s:=.*]*(?:{_COUNT})?""",
     re.IGNORECASE | re.VERBOSE,
 )
 _FIGURE = re.compile(
@@ -27,11 +28,18 @@ _FIGURE = re.compile(
 
 
 def is_total(cells: Sequence[str], prompt: str) -> bool:
-    """Whether a row has a label such as `Total` in place of a prompt, and else nothing but figures and formulas."""
-    if prompt and not _is_label(prompt):
+    """Whether a row has a label such as `Total`, no real prompt, and else nothing but figures and formulas."""
+    words = [cell for cell in cells if cell and not (_FIGURE.fullmatch(cell) or _is_count(cell))]
+    if len(words) != 1 or not _is_label(words[0]):
         return False
-    words = [cell for cell in cells if cell and not _FIGURE.fullmatch(cell)]
-    return len(words) == 1 and _is_label(words[0])
+    if prompt in ("", words[0]) or _is_count(prompt):
+        return True
+    # `Sum` or `Average` may be the topic of a prompt such as `2 + 3`.
+    return bool(_TOTAL_OF.fullmatch(words[0]) and re.fullmatch(r"\d+|=.*|\D+", prompt))
+
+
+def _is_count(cell: str) -> bool:
+    return bool(re.fullmatch(_COUNT, cell, re.IGNORECASE))
 
 
 def _is_label(cell: str) -> bool:

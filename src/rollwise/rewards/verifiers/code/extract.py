@@ -14,6 +14,8 @@ _OPENS_CODE = re.compile(r"^(?:(?:import|from|def|class) |@\w|\w++(?:, \w++)*+ =
 _READS_INPUT = re.compile(r"\b(?:raw_)?input *\(|= *input\b|\b_*stdin|\bfileinput\b|(?:open|read|FileIO)\( *0\b")
 _FAKES_INPUT = re.compile(r"\bstdin *= *[\w.]*StringIO\(|\bpatch\(|\bsubprocess\.")
 _PRINTS = re.compile(r"print|write|stdout|dump")
+_COMMENT = re.compile(r"(?:^|\s)#.*")
+_GAP = re.compile(r"^[ \t]*+(?:#[ \t]*+)?(?:\.\.\.|…).*|(?<=:) *+\.\.\.$", re.MULTILINE)
 _MOST_TRIED = 8  # blocks, each of which is compared with all others; a model that loops writes thousands
 
 
@@ -23,10 +25,11 @@ def extract_program(text: str, suite: Suite, cut: bool = False) -> str:
     unfenced, fence, _ = text.partition("```")  # the prompt may have opened a fence, which this one closes
     if cut and (not fence or not text.startswith(("```\n", "```\r"), len(unfenced))):
         unfenced = ""
-    codes = [textwrap.dedent(block.code) for block in blocks]
     if isinstance(suite, Streams):
-        return _script(codes, _without_prose(unfenced), _last(blocks))
+        return _script(_without_quotes(blocks, None), _without_prose(unfenced))
     wanted = _wanted(suite)
+    blocks = _without_quotes(blocks, wanted)
+    codes = [textwrap.dedent(block.code) for block in blocks]
     program = next((code for code in reversed(codes) if _defines(code, wanted)), "")
     if not program and isinstance(suite, Assertions) and suite.stub:
         bodies = (unfenced, *(block.code for block in blocks[:1]))
@@ -39,20 +42,54 @@ def extract_program(text: str, suite: Suite, cut: bool = False) -> str:
     return syntax.without_examples(syntax.completed(program, codes, wanted), wanted)
 
 
-def _script(codes: Sequence[str], unfenced: str, last: str) -> str:
-    """The last block that reads the input and is no excerpt. One that only defines gets the block that calls it."""
+def _without_quotes(blocks: Sequence[Block], wanted: set[str] | None) -> list[Block]:
+    """An explanation goes through the latest program piece by piece. Those pieces are no new version of it.
+
+    A program defines one of the `wanted` names. Without any it is a script, and reads the input.
+    """
+    kept = []
+    program = Block("", 0, is_named=False)
+    for block in blocks:
+        code = textwrap.dedent(block.code)
+        if block.is_answer == program.is_answer and _is_piece(code, textwrap.dedent(program.code), wanted):
+            continue
+        kept.append(block)
+        if _reads_input(code) if wanted is None else _defines(code, wanted):
+            program = block
+    return kept
+
+
+def _is_piece(code: str, program: str, wanted: set[str] | None) -> bool:
+    """Whether it only outlines the program or has some of its lines, and is not the program less a wrong line."""
+    if wanted and program and _defines(code, wanted) and syntax.is_outline(code):
+        return True
+    if not _lines(code) < _lines(program) or not syntax.parsed(program):
+        return False
+    if not syntax.parsed(code) or _GAP.search(code) or not syntax.endings(code) <= syntax.endings(program):
+        return True
+    is_most = 2 * len(_lines(code)) >= len(_lines(program))
+    return wanted is None and not (is_most and _reads_input(code) and _PRINTS.search(code))
+
+
+def _reads_input(code: str) -> bool:
+    return bool(_READS_INPUT.search(code)) and not _FAKES_INPUT.search(code)
+
+
+def _script(blocks: Sequence[Block], unfenced: str) -> str:
+    """The last block that reads the input and goes on from there. One that only defines gets the one that calls it."""
+    codes = [textwrap.dedent(block.code) for block in blocks]
     candidates = [unfenced, *codes] if syntax.parsed(unfenced) else codes
-    reading = [code for code in candidates if _READS_INPUT.search(code) and not _FAKES_INPUT.search(code)]
-    whole = [code for code in reading[-_MOST_TRIED:] if code in codes and not _is_excerpt(code, codes)]
+    reading = list(filter(_reads_input, candidates))
+    whole = [code for code in reading[-_MOST_TRIED:] if code in codes and not _only_reads(code, codes)]
     printing = [code for code in codes if _PRINTS.search(code)]
-    program = (whole or reading or printing or [last or unfenced])[-1]
+    program = (whole or reading or printing or [_last(blocks) or unfenced])[-1]
     later = _after(program, codes)
     if syntax.only_defines(program):
         program += next((f"\n{code}" for code in later if syntax.uses(code, program)), "")
     return syntax.completed(syntax.revised(program, later), codes, set())
 
 
-def _is_excerpt(code: str, codes: Sequence[str]) -> bool:
+def _only_reads(code: str, codes: Sequence[str]) -> bool:
     """Whether it only shows how the input is read: it prints nothing, and no later block goes on from it."""
     if _PRINTS.search(code) or not syntax.parsed(code):
         return False
@@ -62,7 +99,8 @@ def _is_excerpt(code: str, codes: Sequence[str]) -> bool:
 
 
 def _lines(code: str) -> set[str]:
-    return {line.strip() for line in code.splitlines() if line.strip()}
+    """Without comments and marks of omission, which an explanation adds."""
+    return {_COMMENT.sub("", line).strip() for line in _GAP.sub("", code).splitlines()} - {""}
 
 
 def _after(code: str, codes: Sequence[str]) -> Sequence[str]:

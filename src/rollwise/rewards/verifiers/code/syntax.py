@@ -43,6 +43,21 @@ def only_defines(source: str) -> bool:
     return all(isinstance(statement, _DECLARATIONS) for statement in parsed(source))
 
 
+def is_outline(source: str) -> bool:
+    """Whether it has functions, and all are only heads, as in `def f(x): ...`."""
+    nodes = (node for statement in parsed(source) for node in ast.walk(statement))
+    functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
+    return bool(functions) and not any(map(_is_revision, functions))
+
+
+def endings(source: str) -> set[tuple[str, str]]:
+    """The name of each function and class, with its last line less any comment."""
+    lines = source.encode(errors="replace").splitlines()  # as Python counts lines and columns
+    nodes = (node for statement in parsed(source) for node in ast.walk(statement))
+    ends = ((node.name, node.end_lineno or 1, node.end_col_offset) for node in nodes if isinstance(node, _DEFINITIONS))
+    return {(name, lines[line - 1][:column].decode(errors="replace").strip()) for name, line, column in ends}
+
+
 def uses(source: str, other: str) -> bool:
     """Whether it needs something that the other defines."""
     return not _lacking(parsed(source)).isdisjoint(_bound(parsed(other)))

@@ -1,7 +1,9 @@
 """The query in a response."""
 
+import contextlib
 import json
 import re
+import sqlite3
 from collections.abc import Sequence
 
 from rollwise.rewards.verifiers.fences import Block, code_blocks
@@ -25,7 +27,11 @@ _AFTER_LABEL = re.compile(rf"(?:[:>\]]|```sql)[ \t]*+(?={_OPENING}(?!\s++the\b))
 _IN_JSON = re.compile(
     r'"(?:final_)?(?:sql|query|sql_query|answer)": *+("(?:[^"\\\n]|\\["\\/nrt]|\\u[\da-f]{4})*+")', re.IGNORECASE
 )
-_PROSE_RESUMES = re.compile(r"\n\n|```|</\w|<\||\[/\w")
+_MARKUP = re.compile(r"```|</\w|<\||\[/\w")
+_FULL_STOP = re.compile(r"\.(?=\s+[A-Z][a-z]*+[\s,:.'!]|\s*\Z)")
+_CLAUSES = "from|where|group|having|order|limit|join|inner|left|on|and|or|union|except|intersect"
+_GOES_ON = re.compile(rf"\s*+(?:[,)]|(?:{_CLAUSES}|{_CLAUSES.upper()})\b)|\n[ \t]*+(?!SELECT|WITH)[A-Z]{{3,}} ")
+_MOST_LINES = 200
 _ON_ONE_LINE = re.compile(r"```(sql(?:ite)?[ \t]++)?([^`\n]++(?:`[^`\n]++`[^`\n]*+)*+)```", re.IGNORECASE)
 _IN_BACKTICKS = re.compile(r"(?<!`)`([^`\n]++)`")
 _STATEMENT = re.compile(r"""(?:'[^']*+'|"[^"]*+"|--[^\n]*+|/\*.*?(?:\*/|\Z)|[^;])*+""", re.DOTALL)
@@ -37,7 +43,11 @@ def extract_query(text: str, cut: bool = False) -> str:
     bare = [] if cut else list(filter(_QUERY.match, _unmarked(text)))
     fallbacks = bare or [block.code for block in marked] or [""]
     meant = (block.code for block in reversed(marked) if _is_meant_as_query(block, marked))
-    statement = _STATEMENT.match(next(meant, fallbacks[-1]))
+    return _first_statement(next(meant, fallbacks[-1]))
+
+
+def _first_statement(text: str) -> str:
+    statement = _STATEMENT.match(text)
     return statement[0].strip() if statement else ""
 
 
@@ -66,5 +76,26 @@ def _unmarked(text: str) -> list[str]:
     starts = [start for pattern in (_OPENS_LINE, _AFTER_LABEL) if (start := pattern.search(text))]
     if starts:
         start = min(starts, key=lambda start: (not text[start.end() : start.end() + 4].isupper(), start.end()))
-        return _PROSE_RESUMES.split(text[start.end() :], maxsplit=1)[:1]
+        rest = _MARKUP.split(text[start.end() :], maxsplit=1)[0]
+        return [_without_prose(_first_statement(rest))]
     return _IN_BACKTICKS.findall(text)
+
+
+def _without_prose(text: str) -> str:
+    """The most lines that are a whole query, up to a full stop. A faulty clause is no prose, and stays in it."""
+    stops = [stop.start() for stop in _FULL_STOP.finditer(text)][:_MOST_LINES]
+    line_ends = [end.start() for end in re.finditer(r"\n|\Z", text)][:_MOST_LINES]
+    with contextlib.closing(sqlite3.connect(":memory:")) as parser:
+        parser.set_authorizer(lambda *_: sqlite3.SQLITE_DENY)
+        ends = (end for end in (*stops, *reversed(line_ends)) if _parses(parser, text[:end]))
+        end = next(ends, len(text))
+    return text if _GOES_ON.match(text, end) else text[:end]
+
+
+def _parses(parser: sqlite3.Connection, query: str) -> bool:
+    """SQLite asks for leave once it has parsed a statement. It never gets it here, so nothing runs."""
+    try:
+        parser.execute(query)
+    except (sqlite3.Error, ValueError) as error:
+        return getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_AUTH
+    return False
