@@ -9,6 +9,7 @@ import csv
 import datetime
 import random
 import sys
+from pathlib import Path
 
 SPELLINGS = {
     "month first": "{0:%B} {0.day}, {0.year}",
@@ -22,7 +23,7 @@ SPELLINGS = {
 
 def write_dates(path, count=400):
     rng = random.Random(0)
-    with open(path, "w", newline="", encoding="utf-8") as file:
+    with Path(path).open("w", newline="", encoding="utf-8") as file:
         table = csv.writer(file)
         table.writerow(["prompt", "answer", "spelling"])
         for days in rng.sample(range(80 * 365), count):
