@@ -40,6 +40,8 @@ class Response:
     """The episode's instance, in an environment with state."""
     environment_reward: Any = None
     """What its `get_reward` returned or raised."""
+    verdict: "Outcome | None" = None
+    """The reward that an agent's program returned, or how it failed. With one, no other reward is asked."""
     reader: ReplyReader = ANY_FAMILY
 
     @property

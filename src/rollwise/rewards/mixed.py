@@ -62,9 +62,10 @@ class MixedScorer:
         with self._lock:
             for _, scorer, places in self._places([response.problem for response in responses]):
                 scores.update(zip(places, scorer.score([responses[place] for place in places], state), strict=True))
+                asked = [place for place in places if responses[place].verdict is None]
                 for column, values in scorer.take_extras().items():
-                    if len(values) == len(places):  # or else it is not known which response has which
-                        for place, value in zip(places, values, strict=True):
+                    if len(values) == len(asked):  # or else it is not known which response has which
+                        for place, value in zip(asked, values, strict=True):
                             extras[place][column] = value
             self._extras += extras
         return [scores[place] for place in range(len(responses))]

@@ -96,6 +96,20 @@ class Scorer:
         return [problem for problem, *flags in zip(problems, *verdicts, strict=True) if any(flags)]
 
     def score(self, responses: Sequence[Response], state: TrainerState = _BEFORE_TRAINING) -> list[Score]:
+        judged = iter(self._judge([each for each in responses if each.verdict is None], state))
+        scores = [self._as_given(each.verdict) if each.verdict else next(judged) for each in responses]
+        lowest = _worst_for_each(responses, [score.reward for score in scores], min)
+        return list(map(self._for_length, scores, responses, lowest))
+
+    def _as_given(self, verdict: Outcome) -> Score:
+        rule = self._settings.failed
+        value = verdict.value
+        if verdict.failure and rule != "auto":
+            value = 0.0 if rule == "lowest" else None
+        correct = value is not None and not verdict.failure and value >= self._settings.threshold
+        return Score(value, correct, {"program": value}, verdict.failure, abstained=value is None)
+
+    def _judge(self, responses: Sequence[Response], state: TrainerState) -> list[Score]:
         if not responses:
             return []
         with self._lock:
@@ -105,8 +119,7 @@ class Scorer:
             scores = list(map(self._combine, responses, by_response))
             unclosed = all(each.in_reasoning and not reasoning_marks(each.text)[1] for each in responses)
             self._only_reasoning = unclosed and self._only_reasoning is not False
-        lowest = _worst_for_each(responses, [score.reward for score in scores], min)
-        return list(map(self._for_length, scores, responses, lowest))
+        return scores
 
     def zeroes_cut_off(self, problem: Problem) -> bool:
         return self._settings.truncated == "zero"
