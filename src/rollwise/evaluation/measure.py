@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from rollwise.data.labels import labels
 from rollwise.data.problem import Problem
 from rollwise.evaluation.statistics import Outcomes, Sample, is_judged, summarise
 from rollwise.inference.request import Request
@@ -149,6 +150,7 @@ def _row(key: Key, response: Response, **score: Any) -> dict[str, Any]:
         "sample": key[1],
         "prompt": response.problem.prompt,
         "answer": response.problem.answer,
+        **labels(response.problem),
         "response": response.text,
         **score,
         "truncated": response.truncated,
@@ -159,7 +161,8 @@ def _row(key: Key, response: Response, **score: Any) -> dict[str, Any]:
 
 
 def _verdict(sample: Sample) -> dict[str, Any]:
-    return {"reward": sample.reward, "correct": sample.correct} | ({"failed": True} if sample.failed else {})
+    verdict = {"reward": sample.reward, "correct": sample.correct, "extracted": sample.extracted}
+    return verdict | ({"failed": True} if sample.failed else {})
 
 
 def _response(row: Mapping[str, Any], task: Task) -> Response:

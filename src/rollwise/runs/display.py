@@ -30,7 +30,9 @@ class _Screen:
 
 class Display:
     def __init__(self, quiet: bool) -> None:
-        self._console = Console(file=cast(TextIO, _Screen()), quiet=quiet, highlight=False, soft_wrap=True)
+        screen = cast(TextIO, _Screen())
+        # In a notebook, rich would otherwise make an HTML block of each line.
+        self._console = Console(file=screen, quiet=quiet, highlight=False, soft_wrap=True, force_jupyter=False)
         self._bar = Progress(
             BarColumn(),
             TaskProgressColumn(),
