@@ -1,10 +1,11 @@
 """Asking an environment for one answer, without a model."""
 
 from rollwise.data.problem import Problem
+from rollwise.environments.base import Episode
 
 
 def respond(environment, turn, stop_token=""):
-    return finish(environment.respond(Problem("?"), [turn], stop_token))
+    return finish(environment.act(Episode(Problem("?")), [turn], stop_token))
 
 
 def finish(coroutine):

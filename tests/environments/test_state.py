@@ -298,7 +298,7 @@ def test_calls_on_an_instance_run_in_order_beside_the_python_tool(words, landloc
     with open_environment(settings, words, chat("qwen2_5")) as environment:
         assert [tool["function"]["name"] for tool in environment.tools] == ["python", "add", "close"]
         episode = finish(environment.begin(Problem("?", columns={"start": 1})))
-        observation = finish(environment.act(episode, turn, ""))
+        observation = finish(environment.act(episode, [turn], ""))
     assert [message["content"] for message in observation.messages[1:]] == ["2", "4", "7", "42"]
     assert events == ["enter", "exit"] * 2
 

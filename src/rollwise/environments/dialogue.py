@@ -1,14 +1,14 @@
 """An environment with state that takes each turn as text, and answers with messages."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rollwise.data.settings import ChatSettings
 from rollwise.environments.base import waited, with_failure
 from rollwise.environments.messages import Messenger, read_messages
 from rollwise.environments.settings import AgentSettings
-from rollwise.environments.stateful import Episode, Stateful
+from rollwise.environments.stateful import Stateful, StatefulEpisode
 from rollwise.execution.faults import Failure
 from rollwise.tree import Observation
 
@@ -25,7 +25,8 @@ class Dialogue(Stateful):
         self.stop = settings.stops
         self._messenger = Messenger(tokenizer, chat, settings.observation_tokens)
 
-    async def act(self, episode: Episode, turn: str, stop_token: str) -> Observation | None:
+    async def act(self, episode: StatefulEpisode, turns: Sequence[str], stop_token: str) -> Observation | None:
+        turn = turns[-1]
         instance = episode.instance
         step = instance.submit(functools.partial(instance.object.step, turn))
         reply = self.calls.noted(self.name, await waited(step), expects_errors=self._expects_errors)

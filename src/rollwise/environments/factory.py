@@ -6,7 +6,7 @@ from typing import Any
 
 from rollwise.data.settings import ChatSettings
 from rollwise.environments.settings import AgentSettings
-from rollwise.environments.stateful import Episode, Stateful
+from rollwise.environments.stateful import Stateful, StatefulEpisode
 from rollwise.environments.tools import Toolbox
 from rollwise.errors import RollwiseError
 from rollwise.plugins import resolve
@@ -14,8 +14,6 @@ from rollwise.tree import Observation
 
 
 class Factory(Stateful):
-    acts_on_last_turn = False
-
     def __init__(
         self, settings: AgentSettings, tokenizer: Any, chat: ChatSettings, others: Sequence[Callable[..., Any]]
     ) -> None:
@@ -33,9 +31,9 @@ class Factory(Stateful):
         self._toolbox = Toolbox(self._functions(self._probe), settings, tokenizer, chat, self.calls)
         self.tools = self._toolbox.schemas
 
-    async def act(self, episode: Episode, turn: str, stop_token: str) -> Observation | None:
+    async def act(self, episode: StatefulEpisode, turns: Sequence[str], stop_token: str) -> Observation | None:
         instance = episode.instance
-        return await self._toolbox.answer(turn, stop_token, self._functions(instance.object), instance.submit)
+        return await self._toolbox.answer(turns[-1], stop_token, self._functions(instance.object), instance.submit)
 
     def _functions(self, own: Any) -> list[Callable[..., Any]]:
         return [*self._others, *(getattr(own, name) for name in self._methods)]

@@ -5,9 +5,8 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-from rollwise.data.problem import Problem
 from rollwise.data.settings import ChatSettings
-from rollwise.environments.base import Stateless, waited, with_failure
+from rollwise.environments.base import Episode, Stateless, waited, with_failure
 from rollwise.environments.encoding import Encoder
 from rollwise.environments.messages import Messenger, read_messages
 from rollwise.environments.settings import AgentSettings
@@ -29,8 +28,8 @@ class OwnEnvironment(Stateless):
         self._encoder = Encoder(tokenizer, settings.observation_tokens)
         self._messenger = Messenger(tokenizer, chat, settings.observation_tokens)
 
-    async def respond(self, problem: Problem, turns: Sequence[str], stop_token: str) -> Observation | None:
-        call = self.calls.submit(functools.partial(self._function, problem, list(turns)))
+    async def act(self, episode: Episode, turns: Sequence[str], stop_token: str) -> Observation | None:
+        call = self.calls.submit(functools.partial(self._function, episode.problem, list(turns)))
         reply = self.calls.noted("agent.environment", await waited(call), expects_errors=False)
         if isinstance(reply, Failure):
             return with_failure(self._appended(turns[-1], f"\n{reply}\n"), reply)

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from rollwise.data.messages import content_text, prompt_text
 from rollwise.data.problem import Message, Problem
-from rollwise.environments.base import Stateless, waited
+from rollwise.environments.base import Episode, Stateless, waited
 from rollwise.environments.encoding import Encoder
 from rollwise.environments.settings import AgentSettings, SearchSettings
 from rollwise.settings.backslashes import with_line_breaks
@@ -67,7 +67,7 @@ class Search(Stateless):
         asked = prompt[last] | {"content": self._instruction.replace("{question}", content_text(prompt[last]))}
         return replace(problem, prompt=[*prompt[:last], asked, *prompt[last + 1 :]])
 
-    async def respond(self, problem: Problem, turns: Sequence[str], stop_token: str) -> Observation | None:
+    async def act(self, episode: Episode, turns: Sequence[str], stop_token: str) -> Observation | None:
         action = _ACTION.search(turns[-1])
         said = {"role": "assistant", "content": turns[-1]}
         if action and action[1] == "answer":

@@ -1,9 +1,6 @@
 """Environments with state: each episode has an instance of the user's class, from its reset until it is scored."""
 
-import copy
 import functools
-import inspect
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -11,34 +8,27 @@ from typing import Any
 
 from rollwise.data.messages import content_parts, is_picture, part_text
 from rollwise.data.problem import Problem
-from rollwise.environments.base import Environment, waited
+from rollwise.environments.base import Episode, TurnBased, columns_for, waited
 from rollwise.environments.instances import Instance, Instances
 from rollwise.environments.messages import read_messages
 from rollwise.environments.settings import AgentSettings
 from rollwise.errors import RollwiseError
 from rollwise.execution.faults import Failure
-from rollwise.tree import Observation, Segment
+from rollwise.tree import Segment
 
 
-@dataclass(eq=False, slots=True)
-class Episode:
+@dataclass(eq=False, slots=True, kw_only=True)
+class StatefulEpisode(Episode):
     instance: Instance
-    problem: Problem
-    """With what `reset` added to its prompt."""
     reward: Any = None
     """What `get_reward` returned, or its `Failure`."""
-    outage: bool = False
-    """Whether a server's fault has spoilt it, where none of its observations says so."""
 
 
-class Stateful(Environment, ABC):
-    acts_on_last_turn: bool
-    """Whether the instance gets a turn that the policy will see no answer to."""
-
+class Stateful(TurnBased[StatefulEpisode]):
     def __init__(self, settings: AgentSettings, factory: Callable[[], Any], name: str, closes: bool) -> None:
         super().__init__(settings)
         self.name = name
-        self.ended: dict[Segment, Episode] = {}
+        self.ended: dict[Segment, StatefulEpisode] = {}
         """By leaf, the episodes that wait to be scored."""
         self._instances = Instances(factory, self.calls, closes)
         probe = self._instances.take()
@@ -55,25 +45,21 @@ class Stateful(Environment, ABC):
     def has_reward(self) -> bool:
         return hasattr(self._kind, "get_reward")
 
-    async def begin(self, problem: Problem) -> Episode:
+    async def begin(self, problem: Problem) -> StatefulEpisode:
         instance = self._instances.take()
         await self._awaited(instance.made, "could not be made")
         if self._instances.is_shared(instance):
             raise RollwiseError(f"{self.name} returned the same object twice. Each episode needs a new one.")
-        reset = functools.partial(instance.object.reset, **_row(problem, instance.object.reset))
+        reset = functools.partial(instance.object.reset, **columns_for(instance.object.reset, problem))
         opening = await self._awaited(instance.submit(reset), f"failed to reset for {problem.where or 'a problem'}")
-        return Episode(instance, opened(problem, opening))
+        return StatefulEpisode(opened(problem, opening), instance=instance)
 
-    async def copy(self, episode: Episode) -> Episode:
+    async def copy(self, episode: StatefulEpisode) -> StatefulEpisode:
         instance = self._instances.copy(episode.instance)
         await self._awaited(instance.made, "could not be copied (agent.branch)")
         return replace(episode, instance=instance)
 
-    @abstractmethod
-    async def act(self, episode: Episode, turn: str, stop_token: str) -> Observation | None:
-        """The answer to a turn, or None if that ends the episode."""
-
-    async def end(self, episode: Episode, leaf: Segment) -> None:
+    async def end(self, episode: StatefulEpisode, leaf: Segment) -> None:
         if self.has_reward:
             episode.reward = await waited(episode.instance.submit(episode.instance.object.get_reward))
         self.ended[leaf] = episode
@@ -118,12 +104,3 @@ def opened(problem: Problem, opening: Any) -> Problem:
     is_text = isinstance(last.get("content"), str)
     content = last["content"] + opening if is_text else [*content_parts(last), {"type": "text", "text": opening}]
     return replace(problem, prompt=[*prompt[:-1], last | {"content": content}])
-
-
-def _row(problem: Problem, reset: Callable[..., Any]) -> dict[str, Any]:
-    """Those of the columns that `reset` takes. They are copies, since all episodes of a problem get them."""
-    gold = {} if problem.answer is None else {"answer": problem.answer}
-    row = {**gold, **{str(name): cell for name, cell in problem.columns.items()}, "prompt": problem.prompt}
-    parameters = inspect.signature(reset).parameters
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return copy.deepcopy({name: cell for name, cell in row.items() if takes_all or name in parameters})

@@ -6,12 +6,11 @@ from concurrent.futures import Future
 from typing import Any
 
 from rollwise.data.chat import find_template
-from rollwise.data.problem import Problem
 from rollwise.data.reasoning import opens_reasoning
 from rollwise.data.reply_formats import reader_for
 from rollwise.data.settings import ChatSettings
 from rollwise.data.toolcalls import Call, as_message, as_results
-from rollwise.environments.base import Stateless, waited
+from rollwise.environments.base import Episode, Stateless, waited
 from rollwise.environments.calls import Calls
 from rollwise.environments.encoding import Encoder
 from rollwise.environments.framing import Framing
@@ -34,7 +33,7 @@ class Tools(Stateless):
         self._toolbox = Toolbox(self._functions, settings, tokenizer, chat, self.calls)
         self.tools = self._toolbox.schemas
 
-    async def respond(self, problem: Problem, turns: Sequence[str], stop_token: str) -> Observation | None:
+    async def act(self, episode: Episode, turns: Sequence[str], stop_token: str) -> Observation | None:
         return await self._toolbox.answer(turns[-1], stop_token, self._functions)
 
 

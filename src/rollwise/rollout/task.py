@@ -78,6 +78,10 @@ class Task:
         """What the policy wrote on the way to this segment, without control tokens or stop tokens."""
         return self._up_to_stop(self.decode([token for turn in segment.turns() for token in turn.unstopped]), segment)
 
+    def stop_token(self, turn: Segment) -> str:
+        """The token that ended it, if one did."""
+        return str(self.tokenizer.decode(turn.tokens[len(turn.unstopped) :]))
+
     def transcript(self, leaf: Segment) -> str:
         """The same, with an agent's observations, for people to read."""
         return "".join(self.decode(s.unstopped) for s in leaf.path()[1:]) if self.environment else self.text(leaf)
