@@ -173,7 +173,7 @@ def test_a_template_sees_the_given_day():
         ({"messages": [ASKED, said("a")], "kto_tag": False}, "qwen2_5", "'kto_tag' is False"),
         ({"prompt": "Translate.", "input": "Hello", "output": "b"}, "qwen2_5", "'input' is not in the prompt"),
         ({"messages": [ASKED, said("a")], "documents": [{"text": "b"}]}, "qwen2_5", "'documents' is not in"),
-        ({"messages": [ASKED, said("a"), ASKED], "chosen": said("b")}, "qwen2_5", "--dataset.completion"),
+        ({"messages": [ASKED, said("a"), ASKED], "chosen": said("b")}, "qwen2_5", "preference pair.*completion chosen"),
         ({"messages": [ASKED, said("a")], "chat_template_kwargs": {"rules": "b"}}, "qwen2_5", "never reads"),
         ({"prompt": "a", "completion": "b", "tools": ["hammer"]}, "qwen2_5", "--dataset.ignore tools"),
         ({"prompt": "a", "completion": "b", "history": "A cough."}, "qwen2_5", "--dataset.ignore history"),

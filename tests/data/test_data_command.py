@@ -107,3 +107,10 @@ def test_a_character_that_the_locale_lacks_is_escaped(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.stdout", io.TextIOWrapper(printed, "ascii"))
     assert main(["data", str(tmp_path / "a.csv")]) == 0
     assert rb"Caf\xe9?" in printed.getvalue()
+
+
+def test_with_a_star_it_leaves_out_the_tools_that_a_run_leaves_out(model_folder, tmp_path, capsys):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "1+1", "tools": [{"name": "rain"}]}))
+    command = ["data", str(tmp_path / "a.jsonl"), "--model", model_folder(), "--json"]
+    assert main(command) == 2 and "does not show the row's tools" in capsys.readouterr().err
+    assert main([*command, "--dataset.ignore", "*"]) == 0 and "rain" not in capsys.readouterr().out

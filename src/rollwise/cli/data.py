@@ -54,7 +54,8 @@ class Options(Settings):
 def command(data: str, as_json: bool, given: dict[str, Any]) -> None:
     """Show a data set as the model will see it."""
     from rollwise.data import summary
-    from rollwise.data.prompts import Prompter
+    from rollwise.data.prompts import Prompter, as_shown
+    from rollwise.data.sets import overlap
 
     options = Options.read(given)
     if not options.model and (options.system or options.chat != ChatSettings()):
@@ -71,6 +72,7 @@ def command(data: str, as_json: bool, given: dict[str, Any]) -> None:
         trust = options.engine.trust_remote_code
         tokenizer, image_processor = load_reader(model, load_config(model, trust), problems, options.vision, trust)
         prompter = Prompter(tokenizer, options.system, options.chat, image_processor=image_processor)
+        problems = as_shown(problems, prompter, options.dataset)
     if prompter and options.method == "sft":
         _show_supervised(problems, prompter, options.dataset, as_json)
         return
@@ -84,7 +86,9 @@ def command(data: str, as_json: bool, given: dict[str, Any]) -> None:
     _print(summary.lengths(problems, prompter, options.dataset.max_prompt_tokens))
     if options.eval.data:
         evaluation = _evaluation(options.eval.data, options, is_same=options.eval.data == data)
-        _print(summary.shared(problems, evaluation, options.eval.data))
+        _print(
+            {"overlap": f"{overlap(problems, evaluation):,} of the {len(evaluation):,} problems of {options.eval.data}"}
+        )
     if answered := [problem for problem in problems if problem.answer is not None]:
         from rollwise.cli.golds import check_golds
 
@@ -103,7 +107,7 @@ def _show_supervised(problems: list[Problem], prompter: "Prompter", settings: Da
             print(json.dumps(record | {"trained": trained}, default=str))
         return
     print(summary.trained_example(problems[0], rows[0].texts(prompter.tokenizer)), end="\n\n")
-    _print(summary.supervised_counts(problems, [row.length for row in rows], [row.trained_tokens for row in rows]))
+    _print(summary.supervised_counts([row.length for row in rows], [row.trained_tokens for row in rows]))
 
 
 def _print(facts: dict[str, str]) -> None:

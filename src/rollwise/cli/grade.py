@@ -15,6 +15,7 @@ from rollwise.data.settings import DataSettings
 from rollwise.execution.sandbox.settings import SandboxSettings
 from rollwise.rewards.settings import RewardSettings
 from rollwise.settings import Settings
+from rollwise.settings.marks import ReadBy
 from rollwise.tables import table_lines
 
 if TYPE_CHECKING:
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _BATCH = 256
-_UNREAD = ("dataset.config", "dataset.max_prompt_tokens", "dataset.overlong", "rewards.overlong")  # no Hub, no tokens
 
 
 class GradeSettings(Settings):
@@ -38,7 +38,7 @@ class GradeSettings(Settings):
     dataset: DataSettings = DataSettings()
 
 
-@click.command("grade", Command, settings=GradeSettings, unread=_UNREAD)
+@click.command("grade", Command, settings=GradeSettings, unread=GradeSettings.keys_with(ReadBy.ROLLOUT))
 @click.argument("file", type=Path, help="Rows with an `answer` and a `response`.")
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each row.")
 def command(file: Path, as_json: bool, given: dict[str, Any]) -> None:
@@ -51,7 +51,7 @@ def command(file: Path, as_json: bool, given: dict[str, Any]) -> None:
     problems = [response.problem for response in responses]
     with prints_to_stderr(), Scorer(settings.reward, settings.rewards, sandbox=settings.sandbox) as scorer:
         scorer.check(problems)
-        if statement := scorer.correctness.statement():
+        if statement := scorer.statement():
             print(statement)
         if unreadable := scorer.unreadable(problems):
             logger.warning(

@@ -40,7 +40,7 @@ class GoldLayout:
 
 def row_golds(row: Row, layout: GoldLayout, choices: Choices | None) -> tuple[str, ...]:
     for tier in layout.answers:
-        found = {keys: golds for keys in tier if (golds := _read(row, keys, layout, choices))}
+        found = {keys: golds for keys in tier if (golds := _golds_or_letters(row, keys, layout, choices))}
         if len(set(found.values())) > 1:
             rivals = " and ".join(f"'{'.'.join(keys)}' ({golds[0]:.30})" for keys, golds in found.items())
             raise RollwiseError(f"{rivals} could each be the answer. Choose with --dataset.answer.")
@@ -69,7 +69,7 @@ def _alias_columns(columns: tuple[str, ...]) -> list[str]:
     ]
 
 
-def _read(row: Row, keys: Keys, layout: GoldLayout, choices: Choices | None) -> tuple[str, ...]:
+def _golds_or_letters(row: Row, keys: Keys, layout: GoldLayout, choices: Choices | None) -> tuple[str, ...]:
     golds = gold_texts(row, keys, layout, choices)
     return tuple(dict.fromkeys(choices.letter(gold, layout.gold_is) for gold in golds)) if choices else golds
 

@@ -6,7 +6,7 @@ import datetime
 import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,8 @@ class ChatTemplate:
         before, _, self.closing = probe.partition(probes.QUESTION)
         opening = f"{before} {with_system.partition(probes.QUESTION)[0]}".replace(probes.INSTRUCTION, " ")
         self.control_tokens = ControlTokens(tokenizer, opening, self.closing)
+        self.closing_mark = self._leading_mark(self.closing)
+        """The mark that ends the user's turn."""
 
     def render(self, conversation: Conversation, *, closed: bool = False) -> str:
         """The text up to where the model writes. As in TRL, a last assistant message is continued, if not closed.
@@ -78,11 +80,11 @@ class ChatTemplate:
             self._sound_shapes.add(shape)
         return text
 
-    def unchecked(self, messages: Sequence[Message], *, closed: bool = False) -> str:
-        return self._rendered(Conversation(messages), closed)
+    def unchecked(self, messages: Sequence[Message]) -> str:
+        return self._rendered(Conversation(messages), closed=False)
 
     def tried(self, messages: Sequence[Message], tools: Sequence[Any] = (), *, closed: bool = False) -> str:
-        """The same, or nothing where the template rejects these."""
+        """The unchecked text, or nothing where the template rejects these messages."""
         with contextlib.suppress(RollwiseError):
             return self._rendered(Conversation(messages, tools), closed)
         return ""
@@ -116,20 +118,15 @@ class ChatTemplate:
         followed = self.tried([*called, *as_results([probes.CALL.name], [probes.RESULT])], [probes.TOOL])
         return self._leading_mark(followed.partition(probes.ARGUMENT)[2].removeprefix(closed))
 
-    @property
-    def closing_mark(self) -> str:
-        """The mark that ends the user's turn."""
-        return self._leading_mark(self.closing)
-
     @functools.cached_property
     def trained_ends(self) -> list[str]:
-        """Those two, where they are tokens of this model."""
+        """`answer_end` and `call_end`, where they are tokens of this model."""
         tokens = {token.content for token in self.tokenizer.added_tokens_decoder.values()}
         return [mark for mark in dict.fromkeys([self.answer_end, self.call_end]) if mark in tokens]
 
     @property
     def turn_ends(self) -> list[str]:
-        """Less any that only opens the next turn, at which a model stops only if it was taught to."""
+        """`trained_ends`, less any that only opens the next turn, at which a model stops only if it was taught to."""
         turns = (self.tried([probes.ASKING, turn], closed=True) for turn in (probes.ANSWERING, probes.CALLING))
         written = "".join(text.partition(probes.QUESTION)[2].removeprefix(self.closing) for text in turns)
         return [mark for mark in self.trained_ends if mark in written]
@@ -150,8 +147,7 @@ class ChatTemplate:
         return ""
 
     def _applied(self, conversation: Conversation, closed: bool) -> str:
-        if reserved := sorted(_RESERVED_ARGS & conversation.template_args.keys()):
-            raise RollwiseError(f"rollwise sets '{reserved[0]}' itself. Remove it from chat_template_kwargs.")
+        _refuse_reserved(conversation.template_args, "chat_template_kwargs")
         started = conversation.messages[-1]["role"] == "assistant"
         args = {"tools": list(conversation.tools) or self._tools or None} | self._args
         args |= {"rollwise_today": self._today} if self._today else {}
@@ -200,13 +196,24 @@ def _is_date_form(literal: str) -> bool:
 
 def find_template(tokenizer: Any, settings: ChatSettings, tools: Sequence[Any] = ()) -> ChatTemplate | None:
     """The template in force, or None for raw text. `tools` are offered where a conversation has none of its own."""
-    if reserved := sorted(_RESERVED_ARGS & settings.args.keys()):
-        raise RollwiseError(f"rollwise sets '{reserved[0]}' itself. Remove it from --chat.args.")
+    _refuse_reserved(settings.args, "--chat.args")
     if source := _source(tokenizer, settings.template):
         return ChatTemplate(tokenizer, source, settings, tools)
     if settings.args:
         raise RollwiseError(f"No chat template is in use to read {', '.join(settings.args)}. Remove --chat.args.")
     return None
+
+
+def own_template(tokenizer: Any) -> ChatTemplate | None:
+    """The model's own, in which raw prompts may be written. None if it is broken, which may be why it is not used."""
+    with contextlib.suppress(RollwiseError):
+        return find_template(tokenizer, ChatSettings())
+    return None
+
+
+def _refuse_reserved(args: Iterable[str], source: str) -> None:
+    if reserved := sorted(_RESERVED_ARGS.intersection(args)):
+        raise RollwiseError(f"rollwise sets '{reserved[0]}' itself. Remove it from {source}.")
 
 
 def _source(tokenizer: Any, given: str | None) -> str | None:

@@ -8,7 +8,7 @@ from decimal import Decimal
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
-from rollwise.data.columns import Row, find_column, fold, is_blank, pick
+from rollwise.data.columns import Row, columns_named, find_column, fold, is_blank, pick
 from rollwise.data.settings import Reading
 from rollwise.data.spelled import unpack
 from rollwise.errors import RollwiseError
@@ -91,9 +91,8 @@ def _find(spellings: Sequence[str | Decimal], names: Sequence[str | Decimal]) ->
 
 def choice_columns(columns: Sequence[str]) -> list[str]:
     """One column that lists the options, or a column for each option, or none."""
-    for name in ("choices", "options"):
-        if column := find_column(name, columns):
-            return [column]
+    if listing := columns_named(("choices", "options"), columns):
+        return listing[:1]
     if wrong := [column for column in columns if re.fullmatch(r"incorrectanswer\d", fold(column))]:
         return [right, *wrong] if (right := find_column("correct_answer", columns)) else []
     for prefix in ("", "option", "choice"):

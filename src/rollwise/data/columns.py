@@ -1,7 +1,7 @@
 """The column names that data sets use, and how a name is matched."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from rollwise.data.spelled import unpack
@@ -31,7 +31,12 @@ def find_column(name: str, columns: Iterable[str]) -> str | None:
     return next((column for column in columns if fold(column) == fold(name)), None)
 
 
-def find_path(name: str, columns: Iterable[str]) -> tuple[str, ...] | None:
+def columns_named(names: Iterable[str], columns: Collection[str]) -> list[str]:
+    """Those of the names that the data has, in this order and as it spells them."""
+    return [column for name in names if (column := find_column(name, columns))]
+
+
+def find_path(name: str, columns: Iterable[str]) -> Keys | None:
     """The keys that lead to `name`, which is a column or reaches into one as `column.key`."""
     columns = list(columns)
     if (column := find_column(name, columns)) is not None:
@@ -40,7 +45,7 @@ def find_path(name: str, columns: Iterable[str]) -> tuple[str, ...] | None:
     return None if (column := find_column(head, columns)) is None else (column, *rest)
 
 
-def pick(row: Row, path: tuple[str, ...]) -> Any:
+def pick(row: Mapping[str, Any], path: Keys) -> Any:
     """The value at a path, or None."""
     value = row[path[0]]
     for key in path[1:]:

@@ -1,15 +1,15 @@
 """The columns beside a prompt that belong to its conversation: a system prompt, earlier turns and tools."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from rollwise.data.columns import as_list, fold, is_blank
 from rollwise.data.messages import prompt_text
 from rollwise.data.problem import Message, Problem
-from rollwise.data.settings import DataSettings
+from rollwise.data.settings import ANY_UNKNOWN, DataSettings
 from rollwise.data.spelled import unpack
-from rollwise.data.transcripts import ANY_UNKNOWN, read_prompt
+from rollwise.data.transcripts import read_prompt
 from rollwise.errors import RollwiseError
 
 _NAMES = {
@@ -31,8 +31,8 @@ class ConversationColumns:
     """Whether the user has said which columns the prompt's text is made of."""
 
 
-def find_columns(columns: Sequence[str], settings: DataSettings) -> ConversationColumns:
-    read = [column for column in columns if fold(column) not in map(fold, settings.ignore)]
+def conversation_columns(columns: Sequence[str], settings: DataSettings) -> ConversationColumns:
+    read = [column for column in columns if not settings.ignores(column)]
     found = {kind: [column for column in read if fold(column) in names] for kind, names in _NAMES.items()}
     is_named = bool(settings.prompt or settings.template)
     return ConversationColumns(**found, ignored=settings.ignore, is_prompt_named=is_named)
@@ -43,7 +43,7 @@ def read_messages(cell: Any, ignored: Collection[str], from_arrow: bool) -> str 
     return read_prompt(_without_nulls(cell) if from_arrow else cell, ignored)
 
 
-def with_setting(problem: Problem, columns: ConversationColumns) -> Problem:
+def with_columns(problem: Problem, columns: ConversationColumns) -> Problem:
     """The problem with what these of its columns add to its conversation."""
     readers = (
         (columns.tools, _with_tools),
@@ -52,9 +52,10 @@ def with_setting(problem: Problem, columns: ConversationColumns) -> Problem:
         (columns.system, _with_system),
     )
     for names, read in readers:
-        for name, cell in _cells(problem, names):
+        for name in names:
             try:
-                problem = read(problem, name, cell, columns)
+                if not is_blank(cell := as_list(problem.columns[name])):
+                    problem = read(problem, name, cell, columns)
             except _NotUnderstood:
                 if ANY_UNKNOWN not in columns.ignored:
                     raise
@@ -89,11 +90,6 @@ def declared_only(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) 
 def _parameters(function: Mapping[str, Any]) -> Any:
     parameters = function.get("parameters")
     return parameters.get("properties") if isinstance(parameters, Mapping) else None
-
-
-def _cells(problem: Problem, names: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    cells = ((name, as_list(problem.columns[name])) for name in names)
-    return ((name, cell) for name, cell in cells if not is_blank(cell))
 
 
 def _without_nulls(value: Any, kept: Collection[str] = ()) -> Any:

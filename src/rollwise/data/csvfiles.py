@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rollwise.data.answers import ANSWER_TIERS
-from rollwise.data.columns import PROMPT_TIERS, Row, find_column, fold
+from rollwise.data.columns import PROMPT_TIERS, Row, columns_named, fold
 from rollwise.data.headers import find_header
 from rollwise.data.settings import DataSettings
 from rollwise.data.spelled import Bracketed
@@ -71,8 +71,7 @@ def read_csv(path: Path, settings: DataSettings) -> Iterator[tuple[str, Row]]:
 def _prompt_place(header: list[str], settings: DataSettings) -> int:
     """Where the prompt's column is, or else the first."""
     names = [settings.prompt, *template_fields(settings.template or ""), *itertools.chain(*PROMPT_TIERS)]
-    found = (find_column(name, header) for name in names if name)
-    return next((header.index(column) for column in found if column), 0)
+    return next(map(header.index, columns_named(filter(None, names), header)), 0)
 
 
 def _known_names(settings: DataSettings) -> set[str]:

@@ -1,18 +1,18 @@
 """A row of supervised data as a dialogue: its prompt, and the completion whose assistant turns are trained."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rollwise.data.columns import PROMPT_TIERS, find_column, find_path, fold, is_blank, pick
-from rollwise.data.conversations import declared_only, find_columns, read_messages, with_setting
+from rollwise.data.columns import PROMPT_TIERS, columns_named, find_column, find_path, fold, is_blank, pick
+from rollwise.data.conversations import conversation_columns, declared_only, read_messages, with_columns
 from rollwise.data.messages import content_parts, content_text, is_picture, is_trained, prompt_text
 from rollwise.data.multimodal import placed
 from rollwise.data.problem import Message, Problem
 from rollwise.data.reasoning import reasoning_marks
-from rollwise.data.settings import DataSettings
+from rollwise.data.settings import ANY_UNKNOWN, DataSettings
 from rollwise.data.spelled import unpack
-from rollwise.data.transcripts import ANY_UNKNOWN
 from rollwise.errors import RollwiseError, suggest
 
 _COMPLETIONS = ("completion", "output", "response")
@@ -35,18 +35,18 @@ class Dialogue:
 
 def read_dialogue(problem: Problem, settings: DataSettings) -> Dialogue:
     """A completion beside the prompt, or else a transcript that holds both."""
-    row = {name: cell for name, cell in problem.columns.items() if fold(name) not in map(fold, settings.ignore)}
-    transcript = None if settings.completion or find_column("completion", row) else _transcript(problem, settings)
-    if transcript and transcript[-1]["role"] != "assistant" and any(find_column(n, row) for n in _REPLIES):
+    row = {name: cell for name, cell in problem.columns.items() if not settings.ignores(name)}
+    transcript = None if settings.completion or find_column("completion", row) else _transcript(row, problem, settings)
+    if transcript and transcript[-1]["role"] != "assistant" and columns_named(_REPLIES, row):
         transcript = None  # its reply is in that column
     if transcript:
-        start = _first_reply(transcript)
-        problem = problem.with_messages(transcript[:start])
-        completion = transcript[start:]
+        problem, completion = _split(problem, transcript)
     else:
         completion = declared_only(_completion(row, problem, settings), problem.tools)
-        if any(_lists_turns(pick(row, (name,))) for name in find_columns(list(row), settings).history):
-            problem, completion = _with_trained_history(problem, completion)
+        if any(_lists_turns(pick(row, (name,))) for name in conversation_columns(list(row), settings).history):
+            # LLaMA-Factory, whose layout this is, trains the answers in Alpaca's `history` too.
+            problem, answered = _split(problem, problem.conversation.messages)
+            completion = [*answered, *completion]
     _check_completion(completion)
     if ANY_UNKNOWN not in settings.ignore:
         _check_row_marks(row, content_text(completion[-1]))
@@ -60,10 +60,11 @@ def read_dialogue(problem: Problem, settings: DataSettings) -> Dialogue:
     return Dialogue(problem, completion)
 
 
-def _first_reply(messages: list[Message]) -> int:
-    """The very first message has no prompt to follow, so it is never one."""
-    replies = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
-    return replies[0] if replies else len(messages)
+def _split(problem: Problem, messages: Sequence[Message]) -> tuple[Problem, list[Message]]:
+    """The problem with the messages before the first reply, and the others. The very first message is no reply."""
+    replies = (index for index, message in enumerate(messages) if index and message["role"] == "assistant")
+    start = next(replies, len(messages))
+    return problem.with_messages(messages[:start]), list(messages[start:])
 
 
 def _lists_turns(cell: Any) -> bool:
@@ -71,7 +72,7 @@ def _lists_turns(cell: Any) -> bool:
 
 
 def _check_row_marks(row: dict[str, Any], answer: str) -> None:
-    for name in filter(None, (find_column(mark, row) for mark in _ROW_MARKS)):
+    for name in columns_named(_ROW_MARKS, row):
         mark = row[name]
         spelled = str(mark).strip().lower().removesuffix(".0")
         is_class = fold(name) == "label" and (spelled not in _REJECTED or spelled in _WORD.findall(answer.lower()))
@@ -84,7 +85,7 @@ def _check_row_marks(row: dict[str, Any], answer: str) -> None:
 
 def _check_nothing_is_left(row: dict[str, Any], messages: list[Message]) -> None:
     """No reward reads the other columns here, so one that is named like a part of the prompt would be lost."""
-    for name in filter(None, (find_column(context, row) for context in _CONTEXTS)):
+    for name in columns_named(_CONTEXTS, row):
         cell = pick(row, (name,))
         if isinstance(unpack(cell), str):
             is_lost = " ".join(cell.split()) not in " ".join(prompt_text(messages).split())
@@ -107,14 +108,13 @@ def _check_completion(completion: list[Message]) -> None:
             raise RollwiseError("one of the assistant's turns is empty. Fill it, or give it `weight: 0`.")
 
 
-def _transcript(problem: Problem, settings: DataSettings) -> list[Message] | None:
-    """With the row's system prompt, as the prompt has it."""
-    columns = filter(None, (find_column(name, problem.columns) for name in PROMPT_TIERS[-1]))
-    cells = (pick(dict(problem.columns), (column,)) for column in columns if column not in settings.ignore)
+def _transcript(row: dict[str, Any], problem: Problem, settings: DataSettings) -> list[Message] | None:
+    """With the row's system prompt. The problem's prompt lacks the last reply, and may come from another column."""
+    cells = (pick(row, (column,)) for column in columns_named(PROMPT_TIERS[-1], row))
     cell = next((cell for cell in cells if not is_blank(cell)), "")
     if isinstance(messages := read_messages(unpack(cell), settings.ignore, problem.from_arrow), str):
         return None
-    whole = with_setting(problem.with_messages(messages), find_columns(list(problem.columns), settings))
+    whole = with_columns(problem.with_messages(messages), conversation_columns(list(problem.columns), settings))
     messages = list(whole.conversation.messages)
     return placed(messages, len(problem.pictures)) if problem.pictures else messages
 
@@ -122,6 +122,11 @@ def _transcript(problem: Problem, settings: DataSettings) -> list[Message] | Non
 def _completion(row: dict[str, Any], problem: Problem, settings: DataSettings) -> list[Message]:
     names = [settings.completion] if settings.completion else _COMPLETIONS
     paths = [path for name in names if (path := find_path(name, row))]
+    if not (paths or settings.completion) and (chosen := find_column("chosen", row)):
+        raise RollwiseError(
+            f"the row is a preference pair, and has no completion. To imitate its preferred reply, give "
+            f"--dataset.completion {chosen}."
+        )
     if not paths:
         known = [str(name) for name in row]
         raise RollwiseError(
@@ -134,10 +139,9 @@ def _completion(row: dict[str, Any], problem: Problem, settings: DataSettings) -
         raise RollwiseError("'output' and 'response' could each be the completion. Choose with --dataset.completion.")
     if is_blank(value):
         raise RollwiseError(f"the completion ('{column}') is empty. Fill or remove the row.")
-    value = [value] if isinstance(value, dict) else value
-    may_be_messages = not isinstance(value, str | int | float) or fold(column) not in ("output", "response")
-    if may_be_messages and not isinstance(value, int | float):
-        value = read_messages(value, settings.ignore, problem.from_arrow)
+    is_alpacas_text = isinstance(value, str) and fold(column) in ("output", "response")  # whatever it looks like
+    if not (is_alpacas_text or isinstance(value, int | float)):
+        value = read_messages([value] if isinstance(value, dict) else value, settings.ignore, problem.from_arrow)
     return value if isinstance(value, list) else [{"role": "assistant", "content": str(value)}]
 
 
@@ -146,16 +150,9 @@ def _with_reasoning(turn: Message, row: dict[str, Any], settings: DataSettings) 
     text = content_text(turn)
     if "reasoning_content" in turn or any(reasoning_marks(text)):
         return turn
-    for column in filter(None, (find_column(name, row) for name in _REASONINGS)):
+    for column in columns_named(_REASONINGS, row):
         cell = row[column]
         is_in_prompt = column == settings.prompt or f"{{{column}}}" in (settings.template or "")
         if isinstance(cell, str) and not _SWITCH.fullmatch(cell) and cell.strip() not in text and not is_in_prompt:
             return turn | {"reasoning_content": cell}
     return turn
-
-
-def _with_trained_history(problem: Problem, completion: list[Message]) -> tuple[Problem, list[Message]]:
-    """As LLaMA-Factory, whose layout this is, trains the answers in Alpaca's `history` too."""
-    messages = list(problem.conversation.messages)
-    start = _first_reply(messages)
-    return problem.with_messages(messages[:start]), [*messages[start:], *completion]

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 from rollwise.data.boxes import SOLUTION_BOX, read_box
-from rollwise.data.columns import fold, is_blank
+from rollwise.data.columns import as_list, fold, is_blank
 
 _AFTER_HASHES = re.compile(r"(?<!\S)####[ \t]*([^#\s].*)\Z")
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*)</answer>\Z", re.DOTALL)
@@ -38,17 +38,15 @@ def all_of(parts: Sequence[str]) -> tuple[str, ...]:
 
 def read_golds(value: Any, *, parts: bool = False) -> tuple[str, ...]:
     """The right answers. A list of texts holds alternatives, or with `parts` the parts of one answer."""
-    if is_blank(value):
+    if is_blank(value := as_list(value)):
         return ()
     if isinstance(value, str):
         gold = final_answer(value)
         return (gold,) if gold else ()
-    if hasattr(value, "tolist"):
-        return read_golds(value.tolist(), parts=parts)
     if isinstance(value, Mapping):
         golds = _of_record(value)
         return (_as_json(value),) if golds is None else golds
-    if not isinstance(value, list | tuple):
+    if not isinstance(value, list):
         return (str(value),)
     if all(map(_names_golds, value)):
         golds = _each(value)
@@ -82,7 +80,7 @@ def _each(values: Iterable[Any]) -> tuple[str, ...]:
 
 def _of_record(record: Mapping[str, Any]) -> tuple[str, ...] | None:
     """The golds of a record in a known layout. Any other record is itself the answer."""
-    cells = {fold(key): cell.tolist() if hasattr(cell, "tolist") else cell for key, cell in record.items()}
+    cells = {fold(key): as_list(cell) for key, cell in record.items()}
     if cells.keys() == {"target"}:  # Search-R1
         return read_golds(cells["target"])
     if cells.keys() == {"spans", "types"}:

@@ -10,7 +10,7 @@ from rollwise.data.columns import (
     PROMPT_TIERS,
     Keys,
     Row,
-    find_column,
+    columns_named,
     fold,
     is_blank,
     pick,
@@ -18,7 +18,7 @@ from rollwise.data.columns import (
     quoted_names,
     require_column,
 )
-from rollwise.data.conversations import ConversationColumns, find_columns, read_messages, with_setting
+from rollwise.data.conversations import ConversationColumns, conversation_columns, read_messages, with_columns
 from rollwise.data.messages import content_parts, is_picture, prompt_text
 from rollwise.data.problem import Message, Problem
 from rollwise.data.settings import DataSettings
@@ -58,7 +58,9 @@ def find_layout(columns: Sequence[str], settings: DataSettings) -> Layout:
     layout = replace(layout, hidden_choices=hidden, gold_is=settings.gold_is, gold_lists=bool(settings.gold_lists))
     golds = layout.answers[0] if layout.answers else ()
     used = {keys[0] for keys in (*layout.prompts, *layout.fields.values(), *golds)}
-    return replace(layout, conversation=find_columns([column for column in columns if column not in used], settings))
+    return replace(
+        layout, conversation=conversation_columns([column for column in columns if column not in used], settings)
+    )
 
 
 def _columns(columns: Sequence[str], settings: DataSettings) -> Layout:
@@ -81,8 +83,8 @@ def _columns(columns: Sequence[str], settings: DataSettings) -> Layout:
     name = fold(prompts[0][-1])
     if name == "prompt" or name in PROMPT_TIERS[-1]:  # a finished prompt, to which nothing is added
         return Layout(prompts, answers=answers, transcript=name != "prompt")
-    contexts = (find_column(context, columns) for context in _CONTEXTS)
-    return Layout(prompts, choices, None if settings.prompt else next(filter(None, contexts), None), answers=answers)
+    contexts = [] if settings.prompt else columns_named(_CONTEXTS, columns)
+    return Layout(prompts, choices, contexts[0] if contexts else None, answers=answers)
 
 
 def _prompt_columns(columns: Sequence[str], answers: Sequence[Sequence[Keys]]) -> list[Keys]:
@@ -101,7 +103,7 @@ def read_problem(row: Row, layout: Layout, where: str, from_arrow: bool = False)
     columns = {name: value for name, value in row.items() if name != "prompt"}
     answer = golds[0] if golds else None
     problem = Problem(prompt, answer, columns, where, golds[1:], pieces=pieces, from_arrow=from_arrow)
-    return with_setting(problem, layout.conversation)
+    return with_columns(problem, layout.conversation)
 
 
 def _prompt(row: Row, layout: Layout, choices: Choices | None, from_arrow: bool) -> str | list[Message]:
@@ -110,7 +112,8 @@ def _prompt(row: Row, layout: Layout, choices: Choices | None, from_arrow: bool)
         raise RollwiseError(f"the prompt ('{'.'.join(layout.prompts[0])}') is empty. Fill or remove the row.")
     (keys, value), *others = found
     if [fold(each[-1]) for each, _ in found] == ["instruction", "input"]:  # Alpaca
-        value = _instructed(str(value), str(others.pop()[1]))
+        text = str(others.pop()[1])
+        value = str(value) if text.split() == str(value).split() else f"{value}\n\n{text}"
     for other, other_value in others:
         if str(other_value).split() != str(value).split():
             raise _ambiguous_prompt(*sorted([keys[0], other[0]], key=lambda name: fold(name) == "query"))
@@ -127,10 +130,6 @@ def _prompt(row: Row, layout: Layout, choices: Choices | None, from_arrow: bool)
             raise _ambiguous_prompt(layout.context, keys[0])
         prompt = f"{context.strip()} {prompt}"
     return f"{prompt.rstrip()}\n\n{choices.lines()}" if choices else prompt
-
-
-def _instructed(instruction: str, text: str) -> str:
-    return instruction if instruction.split() == text.split() else f"{instruction}\n\n{text}"
 
 
 def _fill(row: Row, layout: Layout, choices: Choices | None) -> tuple[str, ...]:

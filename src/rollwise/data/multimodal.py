@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rollwise.data.columns import Row, find_column, is_blank, pick
+from rollwise.data.columns import Row, columns_named, is_blank, pick
 from rollwise.data.messages import content_parts, is_picture, part_text, prompt_text
 from rollwise.data.pictures import SOURCE_KEYS, Picture
 from rollwise.data.problem import Message, Problem
@@ -21,7 +21,7 @@ def picture_columns(columns: Sequence[str], settings: DataSettings) -> list[str]
     """The columns that may hold a row's pictures, as the data spells them."""
     if (name := settings.pictures) == "none":
         return []
-    found = [column for each in ([name] if name else ["images", "image"]) if (column := find_column(each, columns))]
+    found = columns_named([name] if name else ["images", "image"], columns)
     if name and not found:
         raise RollwiseError(f"--dataset.pictures names '{name}', which is no column.{suggest(name, map(str, columns))}")
     return found

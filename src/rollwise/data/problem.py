@@ -52,6 +52,11 @@ class Problem:
         start = int(bool(self.preamble) and messages[0]["role"] == "system")
         return Conversation([*messages[:start], *self.preamble, *messages[start:]], self.tools, self.template_args)
 
+    @property
+    def whole_prompt(self) -> str | list[Message]:
+        """With the preamble. It stays text where there is none."""
+        return list(self.conversation.messages) if self.preamble else self.prompt
+
     def with_messages(self, messages: Sequence[Message]) -> "Problem":
         """These in place of all of its conversation's."""
         return replace(self, prompt=list(messages), preamble=())
@@ -63,5 +68,5 @@ class Problem:
     @property
     def identity(self) -> str:
         """Equal for copies of one problem."""
-        setting = (self.preamble, self.tools, self.template_args)
-        return str(self.prompt) + (str(setting) if any(setting) else "") + self.picture_digests
+        added = (self.preamble, self.tools, self.template_args)
+        return str(self.prompt) + (str(added) if any(added) else "") + self.picture_digests

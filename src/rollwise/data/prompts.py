@@ -16,7 +16,7 @@ from rollwise.data.multimodal import placed
 from rollwise.data.pictures import Picture
 from rollwise.data.problem import Conversation, Message, Problem
 from rollwise.data.reasoning import is_reasoning_mark
-from rollwise.data.settings import ChatSettings, DataSettings
+from rollwise.data.settings import ANY_UNKNOWN, ChatSettings, DataSettings
 from rollwise.data.toolcalls import CALL_MARKS
 from rollwise.errors import RollwiseError, blamed
 
@@ -57,7 +57,7 @@ class Prompter:
 
     def text(self, problem: Problem) -> str:
         """The prompt as the model sees it, special tokens included."""
-        text = self._rendered(problem)
+        text = self._rendered_or_blamed(problem)
         return self._bos + text if self._lacks_bos(text) else text
 
     def encode(self, problem: Problem) -> list[int]:
@@ -65,7 +65,7 @@ class Prompter:
 
     def present(self, problem: Problem) -> tuple[list[int], Images | None]:
         """The prompt's tokens, and the pictures that some of them stand for."""
-        text = self._rendered(problem)
+        text = self._rendered_or_blamed(problem)
         with blamed(_place(problem)):
             return self.present_text(text, problem.pictures)
 
@@ -81,7 +81,7 @@ class Prompter:
         """`len(encode(problem))` for each, tokenised in batches."""
         for start in range(0, len(problems), _BATCH):
             batch = problems[start : start + _BATCH]
-            texts = [self._rendered(problem) for problem in batch]
+            texts = [self._rendered_or_blamed(problem) for problem in batch]
             for problem, text, ids in zip(batch, texts, self._tokenize(texts), strict=True):
                 with blamed(_place(problem)):
                     pictured = self.picture_tokens(text, problem.pictures)
@@ -111,7 +111,7 @@ class Prompter:
     def _lacks_bos(self, text: str) -> bool:
         return self._wants_bos and not text.startswith(self._bos)
 
-    def _rendered(self, problem: Problem) -> str:
+    def _rendered_or_blamed(self, problem: Problem) -> str:
         with blamed(_place(problem)):
             return self.rendered(problem)
 
@@ -218,10 +218,16 @@ def _place(problem: Problem) -> str:
     return problem.where or "A prompt"
 
 
+def as_shown(problems: Sequence[Problem], prompter: Prompter, settings: DataSettings) -> list[Problem]:
+    """Under `dataset.ignore *` they lose what the template has no place for. Otherwise that is refused later."""
+    return list(map(prompter.showable, problems) if ANY_UNKNOWN in settings.ignore else problems)
+
+
 def fit_prompts(
     problems: Sequence[Problem], prompter: Prompter, limit: int | None, settings: DataSettings
 ) -> tuple[list[Problem], int, int]:
     """The problems whose prompts fit, the number dropped, and the longest kept prompt in tokens."""
+    problems = as_shown(problems, prompter, settings)
     lengths = list(prompter.lengths(problems))
     kept = fit_lengths(problems, lengths, limit, settings, "prompts", "Lower --max-tokens to leave more of the context")
     longest = max((lengths[index] for index in kept), default=0)

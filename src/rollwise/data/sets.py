@@ -78,9 +78,9 @@ def fingerprint(problems: Sequence[Problem]) -> str:
     digest = hashlib.sha256()
     encode = json.JSONEncoder(sort_keys=True, default=_stable).encode
     for problem in problems:
-        digest.update(encode([_whole_prompt(problem), problem.answer, problem.alternatives, problem.columns]).encode())
-        if any(setting := [problem.tools, problem.template_args]):
-            digest.update(encode(setting).encode())
+        digest.update(encode([problem.whole_prompt, problem.answer, problem.alternatives, problem.columns]).encode())
+        if problem.tools or problem.template_args:
+            digest.update(encode([problem.tools, problem.template_args]).encode())
         digest.update((problem.picture_digests + problem.part).encode())
     return digest.hexdigest()[:16]
 
@@ -91,11 +91,7 @@ def problem_keys(problems: Sequence[Problem]) -> NDArray[np.int64]:
 
 
 def _key(problem: Problem) -> str:
-    return " ".join(prompt_text(_whole_prompt(problem), system=False).split())
-
-
-def _whole_prompt(problem: Problem) -> str | list[Message]:
-    return list(problem.conversation.messages) if problem.preamble else problem.prompt
+    return " ".join(prompt_text(problem.whole_prompt, system=False).split())
 
 
 def _wording(problem: Problem) -> str:
@@ -134,14 +130,14 @@ def _cores(problems: Sequence[Problem]) -> list[set[str]]:
         sources.setdefault((problem.part, str(problem.columns.get("data_source"))), []).append(place)
     cores: list[set[str]] = [set() for _ in problems]
     for places in (range(len(problems)), *sources.values()):
-        start = _common_prefix_length([keys[place] for place in places])
-        end = _common_prefix_length([keys[place][::-1] for place in places])
+        start = _common_words_length([keys[place] for place in places])
+        end = _common_words_length([keys[place][::-1] for place in places])
         for place in places:
             cores[place].add(keys[place][start : len(keys[place]) - end])
     return cores
 
 
-def _common_prefix_length(texts: list[str]) -> int:
+def _common_words_length(texts: list[str]) -> int:
     return os.path.commonprefix(texts).rfind(" ") + 1  # noqa: RUF071 (these are texts, not paths)
 
 

@@ -7,11 +7,14 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
+from rollwise.data.columns import fold
 from rollwise.data.nesting import check_row
 from rollwise.settings import Place, Settings
-from rollwise.settings.marks import Needs, OnResume, Text
+from rollwise.settings.marks import Needs, OnResume, ReadBy, Text
 
 log = logging.getLogger(__name__)
+
+ANY_UNKNOWN = "*"  # in `dataset.ignore`
 
 Reading = Literal["label", "text", "from-0", "from-1"]
 
@@ -19,7 +22,7 @@ Reading = Literal["label", "text", "from-0", "from-1"]
 class DataSettings(Settings):
     """Splits, columns and limits of the data."""
 
-    config: str | None = None
+    config: Annotated[str | None, ReadBy.ROLLOUT] = None
     """The configuration of a Hub data set, such as `main`."""
     split: str | None = None
     """The split of a data set that has several."""
@@ -48,10 +51,13 @@ class DataSettings(Settings):
     """The encoding of a text file that is not Unicode, such as cp1252."""
     max_row_chars: Annotated[pydantic.PositiveInt, OnResume.FREE] = 1_000_000
     """Refuse a row with more characters than this."""
-    max_prompt_tokens: pydantic.PositiveInt | None = None
+    max_prompt_tokens: Annotated[pydantic.PositiveInt | None, ReadBy.ROLLOUT] = None
     """The longest prompt allowed, under sft with its completion. The model's context is a limit in any case."""
-    overlong: Literal["error", "drop"] = "error"
+    overlong: Annotated[Literal["error", "drop"], ReadBy.ROLLOUT] = "error"
     """What to do about longer prompts. They are never cut."""
+
+    def ignores(self, column: str) -> bool:
+        return fold(column) in map(fold, self.ignore)
 
     def warn_unread(self, source: object) -> None:
         """For a source that brings its own split and columns."""

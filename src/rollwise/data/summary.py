@@ -9,7 +9,7 @@ from typing import Any
 from rollwise.data.messages import content_text, prompt_text
 from rollwise.data.problem import Message, Problem
 from rollwise.data.prompts import Prompter
-from rollwise.data.sets import duplicates, overlap
+from rollwise.data.sets import duplicates
 from rollwise.data.toolcalls import calls_of, in_tags
 
 _SHOWN = 3
@@ -19,7 +19,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def records(problems: Sequence[Problem], prompter: Prompter | None) -> Iterator[dict[str, Any]]:
     tokens = prompter.lengths(problems) if prompter else iter(())
     for problem in problems:
-        record: dict[str, Any] = {"prompt": _whole_prompt(problem), "answer": problem.answer}
+        record: dict[str, Any] = {"prompt": problem.whole_prompt, "answer": problem.answer}
         if problem.alternatives:
             record["alternatives"] = problem.alternatives
         if problem.tools:
@@ -34,7 +34,7 @@ def records(problems: Sequence[Problem], prompter: Prompter | None) -> Iterator[
 def example(problem: Problem, prompter: Prompter | None) -> str:
     if prompter:
         text = prompter.text(problem)
-    elif isinstance(prompt := _whole_prompt(problem), str):
+    elif isinstance(prompt := problem.whole_prompt, str):
         text = prompt
     else:
         text = "\n".join(map(_shown_message, prompt))
@@ -47,10 +47,6 @@ def trained_example(problem: Problem, pieces: Sequence[tuple[bool, str]]) -> str
     """A supervised row's texts, each with whether it carries a loss."""
     sections = [f"--- {'trained' if is_trained else 'context'}\n{text}" for is_trained, text in pieces]
     return _printable("\n".join([f"{problem.where or 'The first row'}:", *sections]))
-
-
-def _whole_prompt(problem: Problem) -> str | Sequence[Message]:
-    return problem.conversation.messages if problem.preamble else problem.prompt
 
 
 def _shown_message(message: Message) -> str:
@@ -93,12 +89,8 @@ def lengths(problems: Sequence[Problem], prompter: Prompter | None, limit: int |
     return facts
 
 
-def supervised_counts(problems: Sequence[Problem], tokens: Sequence[int], trained: Sequence[int]) -> dict[str, str]:
-    return {"rows": f"{len(problems):,}", "row tokens": _spread(tokens), "trained tokens": _spread(trained)}
-
-
-def shared(problems: Sequence[Problem], evaluation: Sequence[Problem], name: str) -> dict[str, str]:
-    return {"overlap": f"{overlap(problems, evaluation):,} of the {len(evaluation):,} problems of {name}"}
+def supervised_counts(tokens: Sequence[int], trained: Sequence[int]) -> dict[str, str]:
+    return {"rows": f"{len(tokens):,}", "row tokens": _spread(tokens), "trained tokens": _spread(trained)}
 
 
 def cases(problems: Sequence[Problem]) -> str:

@@ -14,11 +14,10 @@ from rollwise.data.messages import content_text
 from rollwise.data.pictures import SOURCE_KEYS
 from rollwise.data.problem import Message
 from rollwise.data.replies import ANY_FAMILY
+from rollwise.data.settings import ANY_UNKNOWN
 from rollwise.data.spelled import unpack
 from rollwise.data.toolcalls import json_call
 from rollwise.errors import RollwiseError
-
-ANY_UNKNOWN = "*"  # in `dataset.ignore`
 
 _ROLES = {
     "system": ("system", "developer"),
@@ -70,8 +69,8 @@ def _given(record: Mapping[str, Any], ignored: Collection[str]) -> dict[str, Any
 
 
 def _refuse_unknown(record: Mapping[str, Any], known: Collection[str], what: str, ignored: Collection[str]) -> None:
-    for key, value in () if ANY_UNKNOWN in ignored else record.items():
-        if key not in known and key not in _OTHER_KEYS and not is_blank(value):
+    for key, value in record.items():
+        if not (key in known or key in _OTHER_KEYS or is_blank(value) or ANY_UNKNOWN in ignored):
             raise RollwiseError(
                 f"{what} has the key '{key}' ({value!r:.40}), which rollwise does not understand. "
                 f"If it has no bearing on training, give --dataset.ignore {key}."

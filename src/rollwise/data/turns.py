@@ -31,13 +31,15 @@ def templated_turns(dialogue: Dialogue, prompter: Prompter) -> Iterator[Turn]:
     """Each turn is rendered anew, since a template may write earlier turns differently, as without their reasoning."""
     problem = dialogue.problem
     messages = list(problem.conversation.messages)
-    if problem.pictures and not any(map(_places, dialogue.completion)):
+    if problem.pictures and not any(map(_picture_count, dialogue.completion)):
         messages = placed(messages, len(problem.pictures))
     for message in dialogue.completion:
         if is_trained(message):
             if messages[-1]["role"] == "assistant":
                 raise RollwiseError("the assistant has two messages in a row. Join them.")
-            before = replace(problem.with_messages(messages), pictures=problem.pictures[: sum(map(_places, messages))])
+            before = replace(
+                problem.with_messages(messages), pictures=problem.pictures[: sum(map(_picture_count, messages))]
+            )
             yield _turn(before, message, prompter)
         messages = [*messages, message]
 
@@ -63,7 +65,7 @@ def running_turns(dialogue: Dialogue, prompter: Prompter, stop_token: str) -> It
             yield Turn(prompt, text, dialogue.problem.pictures)
 
 
-def _places(message: Message) -> int:
+def _picture_count(message: Message) -> int:
     return sum(map(is_picture, content_parts(message)))
 
 

@@ -117,9 +117,8 @@ def _places_now(record: Record, reading: Reading, run: Path, size: int | None) -
     for places in _likely_places(config, reading):
         if agrees(places):
             return places
-    if config["eval.holdout"] and (config["eval.half"] or config["eval.limit"]):  # problems may have come and gone
-        return _places_by_samples(asked, problems, size, fill_gaps=False)
-    return _places_by_samples(asked, problems, size, fill_gaps=True)
+    may_have_come_and_gone = config["eval.holdout"] and (config["eval.half"] or config["eval.limit"])
+    return _places_by_samples(asked, problems, size, fill_gaps=not may_have_come_and_gone)
 
 
 def _likely_places(config: Mapping[str, Any], reading: Reading) -> Iterator[Sequence[int | None]]:
@@ -128,9 +127,7 @@ def _likely_places(config: Mapping[str, Any], reading: Reading) -> Iterator[Sequ
     held_out = {(problem.part, problem.where) for problem in reading.held_out} if config["eval.holdout"] else set()
     rows = []
     gone = set()
-    for part, (source, layout) in reading.sources.items():
-        own = load_problems(source, layout)
-        unread = _unread_rows(source, layout, own)
+    for part, own, unread in _read_sources(reading):
         gone |= {(part, problem.where) for problem in unread}
         everything = sorted([*own, *unread], key=_row_number) if unread else own
         held = config["eval.holdout"] or 0
@@ -178,11 +175,12 @@ def _shows_more(problems: Sequence[Problem]) -> bool:
 
 def _may_be_read_anew(reading: Reading, stored: str, config: Mapping[str, Any], run: Path, size: int | None) -> bool:
     """Whether corrections of reading can explain the `stored` hash, and none of the run's files speaks against it."""
-    everything, unread = _read_sources(reading)
+    sources = _read_sources(reading)
+    everything = [*(problem for _, own, _ in sources for problem in own), *reading.problems, *reading.held_out]
+    unread = sum(len(rows) for _, _, rows in sources)
     asked = [row["prompt"] for row in Journal(run / "samples.jsonl", is_sample)]
     if config["eval.holdout"]:
         asked += [prompt for prompt, _ in _first_evaluation(run).values()]
-    everything += [*reading.problems, *reading.held_out]
     if not unread and size in (None, len(reading.problems)):
         then = [_as_read_then(problem) for problem in reading.problems]
         known = {json.dumps(each.prompt) for problem in everything if (each := _as_read_then(problem))}
@@ -196,15 +194,13 @@ def _may_be_read_anew(reading: Reading, stored: str, config: Mapping[str, Any], 
     return sum(words not in text for words in sorted(questions)[:_MOST_SEARCHED]) <= unread
 
 
-def _read_sources(reading: Reading) -> tuple[list[Problem], int]:
-    """All their problems, and how many of their rows may have been problems then and are none now."""
-    problems = []
-    unread = 0
-    for source, layout in reading.sources.values():
+def _read_sources(reading: Reading) -> list[tuple[str, list[Problem], list[Problem]]]:
+    """Each part with all its problems, and its rows that may have been problems then and are none now."""
+    parts = []
+    for part, (source, layout) in reading.sources.items():
         own = load_problems(source, layout)
-        problems += own
-        unread += len(_unread_rows(source, layout, own))
-    return problems, unread
+        parts.append((part, own, _unread_rows(source, layout, own)))
+    return parts
 
 
 def _as_read_then(problem: Problem) -> Problem | None:

@@ -1,1 +1,1 @@
-"""The model: loading it, attending over trees, and sampling from it."""
+"""The model: loading, adapting and saving it, and its head."""

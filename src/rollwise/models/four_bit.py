@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from rollwise.errors import RollwiseError, import_extra
 
 BYTES = 1 / 2 + 4 / 64  # of a weight: its code, and its part of the scale of a block
+_SAMPLED = 4096  # values of each weight, roughly
 
 
 class FourBitLinear(nn.Module):
@@ -35,7 +36,9 @@ class FourBitLinear(nn.Module):
 
 def sample_of(weight: Tensor) -> Tensor:
     """What a model's fingerprint reads of a weight. A quantised layer keeps that of the weights that it was given."""
-    return weight.detach().flatten()[:: weight.numel() // 4096 | 1].to("cpu", copy=True)
+    stride = weight.numel() // _SAMPLED
+    odd_stride = stride if stride % 2 else stride + 1  # an even one would keep to a few columns
+    return weight.detach().flatten()[::odd_stride].to("cpu", copy=True)
 
 
 def quantisable(model: Any) -> list[str]:

@@ -57,7 +57,8 @@ def load_stock(
     trains_all = lora is not None and not lora.rank
     four_bit = bool(lora and lora.rank and lora.four_bit)
     # Always quantised from bfloat16, a model has the same codes in a run on a GPU and in its export on the host.
-    precision = torch.float32 if trains_all else torch.bfloat16 if four_bit else dtype
+    frozen_precision = torch.bfloat16 if four_bit else dtype
+    precision = torch.float32 if trains_all else frozen_precision
     model = load_model(name, precision, HOST if four_bit else device, pictures != "none", settings.trust_remote_code)
     frozen = tower(model) if processor and pictures != "trained" else []
     model.requires_grad_(trains_all)

@@ -7,9 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from transformers import (
-    AutoConfig,
-)
+from transformers import AutoConfig
 
 from rollwise.errors import RollwiseError
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from rollwise.data.problem import Message, Problem
@@ -19,7 +20,7 @@ class RewardError(RollwiseError):
     """A reward is broken, so that going on would train on noise."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Response:
     problem: Problem
     text: str
@@ -44,17 +45,16 @@ class Response:
     """The reward that an agent's program returned, or how it failed. With one, no other reward is asked."""
     reader: ReplyReader = ANY_FAMILY
 
-    @property
+    @cached_property
     def reply(self) -> Reply:
         return self.reader.read(self.text, self.in_reasoning, self.problem.tools)
 
-    @property
+    @cached_property
     def answering(self) -> str:
         """The text that built-in rewards look for an answer in. A call is none, unless the gold is a call too."""
-        reply = self.reply
-        if reply.calls and any(self.reader.read(gold).calls for gold in golds(self.problem)):
+        if self.reply.calls and any(self.reader.read(gold).calls for gold in golds(self.problem)):
             return split_reasoning(self.text, self.in_reasoning)[1]
-        return reply.answer
+        return self.reply.answer
 
     @property
     def message(self) -> Message:

@@ -9,8 +9,7 @@ from rollwise.errors import RollwiseError
 from rollwise.execution.sandbox.base import Sandbox
 from rollwise.rewards.adapters import EnvironmentReward
 from rollwise.rewards.base import Outcome, Response, Reward, TrainerState, require_golds
-from rollwise.rewards.verifiers import calculator, text
-from rollwise.rewards.verifiers.choice import Choice
+from rollwise.rewards.verifiers import calculator, choice, text
 from rollwise.rewards.verifiers.code.reward import Code
 from rollwise.rewards.verifiers.gym import Gym
 from rollwise.rewards.verifiers.maths import Math
@@ -59,7 +58,7 @@ class StyleRule(Reward):
 
 RULES: dict[str, Reward] = {
     "calculator": Rule(calculator.calculator, calculator.gold_value, calculator.answer_value),
-    "choice": Choice(),
+    "choice": Rule(choice.choice, choice.option, choice.chosen_option),
     "exact": Rule(text.exact, normalise, text.short_answer),
     "f1": Rule(text.f1, normalise, text.short_answer),
     "squad-exact": Rule(text.squad_exact, normalise_as_squad, text.squad_answer),
@@ -71,27 +70,20 @@ NAMES = ("math", "code", "sql", "length", "reasoning-gym", *RULES, *tasks_with("
 
 
 def builtin(name: str, pool: Pool, sandbox: Sandbox, max_tokens: int | None) -> Reward:
-    if name == "math":
-        return Math(pool)
-    if name == "code":
-        return Code(sandbox)
-    if name == "sql":
-        return Sql(sandbox.settings)
-    if name == "reasoning-gym":
-        return Gym(pool)
-    if name == "length":
-        return _length(max_tokens)
+    match name:
+        case "math":
+            return Math(pool)
+        case "code":
+            return Code(sandbox)
+        case "sql":
+            return Sql(sandbox.settings)
+        case "reasoning-gym":
+            return Gym(pool)
+        case "length" if max_tokens:
+            return StyleRule(lambda response: -min(1.0, len(response.token_ids) / max_tokens))
+        case "length":
+            raise RollwiseError("The reward 'length' needs tokens and a length limit, as in training or evaluation.")
     if name in RULES:
         return RULES[name]
-    return _solution(task_function(name, "reward"))
-
-
-def _length(max_tokens: int | None) -> StyleRule:
-    if not max_tokens:
-        raise RollwiseError("The reward 'length' needs tokens and a length limit, as in training or evaluation.")
-    return StyleRule(lambda response: -min(1.0, len(response.token_ids) / max_tokens))
-
-
-def _solution(reward: Callable[[Problem, str], float]) -> Rule:
-    """The whole reply is a generated task's solution, so one that was cut off is none."""
+    reward = task_function(name, "reward")  # the whole reply is its solution, so one that was cut off is none
     return Rule(lambda problem, text, cut: 0.0 if cut else reward(problem, text))

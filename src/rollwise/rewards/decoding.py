@@ -4,11 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from rollwise.data import probes
-from rollwise.data.chat import ChatTemplate, find_template
+from rollwise.data.chat import ChatTemplate, find_template, own_template
 from rollwise.data.reasoning import is_reasoning_mark
 from rollwise.data.reply_formats import reader_for, written_turn
 from rollwise.data.settings import ChatSettings
-from rollwise.errors import RollwiseError
 
 _NAMED = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
 _ANSWER_TAGS = ("<answer>", "</answer>")
@@ -19,7 +18,7 @@ class Decoder:
 
     def __init__(self, tokenizer: Any, chat: ChatSettings) -> None:
         self._tokenizer = tokenizer
-        template = find_template(tokenizer, chat) or _own_template(tokenizer)
+        template = find_template(tokenizer, chat) or own_template(tokenizer)
         self.reader = reader_for(template)
         frame = _frame(template) if template else ""
         within = _within_turns(template) if template else ""
@@ -29,14 +28,6 @@ class Decoder:
 
     def __call__(self, tokens: Iterable[int]) -> str:
         return str(self._tokenizer.decode([token for token in tokens if token not in self._hidden]))
-
-
-def _own_template(tokenizer: Any) -> ChatTemplate | None:
-    """Raw prompts may be in it already. It may also be switched off because it does not work."""
-    try:
-        return find_template(tokenizer, ChatSettings())
-    except RollwiseError:
-        return None
 
 
 def _is_markup(token: str, within_turns: str) -> bool:

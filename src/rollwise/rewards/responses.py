@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import itertools
 from pathlib import Path
 
-from rollwise.data.columns import PROMPT_TIERS, Row, find_column, is_blank
+from rollwise.data.columns import PROMPT_TIERS, Row, columns_named, is_blank
 from rollwise.data.conversations import read_messages
 from rollwise.data.files import read_rows
-from rollwise.data.layout import Layout, find_layout, read_problem
+from rollwise.data.layout import find_layout, read_problem
 from rollwise.data.load import is_arrow
 from rollwise.data.messages import content_text
 from rollwise.data.problem import Message, Problem
@@ -20,6 +21,7 @@ from rollwise.errors import RollwiseError, blamed
 from rollwise.rewards.base import Response
 
 _RESPONSE_COLUMNS = ("response", "completion")
+_layout = functools.lru_cache(maxsize=64)(find_layout)
 
 
 def read_responses(
@@ -43,8 +45,7 @@ def read_responses(
 
 def _read(row: Row, where: str, settings: DataSettings, column: str | None, chat: bool, from_arrow: bool) -> Response:
     names = (column,) if column else _RESPONSE_COLUMNS
-    key = next(filter(None, (find_column(name, row) for name in names)), None)
-    if key is None:
+    if not (key := next(iter(columns_named(names, row)), None)):
         raise RollwiseError(
             f"there is no column '{names[0]}', only {', '.join(map(str, row))}. Name one with --response."
         )
@@ -92,9 +93,4 @@ def _problem(row: Row, where: str, settings: DataSettings, from_arrow: bool) -> 
 
 @functools.lru_cache(maxsize=64)
 def _prompt_columns(columns: tuple[str, ...]) -> list[str]:
-    return [found for tier in PROMPT_TIERS for name in tier if (found := find_column(name, columns))]
-
-
-@functools.lru_cache(maxsize=64)
-def _layout(columns: tuple[str, ...], settings: DataSettings) -> Layout:
-    return find_layout(columns, settings)
+    return columns_named(itertools.chain(*PROMPT_TIERS), columns)

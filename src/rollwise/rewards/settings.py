@@ -6,7 +6,7 @@ from pydantic import Field, field_validator
 
 from rollwise.settings import Settings
 from rollwise.settings.limits import AMOUNT, GROUP, PROCESSES, Limit
-from rollwise.settings.marks import OnResume
+from rollwise.settings.marks import OnResume, ReadBy
 
 
 class RewardSettings(Settings):
@@ -22,7 +22,7 @@ class RewardSettings(Settings):
     truncated: Literal["score", "zero", "drop"] = "score"
     """What an answer gets that hit the length limit: what its rewards give (built-in ones pay only a marked
     answer), 0 at most, or no part in its group."""
-    overlong: float = Field(0.0, ge=0, le=1)
+    overlong: Annotated[float, ReadBy.ROLLOUT] = Field(0.0, ge=0, le=1)
     """DAPO's soft penalty: the last share of the length limit, over which it falls from 0 to -1."""
     with_prompt: bool = False
     """Give verl functions the prompt before the response, as TinyZero's and Search-R1's expect."""

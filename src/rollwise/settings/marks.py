@@ -33,6 +33,11 @@ class Help(enum.Enum):
 
 class ReadBy(enum.Enum):
     LEARNER = "it has no effect on a command that only samples"
+    ROLLOUT = "it has no effect on a command that only grades a file of responses"
+
+
+class Describes(enum.Enum):
+    MACHINE = "it says where and with what a run ran, and not what it learned, so a model card leaves it out"
 
 
 class OnResume(enum.Enum):

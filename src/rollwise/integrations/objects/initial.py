@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import pydantic
-import torch
 import transformers
 from safetensors.torch import save_file
 
@@ -17,6 +16,7 @@ from rollwise.errors import RollwiseError, import_extra
 from rollwise.integrations.objects.adapters import is_adapted, stock_of
 from rollwise.integrations.objects.given import Objects
 from rollwise.models.adapter_names import is_adapters
+from rollwise.models.four_bit import sample_of
 from rollwise.models.frozen import read_flags, trained_flags, write_flags
 from rollwise.models.lora_start import WEIGHTS
 from rollwise.models.sources import explained, load_config, model_in
@@ -162,8 +162,7 @@ def _model_fingerprint(objects: Objects, config: Config) -> str:
     digest = hashlib.sha256()
     for name, weight in objects.model.named_parameters():
         if "lora_A" not in name:
-            sample = weight.detach().flatten()[:: weight.numel() // 4096 | 1]
-            digest.update(sample.to("cpu", torch.float32).numpy().tobytes())
+            digest.update(sample_of(weight).float().numpy().tobytes())
     return digest.hexdigest()[:16]
 
 

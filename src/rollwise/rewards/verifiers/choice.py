@@ -3,13 +3,13 @@
 import re
 import string
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import takewhile
 
 from rollwise.data.boxes import Span
 from rollwise.data.messages import prompt_text
 from rollwise.data.problem import Problem
-from rollwise.rewards.base import Outcome, Response, Reward, TrainerState, golds, require_golds
+from rollwise.rewards.base import golds
 from rollwise.rewards.verifiers.extract import ANY_MARKER, REVISION, closed_boxes, side_by_side, statements
 from rollwise.rewards.verifiers.markup import TEXT_MACRO, answer_tags
 
@@ -47,33 +47,21 @@ _LONGEST = 1000  # characters of a line that are read
 _SHORT_OPTION = 4  # words
 
 
-class Choice(Reward):
-    def check(self, problems: Sequence[Problem]) -> None:
-        require_golds("choice", problems)
-
-    def unreadable(self, problems: Sequence[Problem]) -> list[bool]:
-        return [not option(problem.answer or "") for problem in problems]
-
-    def score(self, responses: Sequence[Response], state: TrainerState) -> list[Outcome]:
-        self.check([response.problem for response in responses])
-        return [_outcome(response) for response in responses]
+def choice(problem: Problem, text: str, cut: bool) -> float:
+    chosen = chosen_option(problem, text, cut)
+    return float(chosen is not None and chosen in map(option, golds(problem)))
 
 
-def _outcome(response: Response) -> Outcome:
-    chosen = chosen_option(response)
-    return Outcome(float(chosen is not None and chosen in map(option, golds(response.problem))), chosen)
-
-
-def chosen_option(response: Response) -> str | None:
-    text = unicodedata.normalize("NFKC", response.answering)
-    options = _listed_options(response.problem)
+def chosen_option(problem: Problem, text: str, cut: bool) -> str | None:
+    text = unicodedata.normalize("NFKC", text)
+    options = _listed_options(problem)
     for wording in options.values():
         if name := _INITIAL.match(wording):  # where an option is "E. coli", those words do not pick E
             text = text.replace(name[0], name[0].replace(". ", ""))
     if tags := answer_tags(text):
         answers = [answer for tag in side_by_side(text, tags) for answer in _marked(tag, options, cut=False) or [tag]]
-    elif not (answers := _marked(text, options, response.truncated)):
-        return None if response.truncated else _unmarked(text, response.problem, options)
+    elif not (answers := _marked(text, options, cut)):
+        return None if cut else _unmarked(text, problem, options)
     labels = set(map(option, answers))
     label = labels.pop() if len(labels) == 1 else None
     return label if label and _is_among(label, options) else None

@@ -12,7 +12,7 @@ from rollwise.data.boxes import RESPONSE_BOX, Span, read_box
 TEXT_MACRO = re.compile(r"\\(?:text(?:bf|rm|it|normal)?|math(?:rm|bf)|mbox) ?\{([^{}]*)\}")
 _ANSWER = re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.DOTALL)
 _POWER = re.compile("[⁻⁰¹²³⁴⁵⁶⁷⁸⁹]+")
-_VULGAR = re.compile("[¼-¾⅐-⅞]")
+VULGAR = re.compile("[¼-¾⅐-⅞]")
 _ROOT = re.compile(r"√\s?(?:(\d+(?:\.\d+)?|[A-Za-z])|\(([^()]*)\))")
 _SIGNS = str.maketrans(
     dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{HYPHEN}\N{FIGURE DASH}", "-")
@@ -46,6 +46,6 @@ def to_latex(text: str) -> str:
         return text
     # Powers and fractions go first: NFKC alone would turn 2³ into 23, and 1½ into 11/2.
     text = _POWER.sub(lambda power: "^{" + unicodedata.normalize("NFKC", power[0]) + "}", text)
-    text = _VULGAR.sub(r" \g<0>", text)
+    text = VULGAR.sub(r" \g<0>", text)
     text = _ROOT.sub(lambda root: rf"\sqrt{{{root[1] or root[2]}}}", text)
     return unicodedata.normalize("NFKC", text).translate(_SIGNS)

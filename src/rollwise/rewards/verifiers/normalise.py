@@ -5,6 +5,8 @@ import re
 import string
 import unicodedata
 
+from rollwise.rewards.verifiers.markup import VULGAR
+
 _ARTICLES = ("a", "an", "the")
 # The end and the start of a formula's term. A sign between the two is an operator; between words it is punctuation.
 _LETTER = r"[^\W\d_]"
@@ -65,7 +67,6 @@ _POWER = re.compile("(?:(?<=[0-9)])|(?<=[a-ln-z])(?<![A-Za-z]{2}))[⁻⁰¹²³�
 _NESTED_LIST = re.compile(r"`*+\[(?=[^[]*+\[)[][\d\s,.-]*\][`.]*+")
 _AROUND_SIGNS = re.compile(r"""\A(\*\*|[`"'$])(?!\1)(.+)\1\Z""")
 _STOP_AFTER_SIGNS = re.compile(r"""(?<=[])}>`"'$*])\.\Z""")
-_VULGAR = re.compile("[¼-¾⅐-⅞]")
 
 
 @functools.lru_cache(maxsize=256)  # an answer is read twice, and a gold for every answer
@@ -74,7 +75,7 @@ def normalise(text: str) -> str:
     if not any(map(str.isalnum, text)) or _NESTED_LIST.fullmatch(text.strip()):
         return _as_signs(text)
     # NFKC alone would turn 2³ into 23, and 1½ into 11/2.
-    text = _VULGAR.sub(r" \g<0>", _POWER.sub(r"^\g<0>", text))
+    text = VULGAR.sub(r" \g<0>", _POWER.sub(r"^\g<0>", text))
     text = " ".join(unicodedata.normalize("NFKC", text).lower().split())
     text = _TUPLE.sub(lambda found: found[0].replace(" ", "").replace(",", _TUPLE_COMMA), text)
     for spelling, plain in _SPELLINGS:

@@ -77,7 +77,7 @@ def readings(suite: Suite) -> list[Suite]:
 def _cell(problem: Problem, *names: str) -> Any:
     """The first of these columns that holds something."""
     paths = filter(None, (find_path(name, problem.columns) for name in names))
-    cells = (pick(dict(problem.columns), path) for path in paths)
+    cells = (pick(problem.columns, path) for path in paths)
     return next((cell for cell in cells if not is_blank(cell)), None)
 
 
