@@ -199,3 +199,9 @@ def test_deep_nesting_from_python_is_refused(key, nest):
         value = nest(value)
     with pytest.raises(RollwiseError, match=r"nested more than|system cannot be \[\["):
         Config.build({"model": "m", "data": "d", key: value})
+
+
+@pytest.mark.parametrize(("key", "step"), [("checkpoint.reread", "Leave it out"), ("review.max_gb", "replay.max_gb")])
+def test_a_removed_setting_is_named_as_removed(read, key, step):
+    with pytest.raises(RollwiseError, match=f"'{key}' has been removed. {step}"):
+        read(f"format: 1\nmodel: m\ndata: d\n{key}: 1")

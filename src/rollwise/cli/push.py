@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import click
 
 from rollwise.cli.command import Command
-from rollwise.config.hub import HubSettings
+from rollwise.config.run import HubSettings
 from rollwise.errors import RollwiseError
 from rollwise.settings import Settings
 from rollwise.settings.marks import Help

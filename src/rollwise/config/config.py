@@ -11,9 +11,15 @@ from pydantic import BeforeValidator, ConfigDict, Field, PositiveFloat, Positive
 
 from rollwise.algorithms.registry import METHODS, defaults_of, find, own_settings
 from rollwise.algorithms.settings import AlgorithmSettings
-from rollwise.config.hub import HubSettings
 from rollwise.config.mixture import Mixture, with_gym_rewards
-from rollwise.config.run import CheckpointSettings, ControlSettings, LogSettings, OrderSettings, StopSettings
+from rollwise.config.run import (
+    CheckpointSettings,
+    ControlSettings,
+    HubSettings,
+    LogSettings,
+    OrderSettings,
+    StopSettings,
+)
 from rollwise.data.gym import default_reward
 from rollwise.data.settings import ChatSettings, DataSettings, TrainedVisionSettings
 from rollwise.environments.settings import EnvironmentSettings
@@ -21,17 +27,17 @@ from rollwise.errors import RollwiseError, blamed, suggest
 from rollwise.evaluation.settings import HeldOutSettings
 from rollwise.inference.vllm.settings import VllmSettings
 from rollwise.learner.objective import Objective
-from rollwise.migrations import FORMAT, check_known, migrate_recipe, pinned_settings
+from rollwise.migrations import FORMAT, check_known, fate_of, is_stored_recipe, migrate_recipe, pinned_settings
 from rollwise.models.settings import LoraSettings
 from rollwise.plugins import plain_value
 from rollwise.rewards.settings import RewardSettings
 from rollwise.settings import Data, Function, Functions, Place, listed
 from rollwise.settings.keys import dotted, nested
-from rollwise.settings.marks import ByContent, Names, Needs, OnResume, Text
+from rollwise.settings.marks import ByContent, Describes, Names, Needs, OnResume, Text
 from rollwise.settings.recipes import read_yaml, write_yaml
 from rollwise.settings.secrets import check_secrets, without_secrets
 
-_MOST_TYPED = 80  # settings in a recipe; a run of format 1 stored more than a hundred
+Callbacks = Annotated[list[Any], BeforeValidator(lambda given: listed(given or []))]
 
 
 class Config(EnvironmentSettings, AlgorithmSettings):
@@ -41,7 +47,7 @@ class Config(EnvironmentSettings, AlgorithmSettings):
     """A file, a Hub data set or generated:TASK."""
     mixture: Mixture = Field({})
     """Or several under names, each with its `data`, and any of `weight`, `reward`, `dataset` and `rewards`."""
-    out: Annotated[Place | None, OnResume.UNCOMPARED] = None
+    out: Annotated[Place | None, OnResume.UNCOMPARED, Describes.MACHINE] = None
     """The run folder; by default a new one under runs/."""
     reward: Functions = Field(["math"])
     """A built-in's name or FILE.py:FUNCTION; repeat it for several."""
@@ -51,11 +57,11 @@ class Config(EnvironmentSettings, AlgorithmSettings):
     """The peak learning rate; by default 1e-6, or 1e-5 with LoRA."""
     system: Annotated[str | None, Text.PROSE] = None
     """A system prompt, for training and evaluation alike."""
-    checkpoint_every: Annotated[PositiveInt | None, OnResume.UNCOMPARED] = None
+    checkpoint_every: Annotated[PositiveInt | None, OnResume.UNCOMPARED, Describes.MACHINE] = None
     """Steps between checkpoints. There is always one at the end."""
     resume: bool = False
     """Continue the run in `out`, or start it if there is none."""
-    callbacks: Annotated[list[Any], BeforeValidator(lambda given: listed(given or [])), OnResume.FREE] = Field([])
+    callbacks: Annotated[Callbacks, OnResume.FREE, Describes.MACHINE] = Field([])
     """transformers' TrainerCallbacks: in Python as they are, and elsewhere as FILE.py:CLASS."""
     dataset: DataSettings = DataSettings()
     chat: ChatSettings = ChatSettings()
@@ -66,10 +72,10 @@ class Config(EnvironmentSettings, AlgorithmSettings):
     lora: Annotated[LoraSettings, Needs("lora.rank")] = LoraSettings()
     stop: Annotated[StopSettings, OnResume.FREE] = StopSettings()
     order: OrderSettings = OrderSettings()
-    checkpoint: Annotated[CheckpointSettings, OnResume.UNCOMPARED] = CheckpointSettings()
-    log: Annotated[LogSettings, OnResume.UNCOMPARED] = LogSettings()
-    hub: Annotated[HubSettings, OnResume.FREE, Needs("hub.repo")] = HubSettings()
-    vllm: Annotated[VllmSettings, OnResume.FREE] = VllmSettings()
+    checkpoint: Annotated[CheckpointSettings, OnResume.UNCOMPARED, Describes.MACHINE] = CheckpointSettings()
+    log: Annotated[LogSettings, OnResume.UNCOMPARED, Describes.MACHINE] = LogSettings()
+    hub: Annotated[HubSettings, OnResume.FREE, Describes.MACHINE, Needs("hub.repo")] = HubSettings()
+    vllm: Annotated[VllmSettings, OnResume.FREE, Describes.MACHINE] = VllmSettings()
 
     @classmethod
     def build(cls, given: Mapping[str, Any], recipe: Mapping[str, Any] | None = None) -> Self:
@@ -94,6 +100,10 @@ class Config(EnvironmentSettings, AlgorithmSettings):
             config = config.model_copy(update={"mixture": with_gym_rewards(config.mixture)})
         check_secrets(config)
         return config.within_limits()
+
+    @classmethod
+    def unknown(cls, key: str) -> str:
+        return fate_of(key) or super().unknown(key)
 
     @classmethod
     def _without_implied(cls, recipe: Mapping[str, Any]) -> dict[str, Any]:
@@ -221,8 +231,7 @@ def read_recipe(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _is_stored(recipe: Mapping[str, Any]) -> bool:
-    """People type `format` too, but only a run lists every setting."""
-    return "format" in recipe and len(dotted(Config, recipe)) > _MOST_TYPED
+    return "format" in recipe and is_stored_recipe(dotted(Config, recipe), recipe["format"])
 
 
 def _is_stored_format_1(recipe: Mapping[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-"""Settings of a run's length, order, checkpoints, logs and controls."""
+"""Settings of a run's length, order, checkpoints, logs, controls and push to the Hub."""
 
 from typing import Annotated, Literal
 
@@ -64,3 +64,12 @@ class ControlSettings(Settings):
     """Its room to finish; by default eight times the held-out limit, as far as its context allows."""
     samples: Annotated[int, Limit(GROUP)] = Field(8, ge=0, le=1024)
     """The k of pass@k before and after; 0 leaves that out."""
+
+
+class HubSettings(Settings):
+    """Pushing the final model to the Hugging Face Hub."""
+
+    repo: str | None = Field(None, pattern=r"^(\w[\w.-]*/)?\w[\w.-]*$")
+    """Push the final model and its card to this repository, NAME or OWNER/NAME."""
+    private: bool = True
+    """Whether it is private, if it is new."""

@@ -7,7 +7,7 @@ stores takes a new `FORMAT`, a step here, and a folder in `tests/stored/`.
 import datetime
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,21 @@ def migrate_recipe(stored: Mapping[str, Any], version: int) -> dict[str, Any]:
     """The settings in a run's `config.yaml`, under dotted keys."""
     implied = _BOOSTED_AUTO if version == 1 and _is_boosted_auto(stored) else {}
     return _former_defaults(version) | implied | _todays_keys(stored)
+
+
+def is_stored_recipe(keys: Collection[str], version: int) -> bool:
+    """People typed `format: 1` too. But only a run lists every setting, and so several that were removed since."""
+    return version != 1 or len(_REMOVED.intersection(keys)) > 1
+
+
+def fate_of(key: str) -> str | None:
+    """What has become of a setting that an earlier release had."""
+    if key in _RENAMED:
+        return f"The setting '{key}' has been renamed to '{_RENAMED[key]}'."
+    if key not in _REMOVED:
+        return None
+    step = "replay.max_gb bounds each buffer." if key.endswith(".max_gb") else "Leave it out."
+    return f"The setting '{key}' has been removed. {step}"
 
 
 def pinned_settings(run: Any) -> dict[str, Any]:

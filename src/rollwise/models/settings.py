@@ -7,13 +7,15 @@ from pydantic import Field, field_validator
 from rollwise.settings import Place, Settings
 from rollwise.settings.backslashes import with_line_breaks
 from rollwise.settings.limits import AMOUNT, GROUP, PROCESSES, Limit
-from rollwise.settings.marks import ByContent, Help, IdleWith, Needs, OnResume, ReadBy, Text
+from rollwise.settings.marks import ByContent, Describes, Help, IdleWith, Needs, OnResume, ReadBy, Text
+
+_DEVICE = r"^(auto|cpu|mps|cuda(:\d+)?)$"
 
 
 class EngineSettings(Settings):
     """The device, precision, kernels and memory."""
 
-    device: Annotated[str, OnResume.UNCOMPARED] = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    device: Annotated[str, OnResume.UNCOMPARED, Describes.MACHINE] = Field("auto", pattern=_DEVICE)
     """auto, cpu, mps, cuda or cuda:N."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The precision of arithmetic. On CUDA auto is bfloat16; on a CPU it allows kernels with 16-bit matmuls."""
@@ -52,7 +54,7 @@ class EngineSettings(Settings):
     """Run plain sequences through the stock model, sharing nothing."""
     largest_gap: float | None = Field(None, gt=0)
     """The mean difference in log-probs that the checks put down to rounding; by default, what was measured."""
-    threads: Annotated[int | None, Limit(PROCESSES), OnResume.UNCOMPARED] = Field(None, ge=1)
+    threads: Annotated[int | None, Limit(PROCESSES), OnResume.UNCOMPARED, Describes.MACHINE] = Field(None, ge=1)
     """CPU threads; by default PyTorch's choice."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""

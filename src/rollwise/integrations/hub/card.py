@@ -14,11 +14,10 @@ from rollwise.integrations.objects.initial import Initial
 from rollwise.runs.controls import HEADLINES, explanation, read_findings, table
 from rollwise.runs.folder import RunFolder, held_out_curve
 from rollwise.settings.keys import nested
+from rollwise.settings.marks import Describes
+from rollwise.settings.secrets import MayHoldSecret
 from rollwise.storage.files import atomically
 
-# They describe the machine and not the result.
-_ADDRESSES = ("vllm.", "search.url", "sandbox.url", "agent.openenv")
-_LEFT_OUT = ("out", "hub.", "log.", "checkpoint", "engine.device", "engine.threads", "callbacks", *_ADDRESSES)
 _SIGNATURE = b"\n<!-- rollwise "
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -93,7 +92,8 @@ def _result(folder: RunFolder) -> Iterator[str]:
 def _recipe(config: Mapping[str, Any]) -> dict[str, Any]:
     method = config["method"] if config["method"] in METHODS else "grpo"  # a card runs no code of the user's
     usual = Config.build({"model": "-", "data": "-", "method": method}).plain() | {"method": None, "lr": None}
-    shown = {key: value for key, value in config.items() if not key.startswith(_LEFT_OUT)}
+    left_out = {*Config.marked(Describes), *Config.marked(MayHoldSecret)}
+    shown = {key: value for key, value in config.items() if key not in left_out}
     if method == config["method"]:  # or else its defaults are not known
         shown = {key: value for key, value in shown.items() if value != usual.get(key)}
     given = {key: value for key, value in shown.items() if value or usual.get(key) != "-"}

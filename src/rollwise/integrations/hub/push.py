@@ -8,7 +8,7 @@ from pathlib import Path
 from huggingface_hub import HfApi
 from huggingface_hub.hf_api import RepoFile
 
-from rollwise.config.hub import HubSettings
+from rollwise.config.run import HubSettings
 from rollwise.errors import RollwiseError
 from rollwise.evaluation.origin import RECORD_FILE
 from rollwise.integrations.hub.card import write_card
