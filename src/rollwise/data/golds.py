@@ -132,5 +132,5 @@ def _last_boxes(text: str) -> str:
         if (box := read_box(opening, len(text))) is None:
             return ""
         contents.append(box.content.removesuffix(".") if opening[1] else box.content)
-        end = box.end + bool(opening[1])  # past the space or $ that ends a box without braces
+        end = box.end + 1 if opening[1] else box.end  # past the space or $ that ends a box without braces
     return ", ".join(dict.fromkeys(filter(None, contents)))

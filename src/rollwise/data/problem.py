@@ -49,7 +49,7 @@ class Problem:
     @property
     def conversation(self) -> Conversation:
         messages = [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
-        start = int(bool(self.preamble) and messages[0]["role"] == "system")
+        start = 1 if self.preamble and messages[0]["role"] == "system" else 0
         return Conversation([*messages[:start], *self.preamble, *messages[start:]], self.tools, self.template_args)
 
     @property

@@ -58,7 +58,7 @@ class Prompter:
     def text(self, problem: Problem) -> str:
         """The prompt as the model sees it, special tokens included."""
         text = self._rendered_or_blamed(problem)
-        return self._bos + text if self._lacks_bos(text) else text
+        return self._bos + text if self._added_bos(text) else text
 
     def encode(self, problem: Problem) -> list[int]:
         return self.present(problem)[0]
@@ -70,8 +70,7 @@ class Prompter:
             return self.present_text(text, problem.pictures)
 
     def present_text(self, text: str, pictures: Sequence[Picture] = ()) -> tuple[list[int], Images | None]:
-        # Added as an id: SentencePiece reads the first word differently when it follows a written `<s>`.
-        bos = [self.tokenizer.bos_token_id] if self._lacks_bos(text) else []
+        bos = self._added_bos(text)
         if not (pictures and self.image_processor):
             return [*bos, *self._tokenize([text])[0]], None
         tokens, images = self.image_processor.encode(text, pictures)
@@ -85,7 +84,7 @@ class Prompter:
             for problem, text, ids in zip(batch, texts, self._tokenize(texts), strict=True):
                 with blamed(_place(problem)):
                     pictured = self.picture_tokens(text, problem.pictures)
-                yield self._lacks_bos(text) + len(ids) + pictured
+                yield len(self._added_bos(text)) + len(ids) + pictured
 
     def picture_tokens(self, text: str, pictures: Sequence[Picture]) -> int:
         """How many tokens the pictures add to those of the text."""
@@ -108,8 +107,9 @@ class Prompter:
     def _opens_turn(self, text: str) -> bool:
         return self._control_tokens.is_templated(text) if self.template else bool(_ANY_TEMPLATE.match(text))
 
-    def _lacks_bos(self, text: str) -> bool:
-        return self._wants_bos and not text.startswith(self._bos)
+    def _added_bos(self, text: str) -> list[int]:
+        """As an id: SentencePiece reads the first word differently when it follows a written `<s>`."""
+        return [self.tokenizer.bos_token_id] if self._wants_bos and not text.startswith(self._bos) else []
 
     def _rendered_or_blamed(self, problem: Problem) -> str:
         with blamed(_place(problem)):

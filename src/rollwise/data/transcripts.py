@@ -202,7 +202,7 @@ def _is_trained(given: Mapping[str, Any]) -> bool:
                 f"a message's '{key}' is {mark!r:.40}, and a turn is trained whole or not at all. "
                 f"Make it 0 or 1, or give --dataset.ignore {key}."
             )
-    return all(bool(mark) != (key == "masked") for key, mark in marks.items())
+    return not marks.pop("masked", False) and all(marks.values())
 
 
 def _append(messages: list[Message], message: Message) -> None:

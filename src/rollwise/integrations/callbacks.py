@@ -215,7 +215,7 @@ def _arguments_of(job: Job, folder: Path) -> _Arguments:
         output_dir=str(folder),
         run_name=folder.name,
         seed=config.seed,
-        learning_rate=config.learning_rate,
+        learning_rate=config.lr,
         max_steps=config.steps or -1,
         num_generations=config.samples,
         max_completion_length=config.max_tokens,

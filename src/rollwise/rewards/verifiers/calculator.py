@@ -4,6 +4,7 @@ The expression is parsed and then worked out here, in exact fractions of bounded
 """
 
 import ast
+import itertools
 import operator
 import re
 from collections.abc import Callable, Sequence
@@ -104,11 +105,8 @@ def _expression(answer: str) -> str:
 
 
 def _deepest_bracket(expression: str) -> int:
-    depth = deepest = 0
-    for character in expression:
-        depth += (character == "(") - (character == ")")
-        deepest = max(deepest, depth)
-    return deepest
+    steps = ({"(": 1, ")": -1}.get(character, 0) for character in expression)
+    return max(itertools.accumulate(steps, initial=0))
 
 
 def _power(base: Fraction, exponent: Fraction) -> Fraction:

@@ -91,11 +91,9 @@ def _script(blocks: Sequence[Block], unfenced: str) -> str:
 
 def _only_reads(code: str, codes: Sequence[str]) -> bool:
     """Whether it only shows how the input is read: it prints nothing, and no later block goes on from it."""
-    if _PRINTS.search(code) or not syntax.parsed(code):
+    if _PRINTS.search(code) or not syntax.parsed(code) or not syntax.only_defines(code):
         return False
-    lines = _lines(code)
-    is_quoted = any(lines < _lines(other) for other in codes[: codes.index(code)])
-    return (is_quoted or syntax.only_defines(code)) and not any(syntax.uses(each, code) for each in _after(code, codes))
+    return not any(syntax.uses(each, code) for each in _after(code, codes))
 
 
 def _lines(code: str) -> set[str]:
