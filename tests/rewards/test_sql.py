@@ -189,7 +189,7 @@ def test_an_empty_result_has_a_width(spider):
 @pytest.mark.parametrize(
     "query",
     [
-        "SELECT name\n\nFROM pets\n\nWHERE age > 2",
+        "SELECT name\n\nFROM pets -- All. Then some:\n\nWHERE age > 2",
         "WITH old AS (\n  SELECT * FROM pets\n)\n\nselect name from old where name != 'Dr. No\n'",
     ],
 )
@@ -201,6 +201,7 @@ def test_an_empty_result_has_a_width(spider):
         "\nIt's short; isn't it?",
         "\n\nWhere ages are missing, it skips the pet.\nOrder does not matter.",
         "\n**Explanation:**\n- `SELECT` picks the names",
+        "\n\nAnd that is it.",
         ". That lists them.",
         ".",
         "\n\nSELECT 2",

@@ -1,5 +1,6 @@
 """The program in a response, which may also hold prose and examples of use."""
 
+import functools
 import re
 import textwrap
 from collections.abc import Sequence
@@ -48,22 +49,24 @@ def _without_quotes(blocks: Sequence[Block], wanted: set[str] | None) -> list[Bl
     A program defines one of the `wanted` names. Without any it is a script, and reads the input.
     """
     kept = []
-    program = Block("", 0, is_named=False)
+    program = ""
+    in_answer = False
     for block in blocks:
         code = textwrap.dedent(block.code)
-        if block.is_answer == program.is_answer and _is_piece(code, textwrap.dedent(program.code), wanted):
+        if program and block.is_answer == in_answer and _is_piece(code, program, wanted):
             continue
         kept.append(block)
         if _reads_input(code) if wanted is None else _defines(code, wanted):
-            program = block
+            program = code if syntax.parsed(code) else ""
+            in_answer = block.is_answer
     return kept
 
 
 def _is_piece(code: str, program: str, wanted: set[str] | None) -> bool:
     """Whether it only outlines the program or has some of its lines, and is not the program less a wrong line."""
-    if wanted and program and _defines(code, wanted) and syntax.is_outline(code):
+    if wanted and _defines(code, wanted) and syntax.is_outline(code):
         return True
-    if not _lines(code) < _lines(program) or not syntax.parsed(program):
+    if not _lines(code) < _lines(program):
         return False
     if not syntax.parsed(code) or _GAP.search(code) or not syntax.endings(code) <= syntax.endings(program):
         return True
@@ -96,6 +99,7 @@ def _only_reads(code: str, codes: Sequence[str]) -> bool:
     return not any(syntax.uses(each, code) for each in _after(code, codes))
 
 
+@functools.lru_cache(maxsize=8)  # a program is compared with each block after it
 def _lines(code: str) -> set[str]:
     """Without comments and marks of omission, which an explanation adds."""
     return {_COMMENT.sub("", line).strip() for line in _GAP.sub("", code).splitlines()} - {""}

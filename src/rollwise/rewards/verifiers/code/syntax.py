@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import functools
 import warnings
 from collections.abc import Iterator, Sequence
 
@@ -50,6 +51,7 @@ def is_outline(source: str) -> bool:
     return bool(functions) and not any(map(_is_revision, functions))
 
 
+@functools.lru_cache(maxsize=8)
 def endings(source: str) -> set[tuple[str, str]]:
     """The name of each function and class, with its last line less any comment."""
     lines = source.encode(errors="replace").splitlines()  # as Python counts lines and columns

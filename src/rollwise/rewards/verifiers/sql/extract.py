@@ -28,7 +28,12 @@ _IN_JSON = re.compile(
     r'"(?:final_)?(?:sql|query|sql_query|answer)": *+("(?:[^"\\\n]|\\["\\/nrt]|\\u[\da-f]{4})*+")', re.IGNORECASE
 )
 _MARKUP = re.compile(r"```|</\w|<\||\[/\w")
-_FULL_STOP = re.compile(r"\.(?=\s+[A-Z][a-z]*+[\s,:.'!]|\s*\Z)")
+_PROSE = re.compile(
+    r"""--[^\n]*+ | /\*.*?(?:\*/|\Z) | '[^']*+'             # what these hold is no prose
+    | (?P<start> \.(?=\s++[A-Z][a-z]*+[\s,:.'!]|\s*+\Z)     # a full stop
+      | \n\n(?=(?:And|Or|[*-])\ [a-z]) )                    # a paragraph that SQLite could take for a condition""",
+    re.DOTALL | re.VERBOSE,
+)
 _CLAUSES = "from|where|group|having|order|limit|join|inner|left|on|and|or|union|except|intersect"
 _GOES_ON = re.compile(rf"\s*+(?:[,)]|(?:{_CLAUSES}|{_CLAUSES.upper()})\b)|\n[ \t]*+(?!SELECT|WITH)[A-Z]{{3,}} ")
 _MOST_LINES = 200
@@ -82,8 +87,8 @@ def _unmarked(text: str) -> list[str]:
 
 
 def _without_prose(text: str) -> str:
-    """The most lines that are a whole query, up to a full stop. A faulty clause is no prose, and stays in it."""
-    stops = [stop.start() for stop in _FULL_STOP.finditer(text)][:_MOST_LINES]
+    """The most lines that are a whole query, up to any sure sign of prose. A faulty clause stays in it."""
+    stops = [found.start() for found in _PROSE.finditer(text) if found["start"]][:_MOST_LINES]
     line_ends = [end.start() for end in re.finditer(r"\n|\Z", text)][:_MOST_LINES]
     with contextlib.closing(sqlite3.connect(":memory:")) as parser:
         parser.set_authorizer(lambda *_: sqlite3.SQLITE_DENY)
