@@ -13,7 +13,20 @@ import click
 from rollwise.errors import RollwiseError, suggest
 from rollwise.settings.secrets import with_addresses_hidden
 
-COMMANDS = ("demo", "train", "eval", "controls", "data", "grade", "compare", "report", "export", "push", "probe")
+COMMANDS = (
+    "demo",
+    "train",
+    "eval",
+    "controls",
+    "data",
+    "grade",
+    "compare",
+    "inspect",
+    "report",
+    "export",
+    "push",
+    "probe",
+)
 
 
 class _Commands(click.Group):

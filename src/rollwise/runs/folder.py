@@ -17,6 +17,7 @@ from rollwise.evaluation.origin import RECORD_FILE
 from rollwise.learner.checkpoints import Checkpoint, Checkpoints
 from rollwise.ledger import compute, generated
 from rollwise.migrations import Record, migrate_run, read_run
+from rollwise.runs.inspection.attempts import is_attempt
 from rollwise.storage.files import Journal, atomically
 from rollwise.storage.records import DamagedError, damage_in, read_json, write_json
 from rollwise.storage.rows import Row, Rows, is_evaluation, is_graph, is_metrics, is_sample, is_training
@@ -29,6 +30,7 @@ _OWN = (
     "config.yaml",
     "metrics.jsonl",
     "samples.jsonl",
+    "attempts.jsonl",
     "graphs.jsonl",
     "report.html",
     "controls.json",
@@ -81,7 +83,8 @@ class RunFolder:
         self.metrics = Journal(path / "metrics.jsonl", is_metrics)
         self.samples = Journal(path / "samples.jsonl", is_sample)
         self.graphs = Journal(path / "graphs.jsonl", is_graph)
-        self.journals = (self.metrics, self.samples, self.graphs)
+        self.attempts = Journal(path / "attempts.jsonl", is_attempt)
+        self.journals = (self.metrics, self.samples, self.attempts, self.graphs)
         self.checkpoints = Checkpoints(path / "checkpoints")
 
     def responses(self, step: int) -> Path:
@@ -150,7 +153,7 @@ class RunFolder:
             return last is None or bool(row["step"] > last)
 
         for journal in self.journals:
-            journal.return_to(checkpoint.state["journals"][journal.path.name], is_later)
+            journal.return_to(checkpoint.state["journals"].get(journal.path.name, 0), is_later)
 
     def set_evaluations_aside(self) -> Path | None:
         """Move the held-out curve, its responses and its controls to a new folder, if there is a curve."""

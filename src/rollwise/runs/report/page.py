@@ -1,11 +1,13 @@
 """Filling a template. Everything is escaped, since text from models and data ends up in the page."""
 
+import html
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from rollwise.errors import RollwiseError
+from rollwise.runs.inspection.quoting import shortened
 from rollwise.runs.report.charts import colour, short
 from rollwise.storage.files import atomically
 
@@ -17,7 +19,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters |= {"short": short, "percent": "{:.1%}".format}
+_TEMPLATES.filters |= {"short": short, "shortened": shortened, "percent": "{:.1%}".format}
 _TEMPLATES.globals["colour"] = colour
 
 
@@ -33,3 +35,13 @@ def write_page(folder: Path, template: str, **values: Any) -> Path:
     with atomically(folder / "report.html") as partial:
         partial.write_text(_TEMPLATES.get_template(template).render(values), "utf-8", errors="replace")
     return folder / "report.html"
+
+
+def inline_report(folder: Path) -> str | None:
+    """A frame that holds the report, for a notebook. Neither page can reach the other's styles or scripts."""
+    path = folder / "report.html"
+    if not path.exists():
+        return None
+    page = html.escape(path.read_text("utf-8"))
+    style = "width: 100%; height: 48rem; border: 0; background: Canvas"
+    return f'<iframe title="Report" sandbox="allow-scripts" style="{style}" srcdoc="{page}"></iframe>'

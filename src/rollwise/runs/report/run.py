@@ -15,6 +15,7 @@ from rollwise.errors import RollwiseError
 from rollwise.ledger import spending
 from rollwise.runs.controls import HEADLINES, explanation, label, read_findings
 from rollwise.runs.folder import RunFolder, held_out_curve
+from rollwise.runs.inspection.findings import inspect_run
 from rollwise.runs.report.charts import COST_LABELS, Chart, Line
 from rollwise.runs.report.graph import lay_out
 from rollwise.runs.report.page import write_page
@@ -101,13 +102,22 @@ def write_run_report(folder: RunFolder) -> Path:
         seconds=steps.seconds,
         curve=curve,
         controls=findings and _in_words(findings),
+        inspection=inspect_run(folder),
         accuracy_charts=list(_accuracy_charts(curve, findings, greedy=not config["eval.temperature"])),
         charts=[*_accuracy_by_set(curve, config), *steps.charts()],
         tokens=spending(last),
+        merged=_share_merged(last),
         stages={key.removeprefix("seconds/"): value for key, value in last.items() if key.startswith("seconds/")},
         samples=[row | {"prompt": prompt_text(row["prompt"])} for row in _evenly_spread(folder.samples)],
         graph=graph and graph | lay_out(graph["edges"]),
     )
+
+
+def _share_merged(totals: Mapping[str, Any]) -> float | None:
+    """Of the generated tokens, those that took no row of their own. None where the run did not count rows."""
+    if not totals.get("tokens/decoded") or not totals["tokens/generated"]:
+        return None
+    return float(1 - totals["tokens/decoded"] / totals["tokens/generated"])
 
 
 def _in_words(findings: Mapping[str, Any]) -> dict[str, Any]:
