@@ -153,7 +153,7 @@ def _part_metrics(trees: Sequence[Tree], problems: Sequence[Problem]) -> dict[st
     for name in sorted({problems[tree.problem].part for tree in trees} - {""}):
         own = [tree for tree in trees if problems[tree.problem].part == name]
         metrics[f"mixture/{name}/prompts"] = len(own)
-        if any(tree.root.children for tree in own):  # sft samples no answers
+        if any(tree.leaves() for tree in own):  # sft samples no answers
             measured = answer_metrics(own)
             metrics |= {f"mixture/{name}/{key}": measured[key] for key in _OF_EACH_PART}
     return metrics
