@@ -11,6 +11,7 @@ from torch import Tensor
 from rollwise.inference.sampler import Sampler
 from rollwise.learner.checkpoints import Checkpoint
 from rollwise.learner.engine import Engine, Files
+from rollwise.learner.rate import Rate
 from rollwise.ledger import Ledger
 from rollwise.models.truncation import Truncation
 from rollwise.tree import Segment, Term
@@ -23,7 +24,7 @@ class AsyncEngine:
         self._inner = inner
         self.ledger = ledger
         self.policy = inner.policy
-        self._pending: list[tuple[Sequence[Sequence[Term]], float]] = []
+        self._pending: list[tuple[Sequence[Sequence[Term]], Rate]] = []
         self._running: Future[None] | None = None
 
     @property
@@ -35,7 +36,7 @@ class AsyncEngine:
         self.settle()
         return self._inner.sampler(truncation, ledger)
 
-    def learn(self, updates: Sequence[Sequence[Term]], lr: float, before_change: Callable[[], None]) -> None:
+    def learn(self, updates: Sequence[Sequence[Term]], lr: Rate, before_change: Callable[[], None]) -> None:
         before_change()
         self._join()
         self._pending.append((updates, lr))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
@@ -16,7 +17,7 @@ from rollwise.learner.learner import Learner, is_out_of_memory
 from rollwise.learner.packing import MicroBatch, micro_batches
 from rollwise.tree import Author, Segment, Term
 
-_SAME_EVERYWHERE = ("updates", "steps", "grad_norm", "non_finite")
+_SAME_EVERYWHERE = ("updates", "steps", "grad_norm", "non_finite", "moved", "measured")
 
 
 class DataParallelLearner(Learner):
@@ -76,6 +77,10 @@ class DataParallelLearner(Learner):
             sums.append(dist.all_reduce(weight.grad, async_op=True))
         for pending in sums:
             pending.wait()
+
+    def _over_ranks(self, sums: Tensor) -> Tensor:
+        dist.all_reduce(sums)
+        return sums
 
     def _most(self, count: int) -> int:
         dist.all_reduce(most := torch.tensor(count, device=self.policy.device), dist.ReduceOp.MAX)

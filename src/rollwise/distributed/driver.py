@@ -20,6 +20,7 @@ from rollwise.learner.checkpoints import Checkpoint
 from rollwise.learner.engine import Files
 from rollwise.learner.objective import Objective
 from rollwise.learner.packing import MicroBatch, depth_first
+from rollwise.learner.rate import Rate
 from rollwise.learner.settings import WorkerSettings
 from rollwise.ledger import Ledger
 from rollwise.models.loading import Pictures
@@ -40,7 +41,7 @@ class Driver:
     def sampler(self, truncation: Truncation, ledger: Ledger) -> Sampler:
         return ScatterSampler(self._process_group, self.policy, truncation, ledger)
 
-    def learn(self, updates: Sequence[Sequence[Term]], lr: float, before_change: Callable[[], None]) -> None:
+    def learn(self, updates: Sequence[Sequence[Term]], lr: Rate, before_change: Callable[[], None]) -> None:
         """The terms' weights hold global denominators, so the ranks' gradients only need adding."""
         if not updates:
             return

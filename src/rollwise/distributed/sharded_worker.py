@@ -19,6 +19,7 @@ from rollwise.learner.checkpoints import Checkpoint
 from rollwise.learner.engine import Files
 from rollwise.learner.learner import Learner
 from rollwise.learner.objective import Objective
+from rollwise.learner.rate import Rate
 from rollwise.learner.settings import WorkerSettings
 from rollwise.learner.shards import write_shards
 from rollwise.models.frozen import frozen_names
@@ -50,7 +51,7 @@ class ShardedWorker(ReplicatedWorker):
         # FSDP notes the precision of the trained weights at the first pass. In the reference's, an adapter has none.
         self.text_logits()
 
-    def learn(self, updates: Sequence[Sequence[Term]], lr: float, before_change: Callable[[], None]) -> None:
+    def learn(self, updates: Sequence[Sequence[Term]], lr: Rate, before_change: Callable[[], None]) -> None:
         super().learn(updates, lr, before_change)
         if self.policy.version != self.learner.policy.version:
             self._refresh()
@@ -73,6 +74,7 @@ class ShardedWorker(ReplicatedWorker):
         trained.set_weights(checkpoint.tensors("weights", like=weights.get))
         moments = checkpoint.tensors("optimizer", like=lambda key: weights.get(key.rpartition("/")[0]))
         self.learner.optimizer.restore(moments)
+        self.learner.rate.restore(checkpoint.tensors_if_any("rate"))
         self._refresh()
 
     def save_model(self, folder: Path, template: str | None, serving: bool = False) -> None:

@@ -17,6 +17,7 @@ from rollwise.distributed.sampler import SamplingJob, Submission
 from rollwise.learner.engine import LocalEngine
 from rollwise.learner.learner import Learner
 from rollwise.learner.objective import Objective
+from rollwise.learner.rate import Rate
 from rollwise.learner.settings import WorkerSettings
 from rollwise.ledger import Ledger
 from rollwise.models.loading import Pictures
@@ -64,7 +65,7 @@ class ReplicatedWorker(LocalEngine):
         self,
         payload: Payload,
         updates: Sequence[Sequence[Sent]],
-        lr: float,
+        lr: Rate,
         before_change: Callable[[], None] = lambda: None,
     ) -> tuple[Counter[str], Mapping[str, float]]:
         segments = unpack(payload, {}, self._image_processor)

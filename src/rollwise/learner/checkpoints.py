@@ -47,6 +47,10 @@ class Checkpoint:
             return read_shards(self.path / name, like)
         return {k: split_like(v, like(k)) for k, v in load_file(self.path / f"{name}.safetensors").items()}
 
+    def tensors_if_any(self, name: str) -> dict[str, Tensor]:
+        """Of a file that only some runs have."""
+        return self.tensors(name) if any(self.path.glob(f"{name}*")) else {}
+
 
 class Checkpoints:
     def __init__(self, folder: Path) -> None:

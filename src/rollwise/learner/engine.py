@@ -20,6 +20,7 @@ from rollwise.learner.learner import Learner
 from rollwise.learner.objective import Objective
 from rollwise.learner.packing import micro_batches
 from rollwise.learner.passes import Pass
+from rollwise.learner.rate import Rate
 from rollwise.learner.settings import WorkerSettings
 from rollwise.ledger import Ledger
 from rollwise.models.loading import Pictures
@@ -33,7 +34,7 @@ Files = Mapping[str, Mapping[str, Tensor]]  # tensors by their names, in files b
 
 def trained_tokens(checkpoint: Checkpoint, kind: Literal["rows", "taught"] = "rows") -> list[int]:
     """The `lora.tokens` whose rows it holds, or the control tokens that its run taught."""
-    ids = checkpoint.tensors("tokens").get(kind) if any(checkpoint.path.glob("tokens*")) else None
+    ids = checkpoint.tensors_if_any("tokens").get(kind)
     return [] if ids is None else ids.tolist()
 
 
@@ -46,7 +47,7 @@ class Engine(Protocol):
 
     def sampler(self, truncation: Truncation, ledger: Ledger) -> Sampler: ...
 
-    def learn(self, updates: Sequence[Sequence[Term]], lr: float, before_change: Callable[[], None]) -> None:
+    def learn(self, updates: Sequence[Sequence[Term]], lr: Rate, before_change: Callable[[], None]) -> None:
         """Take one optimiser step for each list of terms. `before_change` runs before weights move."""
 
     def settle(self) -> None:
@@ -94,7 +95,7 @@ class LocalEngine:
     def sampler(self, truncation: Truncation, ledger: Ledger) -> Sampler:
         return sampler_for(self.policy, truncation, ledger)
 
-    def learn(self, updates: Sequence[Sequence[Term]], lr: float, before_change: Callable[[], None]) -> None:
+    def learn(self, updates: Sequence[Sequence[Term]], lr: Rate, before_change: Callable[[], None]) -> None:
         self.learner.learn(updates, lr, before_change)
 
     def settle(self) -> None:
@@ -125,6 +126,8 @@ class LocalEngine:
         policy = self.learner.policy
         files: dict[str, Mapping[str, Tensor]] = {"weights": policy.trainable()}
         files["optimizer"] = self.learner.optimizer.state()
+        if rate := self.learner.rate.state():
+            files["rate"] = rate
         tokens = {"rows": policy.trained_tokens, "taught": sorted(self._taught)}
         if any(tokens.values()):
             files["tokens"] = {kind: torch.tensor(ids) for kind, ids in tokens.items() if ids}
@@ -134,6 +137,7 @@ class LocalEngine:
         self.policy.version = checkpoint.state["version"]
         self.policy.set_weights(checkpoint.tensors("weights"))
         self.learner.optimizer.restore(checkpoint.tensors("optimizer"))
+        self.learner.rate.restore(checkpoint.tensors_if_any("rate"))
 
     def save_model(self, folder: Path, template: str | None, serving: bool = False) -> None:
         (save_for_servers if serving else save_model)(self.policy, folder, template)

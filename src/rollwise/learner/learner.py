@@ -21,9 +21,11 @@ from rollwise.learner.objective import Objective, clipped_surrogate
 from rollwise.learner.optimizer import Optimizer
 from rollwise.learner.packing import MicroBatch, micro_batches, prefix_length
 from rollwise.learner.passes import Pass
+from rollwise.learner.rate import Rate, RateControl, divergence
 from rollwise.learner.ratios import answer_log_ratios, whole_answers
 from rollwise.learner.settings import LossSettings, OptimSettings
 from rollwise.ledger import Ledger
+from rollwise.models.head import Loss
 from rollwise.models.memory import Machine
 from rollwise.models.routers import RouterLogits, RouterLoss
 from rollwise.models.truncation import Truncation
@@ -57,6 +59,7 @@ class Learner:
         if optim.norm_boost != 1 and not boosted:
             log.warning("optim.norm_boost will have no effect: no last norm is trained, as is so with LoRA.")
         self.optimizer = Optimizer(policy.trainable(), optim, boosted)
+        self.rate = RateControl(policy)
         self.budget = batch_tokens(policy.settings, policy.model.config, Machine.here(policy.settings))
         self._loss = loss
         self._router_loss = RouterLoss.of(policy.model, loss.router_aux)
@@ -70,10 +73,11 @@ class Learner:
             self._reference = dataclasses.replace(policy, model=copy.deepcopy(policy.model).requires_grad_(False))
         self._skipped = 0  # updates in a row
         self._own_logprobs: dict[Segment, Tensor] = {}
+        self._before_update: dict[Segment, Tensor] | None = None  # log-probs, in an update that is measured
         self._sums: Counter[str] = Counter()
 
     def learn(
-        self, updates: Sequence[Sequence[Term]], lr: float, before_change: Callable[[], None] = lambda: None
+        self, updates: Sequence[Sequence[Term]], lr: Rate, before_change: Callable[[], None] = lambda: None
     ) -> None:
         """Take one optimiser step for each list of terms. `before_change` runs before weights move."""
         self._first_version = self.policy.version
@@ -82,12 +86,41 @@ class Learner:
                 if self._mismatched:
                     self._note_own_logprobs([term for terms in updates[1:] for term in self.needed(terms)])
                 for terms in updates:
-                    self._sums["updates"] += 1
-                    if self.accumulate(terms):
-                        self._step(lr, before_change)
+                    self._update(terms, lr, before_change)
         finally:
             self.optimizer.clear()
             self._own_logprobs.clear()
+            self._before_update = None
+
+    def _update(self, terms: Sequence[Term], lr: Rate, before_change: Callable[[], None]) -> None:
+        self._sums["updates"] += 1
+        self._before_update = {} if self.rate.is_due(lr) else None
+        if self.accumulate(terms) and self._step(self.rate.of(lr), before_change):
+            self.rate.observe(lr, self._movement(terms))
+
+    def _movement(self, terms: Sequence[Term]) -> float | None:
+        """How far the update has moved the policy on the answers that drove it, in nats a token, if it is measured."""
+        if self._before_update is None:
+            return None
+        self.optimizer.clear()
+        driving = [term for term in terms if term.weight and is_nonzero(term.advantage)]
+        after: dict[Segment, Tensor] = {}
+        for _, run in self._passes(driving):
+            after |= run.by_segment(self.policy)
+        segments = dict.fromkeys(term.segment for term in driving)
+        moved = torch.zeros(2, device=self.policy.device)
+        if segments:
+            each = divergence(*(torch.cat([own[s] for s in segments]) for own in (self._before_update, after)))
+            moved[0] = each.sum()
+            moved[1] = len(each)
+        nats, tokens = self._over_ranks(moved).tolist()
+        if not tokens:
+            return None
+        self._sums.update({"moved": nats / tokens, "measured": 1})
+        return float(nats / tokens)
+
+    def _over_ranks(self, sums: Tensor) -> Tensor:
+        return sums
 
     def accumulate(self, terms: Sequence[Term]) -> bool:
         """Set the weights' gradient to that of the terms' loss. False if there is none to take."""
@@ -110,6 +143,7 @@ class Learner:
         means = {
             "loss": ("loss", "updates"),
             "grad_norm": ("grad_norm", "steps"),
+            "updates/kl": ("moved", "measured"),
             "clip_ratio/region_mean": ("clipped", "tokens"),
             "sampling/sampling_logp_difference/mean": ("gap", "current"),
             "aux_loss": ("aux_loss", "aux_tokens"),
@@ -121,6 +155,7 @@ class Learner:
         return (
             {"loss": 0, "grad_norm": 0}
             | metrics
+            | self.rate.metrics()
             | {"updates/taken": sums["steps"], "updates/non_finite": sums["non_finite"]}
         )
 
@@ -202,10 +237,23 @@ class Learner:
             )
             balance = functools.partial(self._balance, batch.terms, sums) if self._router_loss else None
             with self._recomputing(batch.size):
-                run.backward(policy, loss, prefix, balance)
+                run.backward(policy, self._noting_logprobs(run, loss), prefix, balance)
         if prefix:
             prefix.backward()
         return sums
+
+    def _noting_logprobs(self, run: Pass, loss: Loss) -> Loss:
+        """The loss sees the log-probs before the update, so measuring that takes only one more forward pass."""
+        if self._before_update is None:
+            return loss
+        noted = torch.zeros(sum(run.lengths), device=self.policy.device)
+        self._before_update.update(zip(run.segments, noted.split(run.lengths), strict=True))
+
+        def noting(logprobs: Tensor, part: slice | Tensor) -> Tensor:
+            noted[part] = logprobs.detach()
+            return loss(logprobs, part)
+
+        return noting
 
     def _balance(self, terms: Sequence[Term], sums: Counter[str], place: int, logits: RouterLogits) -> Tensor:
         """Each trained token carries the router loss of its own sequence, so micro-batches cannot change it."""
@@ -265,7 +313,8 @@ class Learner:
         self._ledger.add("tokens/replayed", sums["replayed"])
         self._sums.update(sums)
 
-    def _step(self, lr: float, before_change: Callable[[], None]) -> None:
+    def _step(self, lr: float, before_change: Callable[[], None]) -> bool:
+        """Whether the weights have changed."""
         norm = self.optimizer.clip()
         if not math.isfinite(norm):
             self._skipped += 1
@@ -276,12 +325,14 @@ class Learner:
                 )
             log.warning("The gradient is not finite, so this update is skipped.")
             self._sums["non_finite"] += 1
-        elif norm:
+            return False
+        if norm:
             self._skipped = 0
             before_change()
             self.optimizer.step(lr)
             self.policy.version += 1
             self._sums.update({"steps": 1, "grad_norm": norm})
+        return bool(norm)
 
     def _shrink_budget(self, error: Exception, terms: Sequence[Term]) -> None:
         """Halve the largest micro-batch after running out of memory; any other error goes on its way."""

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field
 
 from rollwise.config.config import Config
+from rollwise.learner.optimizer import lr_factor
+from rollwise.learner.rate import Rate
 from rollwise.ledger import Ledger, compute, generated
 from rollwise.rollout.curriculum import Curriculum
 
@@ -65,3 +67,8 @@ class Budget:
     def most_steps(self, prompts: int) -> int | None:
         steps = min(self.steps, self.draws / prompts)
         return math.ceil(steps) if math.isfinite(steps) else None
+
+
+def step_rate(config: Config, step: int, before: float, after: float) -> Rate:
+    """The learning rate for a `step`, from 1, that takes the run from `before` to `after`, of 1."""
+    return config.learning_rate * lr_factor(config.optim, step, before, after)
