@@ -4,7 +4,7 @@ import datetime
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -12,7 +12,7 @@ import torch
 
 from rollwise.algorithms.grpo import GRPO
 from rollwise.config.config import Config, read_recipe
-from rollwise.controls.command import conclude
+from rollwise.controls.command import end_run
 from rollwise.data.load import Source
 from rollwise.distributed.driver import PendingWorker
 from rollwise.distributed.process_group import ProcessGroup, join_process_group
@@ -26,8 +26,9 @@ from rollwise.integrations.objects.initial import Initial
 from rollwise.learner.settings import WorkerSettings
 from rollwise.runs.display import Display
 from rollwise.runs.folder import RunFolder, new_folder
+from rollwise.runs.report.page import inline_report
 from rollwise.settings import Function
-from rollwise.training.job import prepare
+from rollwise.training.job import Job, prepare
 from rollwise.training.loop import run_steps
 from rollwise.training.open_run import Callbacks, open_run
 from rollwise.training.recorder import Recorder
@@ -37,13 +38,17 @@ from rollwise.training.recorder import Recorder
 class Result:
     """The result has the paths `folder` and `model`, and `metrics`, the lines of `metrics.jsonl`.
 
-    Under `controls.enabled`, `controls` is what `controls.json` holds. With several ranks, only the first has that.
+    After the controls, `controls` is what `controls.json` holds. With several ranks, only the first has that.
     """
 
     folder: Path
     model: Path
-    metrics: list[dict[str, Any]]
-    controls: dict[str, Any] | None = None
+    metrics: list[dict[str, Any]] = field(repr=False)
+    controls: dict[str, Any] | None = field(default=None, repr=False)
+
+    def _repr_html_(self) -> str | None:
+        """A notebook shows the run's report."""
+        return inline_report(self.folder)
 
 
 class Trainer:
@@ -92,6 +97,8 @@ class Trainer:
         settings = translate_call(args, train_dataset, eval_dataset, peft_config, tools, settings)
         trainer = cls(model, train_dataset, reward_funcs, tokenizer=processing_class, **settings)
         trainer._arguments = args
+        if not trainer._config.is_given("eval.holdout"):  # TRL trains on all rows
+            trainer._config = trainer._config.with_values({"eval.holdout": None})
         return trainer
 
     def train(self) -> Result:
@@ -146,17 +153,22 @@ def _lead(config: Config, process_group: ProcessGroup | None, callbacks: Callbac
         if repo:
             check_replaceable(repo, RunFolder(Path(config.out)) if config.out else None)
         folder = RunFolder(Path(config.out) if config.out else new_folder())
-        with open_run(job, folder, process_group, callbacks, loggers) as run:
-            run_steps(job.method, run.state, Recorder(run))
+        _run(job, folder, process_group, callbacks)
         result = Result(folder.path, folder.model, folder.metrics.read())
         if process_group:
             process_group.release(result)
             process_group.worker = None  # its model makes way for those of the controls
-        if config.controls.enabled and job.held_out:
-            result = replace(result, controls=conclude(job, folder, config.log.quiet))
+        if job.config.controls.enabled and job.held_out:
+            result = replace(result, controls=end_run(job, folder))
     if repo:
         Display(config.log.quiet).say(f"The model is pushed: {push(folder, repo)}")
     return result
+
+
+def _run(job: Job, folder: RunFolder, process_group: ProcessGroup | None, callbacks: Callbacks) -> None:
+    """In a function of its own, so that the model and the optimiser are let go before the controls load theirs."""
+    with open_run(job, folder, process_group, callbacks, loggers) as run:
+        run_steps(job.method, run.state, Recorder(run))
 
 
 def load_callbacks(config: Config, arguments: Any = None) -> Callbacks:

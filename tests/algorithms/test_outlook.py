@@ -7,6 +7,7 @@ import yaml
 from rollwise.cli import main
 
 ROWS = [{"prompt": f"{a}+{b}"} for a in range(6) for b in range(6)]
+IN_SWEEPS = {"method": "repo", "order.revisit": None}
 
 
 @pytest.fixture
@@ -24,9 +25,9 @@ def compare(model_folder, tmp_path):
 @pytest.mark.parametrize(
     ("arm", "budget", "refusal"),
     [
-        ({"method": "repo"}, {"tokens": 100}, "0% of this run will replay: it ends before step 9"),
-        ({"method": "repo"}, {"compute": 384}, "only if answers have at most 3 tokens"),
-        ({"method": "repo", "order.revisit": 1}, {"tokens": 384}, None),
+        (IN_SWEEPS, {"tokens": 100}, "0% of this run will replay: it ends before step 9"),
+        (IN_SWEEPS, {"compute": 384}, "only if answers have at most 3 tokens"),
+        ({"method": "repo"}, {"tokens": 384}, None),
         ({"method": "repo"}, {"tokens": 2000}, None),
         ({"method": "eframe", "rehearse.every": 50}, {"tokens": 384}, "0% of this run will rehearse"),
     ],
@@ -38,7 +39,7 @@ def test_a_dry_run_refuses_an_arm_that_ends_before_its_stage_begins(compare, cap
 
 
 def test_no_run_starts_where_an_arm_cannot_replay(compare, tmp_path):
-    assert compare({"method": "repo"}, {"tokens": 100}) == 2
+    assert compare(IN_SWEEPS, {"tokens": 100}) == 2
     assert not (tmp_path / "out").exists()
 
 

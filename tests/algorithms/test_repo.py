@@ -137,9 +137,9 @@ def test_uneven_buffers_and_duplicate_prompts_train_on(model_folder, tmp_path, b
 
 def test_a_run_says_what_share_will_replay_and_revisits_make_it_some(model_folder, tmp_path, caplog, capsys):
     shape = {"data": "generated:words", "steps": 6, "method": "repo", "log.quiet": False}
-    assert train(model_folder(), tmp_path / "a", **shape).metrics[-1]["tokens/replayed"] == 0
+    assert train(model_folder(), tmp_path / "a", **shape, order={"revisit": None}).metrics[-1]["tokens/replayed"] == 0
     assert "0% of this run will replay" in caplog.text and "order.revisit" in caplog.text
-    rows = train(model_folder(), tmp_path / "b", **shape, samples=8, order={"revisit": 2}).metrics
+    rows = train(model_folder(), tmp_path / "b", **shape, samples=8).metrics
     assert "67% of this run's prompts" in capsys.readouterr().out
     assert ["replay/age" in row for row in rows] == [False, False, True, True, True, True]
 

@@ -103,8 +103,8 @@ def test_config_yaml_repeats_the_run_from_anywhere(command, tmp_path, capsys, mo
     printed = capsys.readouterr().out
     assert "\x1b" not in printed and "\r" not in printed
     step = next(line for line in printed.splitlines() if line.startswith("step 2"))
-    assert [step.index(word) for word in ("reward", "held-out", "signal", "tok/s", "left")] == sorted(
-        step.index(word) for word in ("reward", "held-out", "signal", "tok/s", "left")
+    assert [step.index(word) for word in ("reward", "signal", "tok/s", "left")] == sorted(
+        step.index(word) for word in ("reward", "signal", "tok/s", "left")
     )
     monkeypatch.chdir(tmp_path)
     assert main(["train", "a/config.yaml", "--out", "b"]) == 0
@@ -116,6 +116,7 @@ def test_a_dry_run_estimates_memory_and_writes_nothing(command, tmp_path, capsys
     assert main([*command, "--dry-run", "--method", "repo", "--stop.epochs", "2", "--out", str(tmp_path / "run")]) == 0
     printed = capsys.readouterr().out
     assert "Estimated peak memory: 0.6 of" in printed and "50% of this run's prompts" in printed
+    assert "Estimated time: " in printed and "Estimated disk: up to 1 MiB" in printed
     assert not (tmp_path / "run").exists()
 
 

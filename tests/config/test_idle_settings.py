@@ -56,6 +56,6 @@ def test_sources_that_bring_their_own_layout_say_so(model_folder, tmp_path, capl
 
 def test_settings_for_work_that_is_not_done_are_refused():
     with pytest.raises(RollwiseError, match="nothing to evaluate on"):
-        Config.build({"model": "-", "data": "-", "eval.max_tokens": 9})
+        Config.build({"model": "-", "data": "-", "eval.max_tokens": 9, "eval.holdout": None})
     with pytest.raises(RollwiseError, match="only samples"):
         evaluate("-", "-", engine={"shard": True})

@@ -187,7 +187,7 @@ def test_they_run_afterwards_and_leave_the_report_when_the_run_goes_on(model_fol
 
 
 def test_what_they_cannot_do_is_refused_with_a_way_that_works(model_folder, tmp_path, capsys):
-    with pytest.raises(RollwiseError, match="needs held-out problems"):
+    with pytest.raises(RollwiseError, match="too few problems"):
         train(model_folder(), tmp_path / "none", **{"controls.enabled": True})
     assert main(["controls", str(tmp_path)]) == 2 and "holds no run" in capsys.readouterr().err
 

@@ -20,7 +20,7 @@ from rollwise.data.prompts import Prompter
 from rollwise.data.sets import fingerprint, split_problems
 from rollwise.runs.folder import RunFolder
 from rollwise.storage.files import Journal
-from rollwise.training.held_out import split_data
+from rollwise.training.held_out import read_parts, split_data
 
 READ_ANEW = "reads it in a corrected way"
 
@@ -220,7 +220,8 @@ def test_format_1_goes_on_leaving_out_what_is_not_understood(enter):
     assert main(["train", "sft.yaml", "--out", "new", "--dry-run"]) == 2
     for recipe, out in (("sft.yaml", "sft"), ("sft/config.yaml", "again")):
         given = {"out": out, "data": "dialogues.jsonl"}
-        assert len(split_data(Config.build(given, read_recipe(recipe))).training) == 4
+        config = Config.build(given, read_recipe(recipe))
+        assert len(split_data(config, read_parts(config)).training) == 4
 
 
 def test_a_run_keeps_the_day_that_it_began_on(enter, monkeypatch):

@@ -174,3 +174,29 @@ def test_a_study_makes_its_model_once(compare, model_folder, tmp_path, capsys):
     assert yaml.safe_load((tmp_path / "out/runs/grpo/seed-0/config.yaml").read_text())["model"].endswith("out/start")
     (tmp_path / "maker.py").write_text(maker.replace("copied", "made"))
     assert compare(**changes, make_model="maker.py:copy") == 2 and "make_model is other code" in capsys.readouterr().err
+
+
+def test_a_recipe_is_compared_at_the_tokens_of_a_pilot_run(compare, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recipe = {key: value for key, value in compare.base.items() if key != "eval"}
+    Path("mine.yaml").write_text(yaml.safe_dump(recipe | {"method": "dapo", "seed": 7, "controls.enabled": True}))
+    command = ["compare", "mine.yaml", "--seeds", "0", "--arms", "grpo,repo"]
+    assert main(command[:4]) == 2 and "name the methods to compare" in capsys.readouterr().err
+    assert main([*command, "--dry-run"]) == 0 and not Path("runs").exists()
+    said = capsys.readouterr().out
+    assert "pilot run of grpo generates in 8 steps" in said and "Estimated time" in said and "Estimated disk" in said
+
+    assert main(command) == 0
+    out = Path("runs/compare-mine")
+    summary = json.loads((out / "summary.json").read_text())
+    pilot = held_out_curve(Journal(out / "pilot/metrics.jsonl").read())[-1]
+    assert summary["budget"] == {"unit": "tokens", "amount": pilot["tokens"]} and pilot["problems"] == 7
+    assert [arm["tokens"]["trained, replayed"] > 0 for arm in summary["arms"].values()] == [False, True]
+    assert not yaml.safe_load((out / "runs/grpo/seed-0/config.yaml").read_text())["resample"]["enabled"]
+    assert main(command) == 0 and "0 are still to do" in capsys.readouterr().out
+
+    # A finished run is its own pilot, and the defaults that it stores do not keep RePO from replaying.
+    assert main(["compare", str(out / "pilot"), "--arms", "repo,eframe", "--dry-run"]) == 0
+    said = capsys.readouterr().out
+    assert f"6 runs compare 2 arms, with {pilot['tokens']:,.0f} generated tokens each" in said
+    assert "repo brings its prompts back" in said

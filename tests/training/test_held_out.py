@@ -10,7 +10,7 @@ from rollwise.evaluation.inherit import plan_evaluation
 from rollwise.rewards.base import TrainerState
 from rollwise.runs.folder import RunFolder
 from rollwise.storage.files import Journal
-from rollwise.training.held_out import split_data
+from rollwise.training.held_out import read_parts, split_data
 from rollwise.training.job import prepare
 from rollwise.training.record import record_of
 
@@ -29,6 +29,11 @@ def held_out(model_folder):
         return problem.prompt, problem.answer
 
     return first
+
+
+def split_of(settings):
+    config = Config.build(settings)
+    return split_data(config, read_parts(config))
 
 
 def test_a_template_that_does_not_fit_is_refused_and_one_of_its_own_is_taken(held_out):
@@ -110,7 +115,7 @@ def test_a_holdout_stays_where_the_data_is_read_with_a_row_less(model_folder, tm
     training, held = asked(train(model_folder(), tmp_path, **WHOLE_SWEEP, eval={"holdout": 4}))
     fewer = [row for row in SUMS if row["prompt"] != min(training)]
     settings = {"model": model_folder(), "data": fewer, "eval.holdout": 4}
-    fresh, resumed = (split_data(Config.build(settings | more)) for more in ({}, {"out": tmp_path}))
+    fresh, resumed = (split_of(settings | more) for more in ({}, {"out": tmp_path}))
     assert {each.prompt for each in fresh.held_out} != held == {each.prompt for each in resumed.held_out}
     assert {each.prompt for each in resumed.training} == training - {min(training)}
 
@@ -118,12 +123,12 @@ def test_a_holdout_stays_where_the_data_is_read_with_a_row_less(model_folder, tm
 def test_rows_that_an_environment_tells_apart_are_not_copies():
     games = [{"prompt": "Guess my number.", "secret": number} for number in range(6)]
     settings = {"model": "-", "data": games[:4], "eval.data": games[3:], "agent.environment": looping.nudge}
-    assert split_data(Config.build(settings)).taken_out == [3]
+    assert split_of(settings).taken_out == [3]
 
 
 def test_a_benchmark_that_the_reward_cannot_judge_is_refused():
     with pytest.raises(RollwiseError, match="cannot judge the programs of humaneval"):
-        split_data(Config.build({"model": "-", "data": SUMS, "eval.data": "humaneval", "reward": "choice"}))
+        split_of({"model": "-", "data": SUMS, "eval.data": "humaneval", "reward": "choice"})
 
 
 @pytest.mark.parametrize(("named", "rewards"), [({}, ["choice", "math"]), ({"reward": "exact"}, ["exact", "exact"])])

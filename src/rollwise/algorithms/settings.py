@@ -213,7 +213,7 @@ class AlgorithmSettings(Settings):
     samples: Annotated[PositiveInt, Limit(GROUP), IdleWith("method", "sft")] = 8
     """Answers for each prompt."""
     max_tokens: Annotated[PositiveInt, Limit(TOKENS)] = 512
-    """The length limit of an answer."""
+    """The length limit of an answer. By default it is at most half of the model's context."""
     sampling: SamplingSettings = SamplingSettings()
     loss: LossSettings = LossSettings()
     optim: Annotated[OptimSettings, OnResume.NOTED] = OptimSettings()

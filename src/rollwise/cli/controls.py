@@ -36,7 +36,7 @@ def _unread() -> set[str]:
     """The controls keep the run's own settings, but for those that may change and for files that may have moved."""
     changeable = Config.marked(OnResume).keys() | Config.marked(Names).keys()
     fixed = {key for key, _ in _Flags.leaves()} - changeable
-    return fixed | _Flags.keys_with(ReadBy.LEARNER) | {"controls.enabled", "vllm.ahead"}
+    return fixed | _Flags.keys_with(ReadBy.LEARNER) | {"controls.enabled", "controls.brief", "vllm.ahead"}
 
 
 @click.command("controls", Command, settings=_Flags, unread=_unread())
@@ -50,7 +50,7 @@ def command(folder: Path, as_json: bool, given: dict[str, Any]) -> None:
     if given.keys() & _SERVERS:  # other servers than the run's, or with null none
         recipe.pop("vllm", None)
         given = {key: value for key, value in given.items() if key not in _SERVERS or value}
-    config = Config.build(given, recipe)
+    config = Config.build(given | {"controls.brief": False}, recipe)
     from rollwise.controls.command import control_finished_run
 
     if as_json:

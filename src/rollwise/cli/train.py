@@ -16,7 +16,7 @@ from rollwise.settings.limits import GROUP
 @click.option(
     "--dry-run",
     is_flag=True,
-    help="Check everything, estimate peak memory, and stop; with status 2 if it will not fit.",
+    help="Check everything, estimate time, disk and memory, and stop; with status 2 if it will not fit.",
 )
 @click.option("--ranks", default=1, metavar="N", help="For --dry-run: how many ranks torchrun will start.")
 @click.option("--gpu-gb", type=float, metavar="GIB", help="For --dry-run: estimate for GPUs with this many GiB.")
@@ -46,6 +46,7 @@ def _dry_run(config: Config, ranks: int, gpu_gb: float | None) -> None:
     from rollwise.models.memory import GIB, Machine
     from rollwise.runs.folder import RunFolder
     from rollwise.trainer import load_callbacks
+    from rollwise.training.cost import Cost, Speed, disk_in_words, time_in_words, usual_lengths
     from rollwise.training.estimate import estimate_memory, other_precision
     from rollwise.training.job import prepare
     from rollwise.training.record import record_of
@@ -59,6 +60,15 @@ def _dry_run(config: Config, ranks: int, gpu_gb: float | None) -> None:
             find_earlier(job, RunFolder(Path(config.out)), record_of(job))
         machine = Machine.gpu(config.engine, gpu_gb) if gpu_gb else Machine.here(config.engine)
         print(*job.summary(_describe_hardware(machine.kind, ranks, gpu_gb)), sep="\n")
+        cost = Cost(job)
+        if gpu_gb:
+            print("Time is estimated only on the machine that is to train.")
+        else:
+            speed = Speed.measure(config.engine)
+            devices = ranks if machine.kind == "cuda" else 1  # without GPUs, ranks share the cores
+            seconds = {length: cost.seconds(speed, length, devices) for length in usual_lengths(job.config)}
+            print(time_in_words(seconds, job.config))
+        print(disk_in_words(cost.disk(), None if gpu_gb else Path(config.out or "runs")))
         estimate = estimate_memory(job, machine, ranks)
         note = other_precision(job, machine, ranks) if gpu_gb else None
     total = machine.total if machine.kind == "cuda" else machine.total / ranks  # without GPUs, ranks share the memory

@@ -31,7 +31,7 @@ from rollwise.migrations import FORMAT, check_known, fate_of, is_stored_recipe, 
 from rollwise.models.settings import LoraSettings
 from rollwise.plugins import plain_value
 from rollwise.rewards.settings import RewardSettings
-from rollwise.settings import Data, Function, Functions, Place, listed
+from rollwise.settings import Data, Function, Functions, Place, Settings, listed
 from rollwise.settings.keys import dotted, nested
 from rollwise.settings.marks import ByContent, Describes, Names, Needs, OnResume, Text
 from rollwise.settings.recipes import read_yaml, write_yaml
@@ -116,6 +116,19 @@ class Config(EnvironmentSettings, AlgorithmSettings):
             implied["graph.state"] = "observations"
         return {key: value for key, value in recipe.items() if key not in implied or value != implied[key]}
 
+    def is_given(self, key: str) -> bool:
+        """Whether a flag, a recipe or the method has set it, even to null."""
+        *groups, name = key.split(".")
+        return name in functools.reduce(getattr, groups, self).model_fields_set
+
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        """These settings, under their dotted keys, in place of its own. Each group that changes is validated."""
+        update = nested(type(self), values)
+        for name, changes in update.items():
+            if isinstance(group := getattr(self, name), Settings):
+                update[name] = group.checked({key: getattr(group, key) for key in group.model_fields_set} | changes)
+        return self.model_copy(update=update)
+
     @property
     def objective(self) -> Objective:
         """The method's loss for each token."""
@@ -184,7 +197,8 @@ class Config(EnvironmentSettings, AlgorithmSettings):
             raise ValueError("entropy.target scores hot samples at another temperature, which vLLM cannot.")
         if self.vllm.nccl and self.lora.rank:
             raise ValueError("vllm.nccl sends whole weights, and an adapter goes through a folder. Unset it.")
-        if self.controls.enabled and self.eval.data is None and not self.eval.holdout:
+        holds_none_out = self.eval.data is None and not self.eval.holdout and self.is_given("eval.holdout")
+        if self.controls.enabled and holds_none_out:
             raise ValueError("controls.enabled needs held-out problems. Give eval.data or eval.holdout.")
         if self.supervised and self.stop.tokens:
             raise ValueError("sft generates no tokens, so stop.tokens would never be met. Give steps or stop.epochs.")

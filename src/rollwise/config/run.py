@@ -28,7 +28,8 @@ class OrderSettings(Settings):
     shuffle: bool = True
     """Shuffle the problems anew for each sweep."""
     revisit: PositiveInt | None = None
-    """Bring each prompt back after this many steps, so that a large data set has something to replay."""
+    """Bring each prompt back after this many steps, so that a large data set has something to replay. By default up
+    to 8 in a run that would otherwise replay nothing, unless stop.epochs is set; with null, never."""
     visits: Annotated[int, Needs("order.revisit")] = Field(3, ge=2)
     """With order.revisit, how often a prompt is drawn before the run moves on."""
 
@@ -57,7 +58,11 @@ class ControlSettings(Settings):
     """Whether training beat the untrained model at its best."""
 
     enabled: bool = False
-    """End the run by evaluating the untrained model at its best, and say whether training beat that."""
+    """End the run by evaluating the untrained model at its best, and say whether training beat that. On under
+    the default of eval.holdout."""
+    brief: Annotated[bool, Needs("controls.enabled")] = False
+    """Give extra room and pass@k only as far as evaluations and controls stay within a fifth of the run's work. On
+    where the controls were not asked for."""
     examples: int = Field(4, ge=0, le=64)
     """How many of the run's right answers to training problems the untrained model is shown."""
     max_tokens: Annotated[PositiveInt | None, Limit(TOKENS)] = None

@@ -1,12 +1,14 @@
 """The controls as the end of a run, or afterwards."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 from rollwise.config.config import Config
 from rollwise.controls.run import run_controls
 from rollwise.errors import RollwiseError
-from rollwise.runs.controls import HEADLINES, explanation, table
+from rollwise.evaluation.evaluator import UnjudgedError
+from rollwise.runs.controls import HEADLINES, explanation, read_findings, table
 from rollwise.runs.display import Display
 from rollwise.runs.folder import RunFolder
 from rollwise.runs.identity import check_as_it_ran, same_held_out
@@ -15,6 +17,23 @@ from rollwise.storage.files import locked
 from rollwise.training.job import Job, prepare
 from rollwise.training.record import comparable, reading_of, record_of
 
+log = logging.getLogger(__name__)
+
+
+def end_run(job: Job, folder: RunFolder) -> dict[str, Any] | None:
+    """Nobody has asked for brief controls, so they replace no findings, and their failure is not the run's."""
+    config = job.config
+    if not config.controls.brief:
+        return conclude(job, folder, config.log.quiet)
+    if findings := read_findings(folder):
+        _state(findings, Display(config.log.quiet))
+        return findings
+    try:
+        return conclude(job, folder, config.log.quiet, reuse=not config.eval.temperature)
+    except UnjudgedError as error:
+        log.warning("%s", error)
+        return None
+
 
 def conclude(job: Job, folder: RunFolder, quiet: bool = False, reuse: bool = False) -> dict[str, Any]:
     """Run the controls, and state what they show in the terminal and in the report."""
@@ -22,9 +41,13 @@ def conclude(job: Job, folder: RunFolder, quiet: bool = False, reuse: bool = Fal
     with locked(folder.path):
         findings = run_controls(job, folder, display.say, reuse)
         write_run_report(folder)
+    _state(findings, display)
+    return findings
+
+
+def _state(findings: dict[str, Any], display: Display) -> None:
     for line in ("", *table(findings), "", HEADLINES[findings["verdict"]], *explanation(findings)):
         display.say(line)
-    return findings
 
 
 def control_finished_run(config: Config) -> dict[str, Any]:

@@ -41,7 +41,7 @@ class _FewShotTask(Task):
 def with_examples(task: Task, examples: Sequence[Example]) -> Task:
     """As earlier turns of the chat; or, where prompts are raw or already templated, as text before each."""
     prompter = task.prompter
-    separator = "" if prompter.has_template else _separator(examples)
+    separator = "" if prompter.template else _separator(examples)
     shown = [_preceded(problem, examples, task, separator) for problem in task.problems]
     changes: dict[str, Any] = {
         "longest_prompt": max(prompter.lengths(shown)),
@@ -59,7 +59,7 @@ def _preceded(problem: Problem, examples: Sequence[Example], task: Task, separat
     messages = _messages(problem)
     system = [message for message in messages if message["role"] == "system"]
     own = [message for message in messages if message["role"] != "system"]
-    if not prompter.has_template:
+    if not prompter.template:
         solved = "".join(_raw(example).rstrip("\n") + separator for example in examples)
         if (
             isinstance(problem.prompt, str) and not problem.preamble

@@ -1,15 +1,24 @@
 """Evaluating a finished run's model beside the untrained one at its best, on the run's held-out problems."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 from rollwise.controls.examples import Example, with_examples
+from rollwise.controls.share import affordable
 from rollwise.evaluation.evaluator import Evaluator, UnjudgedError
 from rollwise.evaluation.measure import Decoding, subset, units
 from rollwise.evaluation.protocol import in_words, stated
-from rollwise.evaluation.statistics import LEAST_JUDGED, Outcomes, paired, shares, summarise
+from rollwise.evaluation.statistics import (
+    LEAST_JUDGED,
+    Outcomes,
+    mean_reward,
+    paired,
+    paired_rewards,
+    shares,
+    summarise,
+)
 from rollwise.plugins import plain_value
 from rollwise.rewards.scorer import TrainerState
 from rollwise.rollout.assembly import context_length
@@ -58,8 +67,11 @@ class _Controls:
         self._say = say
         self._reuse = reuse
         self._held_out = job.held_out
-        self._settings = job.config.controls
         self._greedy = job.decoding.greedy
+        self._full_room = job.config.controls.max_tokens or _LIMIT_FACTOR * self._greedy.max_tokens
+        self._settings = job.config.controls.model_copy(update={"max_tokens": self._full_room})
+        if self._settings.brief:
+            self._settings = affordable(job, folder, self._full_room)
         self._step = folder.model_step()
         self._outcomes: dict[str, Outcomes] = {}
         self._limits: dict[str, int] = {}
@@ -74,12 +86,14 @@ class _Controls:
             self._examples = self._find_examples(evaluator)
 
     def evaluate_untrained(self) -> None:
-        self._say("Controls: the untrained model, as it was and with room to finish ...")
+        self._say("Controls: the untrained model ...")
         tasks = {"before": self._held_out, "room": self._held_out}
         with stored_evaluator(self._job, self._folder, trained=False) as evaluator:
             self._evaluate(evaluator, "before", self._held_out, self._greedy, known=self._responses_of_run(0))
             finished = [row for row in self._journal("before").read() if not row["truncated"]]
-            self._evaluate(evaluator, "room", self._held_out, self._with_more_room(self._held_out), known=finished)
+            with_room = self._with_more_room(self._held_out)
+            if with_room != self._greedy or not self._settings.brief:
+                self._evaluate(evaluator, "room", self._held_out, with_room, known=finished)
             if few_shot := self._few_shot_task():
                 self._say("Controls: the untrained model with examples ...")
                 tasks["examples"] = few_shot
@@ -99,9 +113,10 @@ class _Controls:
             self._notes.append(
                 f"{unjudged:,} more problems are left out of every row, since the reward failed on them."
             )
-        longest = "room" if best == "before" else best
+        longest = "room" if best == "before" and "room" in greedy else best
         if (cut := greedy[longest]["truncated"]) > 0.1:
             self._notes.append(f"{cut:.0%} of that control's answers are still cut off; controls.max_tokens adds room.")
+        self._notes += self._what_was_spared()
         findings = {
             "format": FORMAT,
             "step": self._step,
@@ -111,10 +126,21 @@ class _Controls:
             "gain": paired(outcomes["after"], outcomes[best], problems),
             "change": paired(outcomes["after"], outcomes["before"], problems),
             "sampled": self._sampled_findings(best, all_problems) if self._settings.samples else None,
+            "reward": _reward_findings(outcomes, problems),
             "examples": [{"prompt": each.problem.prompt, "response": each.response} for each in self._examples],
             "notes": self._notes,
         }
         return findings | {"verdict": decide(findings)}
+
+    def _what_was_spared(self) -> list[str]:
+        spared = []
+        if self._settings.max_tokens != self._full_room:
+            spared.append("less room to finish")
+        if self._settings.samples != self._job.config.controls.samples:
+            spared.append("no pass@k")
+        if not spared:
+            return []
+        return [f"To save time, these controls have {' and '.join(spared)}. `rollwise controls RUN` runs them in full."]
 
     def _sampled_findings(self, best: str, problems: Sequence[str]) -> dict[str, Any]:
         before = self._outcomes[f"{best}-sampled"]
@@ -148,7 +174,7 @@ class _Controls:
         return judged
 
     def _find_examples(self, evaluator: Evaluator) -> list[Example]:
-        """The trained model's greedy answers to training problems, where they are right and finished."""
+        """The trained model's finished greedy answers to training problems: right ones, or else the best rewarded."""
         task = self._job.task
         wanted = self._settings.examples
         if not wanted:
@@ -156,21 +182,31 @@ class _Controls:
         if task.environment:
             self._notes.append("There is no control with examples, since an agent's episodes cannot be shown as such.")
             return []
-        examples: dict[str, Example] = {}
+        right: dict[str, Example] = {}
+        wrong: dict[str, tuple[float, Example]] = {}
         decoding = replace(self._greedy, max_tokens=self._job.config.max_tokens)
         for attempt in range(_ROUNDS):
             problems = subset(task.problems, _TRIES * wanted, decoding.seed + attempt)
             tried = replace(task, problems=problems)
             self._evaluate(evaluator, "training", tried, decoding)
             for row in self._journal("training").read():
-                if row["correct"] and not row["truncated"]:
-                    response = replace(tried.empty_response(row["index"]), text=row["response"])
-                    examples[response.problem.identity] = Example(response.problem, response.text, response.message)
-            if len(examples) >= wanted:
+                if row["truncated"] or row["reward"] is None:
+                    continue
+                response = replace(tried.empty_response(row["index"]), text=row["response"])
+                example = Example(response.problem, response.text, response.message)
+                if row["correct"]:
+                    right[response.problem.identity] = example
+                else:
+                    wrong[response.problem.identity] = row["reward"], example
+            if len(right) >= wanted:
                 break
-        if not examples:
-            self._notes.append("There is no control with examples: the trained model finished none that was right.")
-        return subset(list(examples.values()), wanted, decoding.seed)
+        if right:
+            return subset(list(right.values()), wanted, decoding.seed)
+        if any(reward > 0 for reward, _ in wrong.values()) or len({reward for reward, _ in wrong.values()}) > 1:
+            self._notes.append("The examples are the trained model's best rewarded answers, since none was right.")
+            return [example for _, example in sorted(wrong.values(), key=lambda pair: -pair[0])[:wanted]]
+        self._notes.append("There is no control with examples: the trained model finished none that was right.")
+        return []
 
     def _few_shot_task(self) -> Task | None:
         """With as many of the examples as leave the held-out limit free in the model's context."""
@@ -185,7 +221,7 @@ class _Controls:
 
     def _with_more_room(self, task: Task) -> Decoding:
         limit = self._greedy.max_tokens
-        room = max(self._settings.max_tokens or _LIMIT_FACTOR * limit, limit)
+        room = max(self._settings.max_tokens or 0, limit)
         context = context_length(self._job.model_config)
         if context and context > 0:
             room = min(room, context - task.longest_prompt - self._job.config.observed_tokens)
@@ -219,6 +255,25 @@ class _Controls:
 def _figures(outcomes: Outcomes, problems: Sequence[str]) -> dict[str, float]:
     summary = summarise(outcomes, problems)
     return {key: summary[key] for key in ("accuracy", "low", "high", "truncated", "mean_length")}
+
+
+def _reward_findings(greedy: Mapping[str, Outcomes], problems: Sequence[str]) -> dict[str, Any] | None:
+    """Of the mean reward, where that says more than right or wrong. Its best control may be another than accuracy's."""
+    scored = [i for i in range(len(problems)) if all(row[i][0].reward is not None for row in greedy.values())]
+    rows = {name: [row[index] for index in scored] for name, row in greedy.items()}
+    samples = [sample for row in rows.values() for problem in row for sample in problem]
+    if len({sample.reward for sample in samples}) <= len({sample.correct for sample in samples}):
+        return None
+    after = rows.pop("after")
+    best = max(rows.values(), key=mean_reward)
+    own = [problems[index] for index in scored]
+    return {
+        "before": mean_reward(rows["before"]),
+        "control": mean_reward(best),
+        "after": mean_reward(after),
+        "gain": paired_rewards(after, best, own),
+        "change": paired_rewards(after, rows["before"], own),
+    }
 
 
 def _compared(before: Outcomes, after: Outcomes, problems: Sequence[str]) -> dict[str, Any]:

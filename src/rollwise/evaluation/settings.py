@@ -28,6 +28,7 @@ class OwnProtocol(Settings):
 
 
 _SHARED_WITH_TRAINING = {"chat.template", "chat.date", "sampling.stop_tokens", "rewards.overlong"}
+NOTHING_TO_EVALUATE = "there is nothing to evaluate on. Give eval.data or eval.holdout."
 OWN_PROTOCOL = [key for key, _ in OwnProtocol.leaves() if key not in _SHARED_WITH_TRAINING]
 
 
@@ -43,7 +44,8 @@ class HeldOutSettings(Settings):
     template: Annotated[str | None, Text.PROSE] = None
     """A prompt made of the columns of eval.data, where dataset.template does not fit them."""
     holdout: Annotated[PositiveFloat | None, Help.COMMON, Decides.SPLIT] = None
-    """Or set aside this many of the training problems; below 1, this share."""
+    """Or set aside this many of the training problems; below 1, this share. By default up to 15% of them, if the
+    data and the run are large enough; with null, none."""
     by_wording: Annotated[bool, Decides.SPLIT] = False
     """In that split, and in eval.half, keep problems that differ only in their numbers on one side."""
     seed: Annotated[int, Limit(SEEDS), Decides.SPLIT] = Field(0, ge=0)
@@ -53,7 +55,7 @@ class HeldOutSettings(Settings):
     every: Annotated[PositiveInt | None, OnResume.FREE, Help.COMMON] = None
     """Steps between evaluations. There is always one at the start and one at the end."""
     points: Annotated[PositiveInt | None, OnResume.FREE] = None
-    """Or evaluate this many times, at even shares of the run."""
+    """Or evaluate this many times, at even shares of the run; 3 under the default of eval.holdout."""
     half: Literal["validation", "test"] | None = None
     """Use one half of the held-out problems, so that tuning and reporting share none."""
     samples: Annotated[PositiveInt, Limit(GROUP)] = 1
@@ -82,6 +84,11 @@ class HeldOutSettings(Settings):
         """The held-out sets by name, where eval.data names any."""
         return self.data if type(self.data) is dict else {}
 
+    @property
+    def is_asked_for(self) -> bool:
+        """For settings without eval.data: whether any would be idle if nothing were held out."""
+        return bool(self.model_dump(exclude_defaults=True, exclude={"seed"}))
+
     def of_set(self, name: str) -> Self:
         """The evaluation of one of them alone, or none if no set has that name."""
         return self.model_copy(update={"data": self.sets[name]}) if name in self.sets else type(self)()
@@ -90,11 +97,11 @@ class HeldOutSettings(Settings):
     def _consistent(self) -> Self:
         if self.data is not None and self.holdout:
             raise ValueError("give either eval.data or eval.holdout, not both.")
-        if self.data is None and not self.holdout and self.model_dump(exclude_defaults=True, exclude={"seed"}):
-            raise ValueError("there is nothing to evaluate on. Give eval.data or eval.holdout.")
-        if self.holdout and (self.split or self.benchmark_dir):
+        if self.data is None and not self.holdout and "holdout" in self.model_fields_set and self.is_asked_for:
+            raise ValueError(NOTHING_TO_EVALUATE)
+        if self.data is None and (self.split or self.benchmark_dir):
             raise ValueError("eval.split and eval.benchmark_dir are for eval.data, not for eval.holdout.")
-        if self.holdout and self.template:
+        if self.data is None and self.template:
             raise ValueError("eval.template is for eval.data. The problems of eval.holdout have dataset.template.")
         if self.samples > 1 and not self.temperature:
             raise ValueError("greedy samples are all the same. Raise eval.temperature, or take one sample.")

@@ -109,15 +109,35 @@ def paired(first: Outcomes, second: Outcomes, units: Sequence[Any]) -> dict[str,
     """The first model's accuracy less the second's, with a 95% t interval over paired problems."""
     ours, theirs = (dict(zip(_judged(each), shares(each), strict=True)) for each in (first, second))
     both = [index for index in ours if index in theirs]
-    differences = [ours[index] - theirs[index] for index in both]
-    values = _by_unit(differences, [units[index] for index in both])
+    return _difference([ours[index] - theirs[index] for index in both], [units[index] for index in both], 1)
+
+
+def mean_reward(outcomes: Outcomes) -> float:
+    return fmean(_rewards(outcomes))
+
+
+def paired_rewards(first: Outcomes, second: Outcomes, units: Sequence[Any]) -> dict[str, Any]:
+    """As `paired`, for the mean reward. Every problem has a sample with one."""
+    ours = _rewards(first)
+    theirs = _rewards(second)
+    differences = [own - other for own, other in zip(ours, theirs, strict=True)]
+    return _difference(differences, units, float(np.ptp(ours + theirs)))
+
+
+def _rewards(outcomes: Outcomes) -> list[float]:
+    return [fmean(sample.reward for sample in problem if sample.reward is not None) for problem in outcomes]
+
+
+def _difference(differences: Sequence[float], units: Sequence[Any], widest: float) -> dict[str, Any]:
+    """No difference can be larger than `widest`."""
+    values = _by_unit(differences, units)
     mean = fmean(differences)
     n = len(values)
-    error = float(scipy.stats.t.ppf(0.975, n - 1) * scipy.stats.sem(values)) if n > 1 else 2
+    error = float(scipy.stats.t.ppf(0.975, n - 1) * scipy.stats.sem(values)) if n > 1 else 2 * widest
     if np.ptp(values) < 1e-12:  # all agree, so there is no spread to go by: bound the share that would not
-        error = (1 + abs(mean)) * (1 - 0.025 ** (1 / n))
-    low = max(mean - error, -1)
-    high = min(mean + error, 1)
+        error = (widest + abs(mean)) * (1 - 0.025 ** (1 / n))
+    low = max(mean - error, -widest)
+    high = min(mean + error, widest)
     return {"difference": mean, "low": low, "high": high, "within_noise": low <= 0 <= high}
 
 

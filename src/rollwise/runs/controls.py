@@ -15,11 +15,12 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 
-Verdict = Literal["learned", "format", "surer", "unclear", "worse", "nothing"]
+Verdict = Literal["learned", "rewarded", "format", "surer", "unclear", "worse", "nothing"]
 Findings = Mapping[str, Any]
 
 HEADLINES: dict[Verdict, str] = {
     "learned": "The model learned.",
+    "rewarded": "The model earns more reward.",
     "format": "The gain is mostly format.",
     "surer": "The model only became surer.",
     "unclear": "These problems are too few to tell learning from format.",
@@ -57,6 +58,14 @@ class _Sampled(pydantic.BaseModel):
     pass_at_k: _Change
 
 
+class _Reward(pydantic.BaseModel):
+    before: float
+    control: float
+    after: float
+    gain: _Difference
+    change: _Difference
+
+
 class _Example(pydantic.BaseModel):
     prompt: str | list[dict[str, Any]]
     response: str
@@ -72,6 +81,7 @@ class _Findings(pydantic.BaseModel):
     gain: _Difference
     change: _Difference
     sampled: _Sampled | None
+    reward: _Reward | None = None
     examples: list[_Example]
     notes: list[str]
     verdict: Verdict
@@ -100,19 +110,24 @@ def read_findings(folder: RunFolder) -> dict[str, Any] | None:
 
 
 def decide(findings: Findings) -> Verdict:
-    """`gain` is over the best control, `change` is since before training, and both are greedy."""
-    gain = findings["gain"]
-    change = findings["change"]
+    """By greedy accuracy; and where that has not moved, as on a task without right answers, by the mean reward."""
+    if verdict := _by_intervals(findings, "learned"):
+        return verdict
+    if findings.get("reward") and (verdict := _by_intervals(findings["reward"], "rewarded")):
+        return verdict
     sampled = findings["sampled"]
+    return "surer" if sampled and sampled["accuracy"]["low"] > 0 else "nothing"
+
+
+def _by_intervals(figures: Findings, success: Verdict) -> Verdict | None:
+    """`gain` is over the best control, and `change` is since before training."""
+    gain = figures["gain"]
+    change = figures["change"]
     if gain["low"] > 0:
-        return "learned"
+        return success
     if change["low"] > 0:
         return "format" if gain["difference"] <= change["difference"] / 2 else "unclear"
-    if change["high"] < 0:
-        return "worse"
-    if sampled and sampled["accuracy"]["low"] > 0:
-        return "surer"
-    return "nothing"
+    return "worse" if change["high"] < 0 else None
 
 
 def label(findings: Findings, name: str) -> str:
@@ -144,6 +159,15 @@ def explanation(findings: Findings) -> Iterator[str]:
             f"{100 * (min(control, after) - before):.1f} of the {100 * (after - before):.1f} points are format: "
             f"the untrained model gets them too {_HELP[findings['best']]}."
         )
+    if reward := findings.get("reward"):
+        difference, low, high = (reward["gain"][key] for key in ("difference", "low", "high"))
+        yield (
+            f"The mean reward went from {reward['before']:.3g} to {reward['after']:.3g}. The untrained model at its "
+            f"best gets {reward['control']:.3g}, so the gain is {difference:+.3g} "
+            f"(95%, paired: {low:+.3g} to {high:+.3g})."
+        )
+    if findings["verdict"] == "rewarded":
+        yield "It is not shown to be right more often. If the task has right answers, check what the reward pays for."
     if sampled := findings["sampled"]:
         yield from _sampling(sampled, findings["verdict"])
     yield from findings["notes"]

@@ -43,10 +43,13 @@ class Display:
             disable=quiet or not sys.stdout.isatty(),
         )
         self._task = self._bar.add_task("", total=1)
-        self._held_out = ""
+        self._totals: Mapping[str, Any] = {}
+        """The running totals before the step that is shown next."""
 
     @contextmanager
-    def live(self) -> Iterator[None]:
+    def live(self, totals: Mapping[str, float]) -> Iterator[None]:
+        """`totals` are the ledger's, as the run starts or resumes."""
+        self._totals = totals
         if self._bar.disable:
             yield
         else:
@@ -63,17 +66,18 @@ class Display:
         left = datetime.timedelta(seconds=round(seconds * max(1 / done - 1, 0)))
         self._bar.update(self._task, completed=done)
         if not row["tokens/generated"]:
-            self._console.print(f"step {row['step']:<4} [bold]loss {row['loss']:6.3f}[/]  {self._held_out}{left} left")
+            self._console.print(f"step {row['step']:<4} [bold]loss {row['loss']:6.3f}[/]  {left} left")
             return
+        method = "".join(f"  {each}" for each in _what_the_method_did(row, self._totals))
+        self._totals = row
         self._console.print(
-            f"step {row['step']:<4} [bold]reward {row['reward']:6.3f}[/]  {self._held_out}"
+            f"step {row['step']:<4} [bold]reward {row['reward']:6.3f}[/]  "
             f"signal {row['effective/prompts']:4.0%}  {row['tokens_per_second']:4.0f} tok/s  {left} left  "
-            f"[dim]length {row['completions/mean_length']:.0f}, {row['completions/clipped_ratio']:.0%} cut[/]"
+            f"[dim]length {row['completions/mean_length']:.0f}, {row['completions/clipped_ratio']:.0%} cut[/]{method}"
         )
 
     def evaluation(self, row: Mapping[str, Any], sets: Sequence[str]) -> None:
         """`sets` are the names of the held-out sets, if they have any."""
-        self._held_out = f"held-out {row['eval/accuracy']:5.1%}  "
         left_out = f", {row['eval/left_out']} answers left out for a failed reward" if row.get("eval/left_out") else ""
         self._console.print(
             f"step {row['step']:<4} [bold cyan]held-out accuracy {row['eval/accuracy']:.1%}[/] "
@@ -83,3 +87,14 @@ class Display:
         for name in sets:
             accuracy = row.get(f"eval/{name}/accuracy")
             self.say(f"          {name} " + ("has too many failed rewards" if accuracy is None else f"{accuracy:.1%}"))
+
+
+def _what_the_method_did(row: Mapping[str, Any], before: Mapping[str, Any]) -> Iterator[str]:
+    """In this step alone. `before` has the running totals that it began with."""
+    tokens = {key: row[key] - before[key] for key in row if key.startswith("tokens/") and key in before}
+    if tokens["tokens/replayed"]:
+        yield f"replayed {tokens['tokens/replayed'] / tokens['tokens/trained']:.0%}"
+    if row.get("prompts/hard") and "prompts/rescued" in row:
+        yield f"rescued {row['prompts/rescued']:.0f} of {row['prompts/hard']:.0f}"
+    if row.get("graph/merge_rate"):
+        yield f"states merged {row['graph/merge_rate']:.0%}"

@@ -36,7 +36,7 @@ class Run:
     @property
     def limit(self) -> tuple[str, float]:
         """Its budget: the column in its curve, and the amount."""
-        return BudgetSettings.part_of(self.config.stop).limit
+        return BudgetSettings.of_run(self.config).limit
 
     @property
     def log(self) -> Path:

@@ -23,7 +23,10 @@ class Search:
 
     @property
     def runs(self) -> list[Run]:
-        return [run for arm, rates in self._rates.items() for lr in rates for run in self._trials(arm, lr)]
+        return [run for arm in self._rates for run in self.runs_of(arm)]
+
+    def runs_of(self, arm: str) -> list[Run]:
+        return [run for lr in self._rates.get(arm, []) for run in self._trials(arm, lr)]
 
     def finish(self, slots: Sequence[Sequence[str]], reuse: Reuse) -> dict[str, Scores]:
         for widenings_left in range(self._study.search_beyond, -1, -1):

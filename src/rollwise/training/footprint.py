@@ -46,6 +46,15 @@ def footprint(config: Config, outline: Any, machine: Machine, shards: int) -> Fo
     return Footprint(weights, moments, 4 * counts.own(counts.trained.values()), max(passing, visiting), loading, saving)
 
 
+def stored_bytes(config: Config, outline: Any) -> tuple[float, float]:
+    """Of a checkpoint's trained weights and their moments, and of the final model."""
+    model = _as_trained(outline, config)
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    is_coarse = config.optim.state == "8bit"
+    coarse = _count(weight for name, weight in trained.items() if is_coarse and has_8bit_moments(name, weight))
+    return 12 * _count(trained.values()) - (8 - _8BIT_MOMENTS) * coarse, 4 * outline.num_parameters()
+
+
 class _Counts:
     def __init__(self, model: Any, config: Config, machine: Machine, shards: int) -> None:
         self._model = model

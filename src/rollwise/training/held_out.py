@@ -1,7 +1,7 @@
 """Which problems a run trains on and which it is evaluated on. No problem is on both sides."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -34,7 +34,20 @@ class Split:
     """How many held-out problems are left out, since the run had them for training."""
 
 
-def split_data(config: Config) -> Split:
+def read_parts(config: Config) -> dict[str, list[Problem]]:
+    """The problems of `data`, under an empty name, or those of each part of a mixture."""
+    parts = {}
+    for name, part in config.parts.items():
+        with blamed_on_part(name):
+            parts[name] = _in_part(name, _load_training(part))
+    return parts
+
+
+def stored_run(config: Config) -> RunFolder | None:
+    return RunFolder(Path(config.out)) if config.out and Path(config.out, "run.json").exists() else None
+
+
+def split_data(config: Config, parts: Mapping[str, list[Problem]]) -> Split:
     """A run decides at its start which problems it trains on, and keeps to that."""
     settings = config.eval
     read: list[Problem] = []
@@ -42,8 +55,8 @@ def split_data(config: Config) -> Split:
     candidates: list[Problem] = []
     held: list[Problem] = []
     for name, part in config.parts.items():
+        own = parts[name]
         with blamed_on_part(name):
-            own = _in_part(name, _load_training(part))
             kept, aside = split_problems(own, settings.holdout or 0, settings.seed, settings.by_wording)
             if part.eval.data is not None:
                 aside = _in_part(name, _load_held_out(part))
@@ -51,7 +64,7 @@ def split_data(config: Config) -> Split:
         problems += kept
         candidates += aside
         held += _chosen(settings, aside)
-    folder = RunFolder(Path(config.out)) if config.out and Path(config.out, "run.json").exists() else None
+    folder = stored_run(config)
     # Data that is read with a row more or less is split anew, which would hold out what the run has trained on.
     if folder and settings.holdout and _is_split_anew(asked := _first_questions(folder), problems, candidates):
         problems = [problem for problem in read if question(problem.prompt) not in asked]

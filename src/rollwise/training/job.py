@@ -18,7 +18,6 @@ from rollwise.algorithms.settings import AlgorithmSettings
 from rollwise.config.config import Config
 from rollwise.config.idle import warn_of_idle_settings
 from rollwise.data.benchmarks import BENCHMARKS
-from rollwise.data.chat import find_template
 from rollwise.data.problem import Problem
 from rollwise.errors import RollwiseError, import_extra
 from rollwise.evaluation.measure import Decoding
@@ -39,8 +38,8 @@ from rollwise.rollout.demonstrations import with_demonstrations
 from rollwise.rollout.settings import TaskSettings
 from rollwise.rollout.task import Task, check_golds, check_tools
 from rollwise.settings.backslashes import warn_of_backslashes
-from rollwise.settings.keys import nested
-from rollwise.training.held_out import Split, split_data
+from rollwise.training.defaults import fitted_defaults, remarks_on
+from rollwise.training.held_out import Split, read_parts, split_data, stored_run
 from rollwise.training.outlook import replay_outlook
 from rollwise.training.progress import Budget
 from rollwise.tree import stream
@@ -49,6 +48,7 @@ from rollwise.tree import stream
 @dataclass(frozen=True)
 class Job:
     config: Config
+    """With the defaults that were fitted to this run."""
     model_config: Any
     task: Task
     held_out: Task | None
@@ -57,6 +57,8 @@ class Job:
     method: Method
     ledger: Ledger
     split: Split
+    remarks: Sequence[str]
+    """On those defaults, where the summary would not show why the run is as it is."""
 
     @property
     def protocol(self) -> dict[str, Any]:
@@ -76,7 +78,7 @@ class Job:
     @property
     def template(self) -> str | None:
         """The chat template that the trained model is saved with."""
-        template = find_template(self.task.tokenizer, self.config.chat)
+        template = self.task.prompter.template
         return template.source if template else None
 
     @property
@@ -110,20 +112,24 @@ class Job:
                 yield f"{name}: {sizes[name]:,} problems, which make {float(share):.0%} of the prompts."
         if statement := self.task.scorer.statement():
             yield statement
+        yield from self.remarks
         yield from replay_outlook(config, self.curriculum, self.budget)
 
 
 @contextmanager
-def prepare(config: Config) -> Iterator[Job]:
-    _check_settings(config)
-    split = split_data(config)
+def prepare(given: Config) -> Iterator[Job]:
+    _check_settings(given)
+    read = read_parts(given)
+    model_config = load_config(given.model, given.engine.trust_remote_code)
+    config = given.with_values(fitted_defaults(given, read, model_config, stored_run(given)))
+    warn_of_idle_settings(config)
+    split = split_data(config, read)
     evaluated = _as_evaluated(config)
     with _scorer(config) as scorer, _scorer(evaluated, split.held_out) as held_scorer, ExitStack() as stack:
         if not config.supervised:
             check_golds(scorer, split.training)
         if split.held_out:
             held_scorer.check(split.held_out)
-        model_config = load_config(config.model, config.engine.trust_remote_code)
 
         def tasks_under(own: Config) -> Callable[[Sequence[Problem], MixedScorer, int], Task]:
             problems = [*split.training, *split.held_out]
@@ -144,11 +150,11 @@ def prepare(config: Config) -> Iterator[Job]:
         ledger = Ledger()
         method = assemble(Context(AlgorithmSettings.part_of(config), task, curriculum, ledger))
         budget = Budget.of(config, curriculum)
-        yield Job(config, model_config, task, held_out, curriculum, budget, method, ledger, split)
+        remarks = list(remarks_on(given, config, split.training))
+        yield Job(config, model_config, task, held_out, curriculum, budget, method, ledger, split, remarks)
 
 
 def _check_settings(config: Config) -> None:
-    warn_of_idle_settings(config)
     warn_of_backslashes(config.values())
     for part in config.mixture.values():
         warn_of_backslashes(part.given())
@@ -169,12 +175,7 @@ def _check_settings(config: Config) -> None:
 def _as_evaluated(config: Config) -> Config:
     """The run with its protocol's values in place of training's."""
     protocol = protocol_of(config.values())
-    groups = nested(Config, {key: protocol[key] for key in OWN_PROTOCOL})
-    update = {"system": groups.pop("system"), "max_tokens": protocol["max_tokens"]}
-    for name, values in groups.items():
-        group = getattr(config, name)
-        update[name] = group.checked(group.model_dump() | values)
-    return config.model_copy(update=update)
+    return config.with_values({key: protocol[key] for key in ("max_tokens", *OWN_PROTOCOL)})
 
 
 def _scorer(config: Config, held_out: Sequence[Problem] = ()) -> MixedScorer:

@@ -81,7 +81,7 @@ def open_run(
     with (
         start_or_resume(job, folder, process_group, display) as (state, record, checkpoint),
         open_loggers(job.config.log.to, folder.path, record, state.progress.step) as loggers,
-        display.live(),
+        display.live(job.ledger.totals()),
     ):
         callbacks.begin(job, state, folder, checkpoint)
         yield OpenRun(job, state, folder, record, display, loggers, callbacks, is_resumed=checkpoint is not None)

@@ -18,7 +18,7 @@ from rollwise.training.progress import Budget
 log = logging.getLogger(__name__)
 
 _SAMPLED_DRAWS = 10_000
-_USUAL_LENGTH = 0.5  # of max_tokens. A dry run does not count on answers that are shorter on average.
+USUAL_LENGTH = 0.5  # of max_tokens. A plan does not count on answers that are shorter on average.
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def replay_outlook(config: Config, curriculum: Curriculum, budget: Budget) -> It
 
 def check_arm(config: Config, curriculum: Curriculum, budget: Budget, *, dry_run: bool) -> None:
     """An arm that ends before its stage begins would put another method's results under its name."""
-    shortest = max(_USUAL_LENGTH * config.max_tokens, 1) if dry_run else 1
+    shortest = max(USUAL_LENGTH * config.max_tokens, 1) if dry_run else 1
     for start in _starts(config, curriculum, budget):
         if start.longest_answers < shortest:
             raise RollwiseError(str(start))
@@ -63,9 +63,9 @@ def _starts(config: Config, curriculum: Curriculum, budget: Budget) -> Iterator[
     if config.rehearse.enabled:
         step = config.rehearse.every
         yield _Start("rehearse", step, "Lower rehearse.every.", _longest_answers(config, budget, step))
-    if config.replay.enabled and find(config.method).draw is GRPO.draw:  # or else the order is not known
+    if replays_in_order(config):
         most_per_step = config.problems_per_step * (config.resample.limit if config.resample.enabled else 1)
-        first = curriculum.draws_before(_replayed_visit(config))
+        first = curriculum.draws_before(replayed_visit(config))
         step = max(int(first / most_per_step) + 1, 2)
         remedy = "Set order.revisit to bring prompts back within that many steps, or train for longer."
         longest = _longest_answers(config, budget, step, first) if first < budget.draws else 0
@@ -82,7 +82,12 @@ def _longest_answers(config: Config, budget: Budget, step: int, first_draw: int 
     return min(budget.tokens, budget.compute) / fewest_answers if draws else math.inf
 
 
-def _replayed_visit(config: Config) -> int:
+def replays_in_order(config: Config) -> bool:
+    """Whether the run replays, and draws its problems in the curriculum's order."""
+    return config.replay.enabled and find(config.method).draw is GRPO.draw
+
+
+def replayed_visit(config: Config) -> int:
     return max(2, config.replay.start_epoch)
 
 
@@ -92,5 +97,5 @@ def _replay_in_words(config: Config, curriculum: Curriculum, budget: Budget, fir
         return f"Replay starts at step {first_step:,}, if the budget lasts that long."
     count = int(min(steps * config.problems_per_step, budget.draws))
     draws = np.sort(np.random.default_rng(0).choice(count, min(count, _SAMPLED_DRAWS), replace=False))
-    share = fmean(curriculum.at(drawn)[1] >= _replayed_visit(config) for drawn in draws.tolist())
+    share = fmean(curriculum.at(drawn)[1] >= replayed_visit(config) for drawn in draws.tolist())
     return f"{share:.0%} of this run's prompts will have earlier answers to replay."
