@@ -1,9 +1,15 @@
+# ruff: noqa: E402 (some settings have to precede the imports)
+import gc
 import os
 import signal
 import socket
 from contextlib import closing
 from pathlib import Path
 
+gc.set_threshold(50_000)  # imports make a million objects, and little garbage
+os.environ["OMP_NUM_THREADS"] = "1"  # also for NumPy, and for the processes that tests start
+
+import forks
 import pytest
 import tiny
 import torch
@@ -18,6 +24,18 @@ from rollwise.execution.sandbox.settings import SandboxSettings
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and tests run side by side
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # read on import, which TRL does too
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _lasting_objects_are_not_searched_for_garbage():
+    """Every evaluation collects garbage, and a search of all imported libraries would be most of its time."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _studies_use_the_tests_fork_server(monkeypatch):
+    monkeypatch.setattr("multiprocessing.forkserver.set_forkserver_preload", lambda _: forks.start_server())
 
 
 @pytest.fixture(autouse=True)

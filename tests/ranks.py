@@ -1,18 +1,15 @@
 """Starts ranks as torchrun does, but with its store on loopback alone. Each runs the given command lines in turn."""
 
-import json
-import os
 import socket
-import subprocess
-import sys
 from contextlib import contextmanager
 from unittest import mock
 
+import forks
 import torch.distributed as dist
 
 
 @contextmanager
-def launched(count, commands, logs):
+def launched(count, commands, logs, fresh=False):
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
@@ -21,21 +18,23 @@ def launched(count, commands, logs):
     ranks = []
     try:
         for rank in map(str, range(count)):
-            with (logs / f"rank-{rank}.log").open("w") as log:
-                environment = os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank}
-                command = [sys.executable, __file__, json.dumps(commands)]
-                ranks.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
+            own = shared | {"RANK": rank, "LOCAL_RANK": rank}
+            ranks.append(forks.start(_run_all, commands, log=logs / f"rank-{rank}.log", environment=own, fresh=fresh))
         yield ranks
     finally:
         for process in ranks:
             process.kill()
-            process.wait()
+            process.join()
 
 
-def run(count, commands, logs):
-    with launched(count, commands, logs) as ranks:
-        codes = [process.wait(900) for process in ranks]
+def run(count, commands, logs, fresh=False):
+    with launched(count, commands, logs, fresh) as ranks:
+        codes = [forks.status(process, 900) for process in ranks]
     assert codes == [0] * count, "\n".join(path.read_text()[-4000:] for path in sorted(logs.glob("rank-*.log")))
+
+
+def _run_all(commands):
+    return next(filter(None, map(_run_command, commands)), 0)
 
 
 def _run_command(command):
@@ -59,10 +58,3 @@ def _run_command(command):
 
     with mock.patch.object(Driver, "save_model", checked):
         return main(command)
-
-
-if __name__ == "__main__":
-    from rollwise.runs.report.charts import Chart
-
-    Chart.svg = lambda _: ""  # as in conftest.py
-    sys.exit(next(filter(None, map(_run_command, json.loads(sys.argv[1]))), 0))

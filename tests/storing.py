@@ -76,7 +76,7 @@ def write_inputs():
 def write_papers():
     Path("study.yaml").write_text(yaml.dump(STUDY))
     commands = {name: f"train recipe.yaml --out {name} --steps 3 {flags}".split() for name, flags in RUNS.items()}
-    ranks.run(2, [commands.pop("shards")], Path(".."))
+    ranks.run(2, [commands.pop("shards")], Path(".."), fresh=True)
     for command in (*commands.values(), ["compare", "study.yaml", "--out", "study"], EVALUATION.split()):
         assert main(command) == 0
 

@@ -1,10 +1,12 @@
 """Real processes over gloo, against one process."""
 
+import os
 import shutil
 import signal
 import threading
 import time
 
+import forks
 import looping
 import numpy as np
 import pytest
@@ -89,7 +91,7 @@ def test_two_ranks_match_one_process(bench, subtests):
     commands = {(case, mode): bench.command(case, f"{case}-{mode}", *MODES[mode]) for case, mode in PAIRS}
     for mode in MODES:
         commands["dapo", mode][:0] = ["frozen", bench.experts]
-    ranks.run(2, [halved, still, lora, *commands.values()], bench.root)
+    ranks.run(2, [halved, still, lora, *commands.values()], bench.root, fresh=True)  # each orders sets its way
     assert (bench.root / "rank-0.log").read_text().count("The frozen model's log-probs agree.") == len(MODES)
     assert 0 < RunFolder(bench.root / "halved").metrics.read()[-2]["sampling/sampling_logp_difference/mean"] < 0.05
     assert tiny.stock_model(bench.root / "halved/model").dtype == torch.float32
@@ -124,11 +126,11 @@ def test_when_a_rank_dies_the_job_ends_and_resumes(bench, tmp_path, victim, numb
     folder, flags = RunFolder(bench.root / name), ["--engine.shard", "--steps", "9999", "--checkpoint.keep", "9999"]
     with ranks.launched(2, [bench.command("repo", name, *flags, "--checkpoint-every", "2")], tmp_path) as processes:
         while len(folder.metrics.read()) < 3:
-            assert all(process.poll() is None for process in processes)
+            assert all(process.is_alive() for process in processes)
             time.sleep(0.02)
         for process in processes if victim is None else [processes[victim]]:
-            process.send_signal(number)
-        assert all(process.wait(60) for process in processes)
+            os.kill(process.pid, number)
+        assert all(forks.status(process, 60) for process in processes)
     logged, saved = len(folder.metrics.read()), folder.checkpoints.latest().state["progress"]["step"]
     assert saved == logged if victim is None else saved >= max(2, logged - 2)
     steps = ["--steps", str(saved + 2)]

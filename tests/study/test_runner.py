@@ -1,6 +1,6 @@
-import multiprocessing
 import time
 
+import forks
 import psutil
 import yaml
 from looping import write_rows
@@ -26,11 +26,10 @@ def test_a_killed_study_leaves_no_run_training(model_folder, tmp_path):
     study = {"base": base, "arms": {"grpo": {"lr": 1e-3}}, "budget": {"tokens": 9000}, "seeds": [0]}
     (tmp_path / "study.yaml").write_text(yaml.safe_dump(study))
     arguments = ["compare", str(tmp_path / "study.yaml"), "--out", str(tmp_path / "out")]
-    process = multiprocessing.get_context("spawn").Process(target=main, args=(arguments,))
-    process.start()
+    process = forks.start(main, arguments, log=tmp_path / "log.txt")  # the study starts its own fork server there
     try:
         while not pid.exists():
-            assert process.is_alive()
+            assert process.is_alive(), (tmp_path / "log.txt").read_text()
             time.sleep(0.1)
         run = psutil.Process(int(pid.read_text()))
     finally:

@@ -5,14 +5,15 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
 
+import forks
 import pytest
 import tiny
 import torch
+import victim
 from looping import ROWS, starts_in_hex, timeless, train, weights, write_rows
 
 from rollwise import RollwiseError, evaluate
@@ -64,14 +65,12 @@ def test_every_method_killed_at_random_ends_bit_for_bit_like_an_unbroken_run(mod
         own = VARIANTS[method].format(own=tmp_path / "own.py")
         return f"{common} --method {method} {own} --out {tmp_path}/{kind}/{method}".split()
 
-    script = [sys.executable, Path(__file__).with_name("victim.py"), "0"]
-    done = subprocess.run(
-        [*script, json.dumps([command(m, "killed") for m in VARIANTS])], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    fates = json.loads(done.stdout)
+    log, report = tmp_path / "log.txt", tmp_path / "fates.json"
+    killer = forks.start(victim.survive_all, [command(m, "killed") for m in VARIANTS], 0, report, log=log)
+    assert forks.status(killer, 900) == 0, log.read_text()
+    fates = json.loads(report.read_text())
     for method, fate in zip(VARIANTS, fates, strict=True):
-        assert fate["code"] == 0 and fate["kills"], done.stderr
+        assert fate["code"] == 0 and fate["kills"], log.read_text()
         assert main(command(method, "unbroken")) == 0
         assert_same_run(tmp_path / "killed" / method, tmp_path / "unbroken" / method)
         assert not list((tmp_path / "killed" / method).glob("checkpoints/.*.partial"))

@@ -1,23 +1,12 @@
-"""Runs `rollwise` again and again in forked children, killing each at a random moment, until one finishes.
-
-Forking from a process that has already imported everything makes a start take milliseconds.
-Arguments: a seed, and a JSON list of command lines. Prints, for each, what the kills interrupted.
-"""
+"""Runs `rollwise` again and again in forked children, killing each at a random moment, until one finishes."""
 
 import json
 import os
 import random
 import signal
-import sys
 from pathlib import Path
 
-import transformers
-
-import rollwise.trainer  # noqa: F401
 from rollwise.cli import main
-from rollwise.runs.report.charts import Chart
-
-transformers.LlamaForCausalLM, transformers.PreTrainedTokenizerFast  # noqa: B018 (imported on first use)
 
 
 def doom(rng):
@@ -33,8 +22,8 @@ def doom(rng):
         if not calls and in_save:
             die()
         if not calls:
-            signal.signal(signal.SIGALRM, die)
-            signal.setitimer(signal.ITIMER_REAL, rng.uniform(0.001, 0.1))
+            signal.signal(signal.SIGPROF, die)
+            signal.setitimer(signal.ITIMER_PROF, rng.uniform(0.001, 0.1))  # on a busy machine too, it gets as far
         sync(descriptor)
 
     os.fsync = counted
@@ -54,7 +43,7 @@ def survive(argv, rng):
     return {"code": None, "kills": kills}
 
 
-if __name__ == "__main__":
-    Chart.svg = lambda _: ""  # as in conftest.py
-    rng = random.Random(int(sys.argv[1]))
-    print(json.dumps([survive(argv, rng) for argv in json.loads(sys.argv[2])]))
+def survive_all(commands, seed, report):
+    """The report says, for each command line, what the kills interrupted."""
+    rng = random.Random(seed)
+    report.write_text(json.dumps([survive(argv, rng) for argv in commands]))
