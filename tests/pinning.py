@@ -15,6 +15,7 @@ import looping
 import tiny
 import torch
 from safetensors.torch import load_file
+from unmerged import unmerged
 
 FILE = Path(__file__).parent / "released" / "runs.json"
 SHARED = {"data": looping.ROWS[:6], "steps": 4, "engine.kernels": "torch"}
@@ -75,7 +76,7 @@ def pin(name, model, out):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, unmerged():
         model = tiny.save_model("llama", Path(scratch, "model"))
         runs = {name: pin(name, model, Path(scratch, str(place))) for place, name in enumerate(RUNS)}
     lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(run)}" for name, run in runs.items())

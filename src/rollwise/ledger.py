@@ -9,11 +9,12 @@ from typing import Literal, get_args
 Cost = Literal[
     "tokens/generated",  # drawn from the policy as answers, whether or not they were trained on
     "tokens/discarded",  # the part of those that a filter or a redraw threw away
+    "tokens/decoded",  # rows that a sampler ran for answers and summaries; those that agree so far share one
     "tokens/prefilled",  # read by a sampler, for summaries and again after an eviction too
     "tokens/summary",  # written to summarise states
     "tokens/trained",  # carried a loss, once for each update
     "tokens/replayed",  # the part of those that came from a buffer
-    "tokens/learner",  # passed through the learner or the reference, shared prefixes once
+    "tokens/learner",  # passed through the learner or the reference, what is shared once
     "tokens/backward",  # the part of those that had a backward pass too
     "tokens/observed",  # appended by an agent's environment
     "calls/verifier",
@@ -28,9 +29,19 @@ def generated(totals: Mapping[str, float]) -> float:
     return totals["tokens/generated"] + totals["tokens/summary"]
 
 
+def decoded(totals: Mapping[str, float]) -> float:
+    """Stored totals without this count are from a sampler that gave every answer its own row."""
+    return totals.get("tokens/decoded", generated(totals))
+
+
 def compute(totals: Mapping[str, float]) -> float:
     """What a budget of compute counts: tokens through the model, where a backward pass is two more."""
-    return generated(totals) + totals["tokens/prefilled"] + totals["tokens/learner"] + 2 * totals["tokens/backward"]
+    return decoded(totals) + totals["tokens/prefilled"] + totals["tokens/learner"] + 2 * totals["tokens/backward"]
+
+
+def merged_share(totals: Mapping[str, float]) -> float:
+    """Of the generated tokens, the share that needed no row of their own."""
+    return max(0, 1 - decoded(totals) / generated(totals)) if generated(totals) else 0
 
 
 def spending(totals: Mapping[str, float]) -> dict[str, float]:
@@ -83,6 +94,7 @@ class Ledger:
 
     def restore(self, totals: Mapping[str, float]) -> None:
         self._totals = defaultdict(float, dict.fromkeys(get_args(Cost), 0) | dict(totals))
+        self._totals["tokens/decoded"] = decoded(totals)
 
     def _charge(self) -> None:
         now = time.perf_counter()

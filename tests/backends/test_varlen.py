@@ -14,7 +14,7 @@ from rollwise.backends import choice
 from rollwise.backends.cuda import backend as cuda
 from rollwise.backends.cuda import varlen
 from rollwise.backends.cuda.runner import PagedRunner
-from rollwise.backends.kv_cache import Span
+from rollwise.backends.kv_cache import Entry, spans_of
 from rollwise.backends.stock.attention import Layer
 from rollwise.backends.stock.backend import Stock
 from rollwise.backends.stock.packed import Packed
@@ -63,7 +63,7 @@ def test_output_and_gradients_equal_masked_attentions(calls, monkeypatch, seed, 
 
 def group(prompt, answers):
     root = Segment(np.zeros(prompt, np.int32))
-    return [root, *(Segment(np.zeros(length, np.int32), root, Author.POLICY) for length in answers)]
+    return [root, *(Segment(np.full(n, own, np.int32), root, Author.POLICY) for own, n in enumerate(answers))]
 
 
 def test_prompts_that_share_a_prefix(calls):
@@ -103,14 +103,14 @@ def test_prefill_fills_the_cache_as_the_masked_one_does(calls, model_folder, fam
     for flash in (True, False):
         runner = PagedRunner(policy.backend, policy, flash)
         with mock.patch.object(runner, "_step_inputs"), runner.session(Ledger()):
-            spans = []
+            entries = {}
             for segment in segments:
-                runner.cache.append(entry := runner.cache.pin(segment), len(inputs := segment.inputs))
-                path = [runner.cache.entries[own] for own in segment.path()]
-                spans += [Span(segment, path, inputs[i : i + 9], entry.start + i) for i in range(0, len(inputs), 9)]
+                entries[segment] = Entry(segment, entries.get(segment.parent), segment.inputs)
+                runner.cache.append(entries[segment], len(segment.inputs))
+            spans = [span for entry in entries.values() for span in spans_of(entry, 9)]
             runner.prefill(spans[:5])
             runner.prefill(spans[5:])
-            slots = np.concatenate([slots_of(entry) for entry in runner.cache.entries.values()])
+            slots = np.concatenate([slots_of(entry) for entry in entries.values()])
             filled.append(runner.cache.layers[-1][1].transpose(1, 2).flatten(0, 1)[slots].float())
     assert tiny.relative_error(*filled) < 0.02
 

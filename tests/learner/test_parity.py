@@ -144,7 +144,7 @@ def test_attention_work_grows_linearly_with_the_group():
         root = Segment(tiny.random_tokens(rng, 100))
         terms = [Term(Segment(tiny.random_tokens(rng, 100), root, Author.POLICY), 1, 1) for _ in range(group)]
         (batch,) = micro_batches(terms, 10**6)
-        packed = Packed(list(batch.segments), torch.device("cpu"))
+        packed = Packed([term.segment for term in batch.terms], torch.device("cpu"))
         return sum(mask.numel() for mask in packed._build_masks(None, torch.float32))
 
     assert mask_entries(160) < 11 * mask_entries(16)

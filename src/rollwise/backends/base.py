@@ -41,9 +41,7 @@ class PassInputs:
     """One pass of the learner through the model."""
 
     segments: Sequence[Segment]
-    """Those whose log-probs are wanted, depth first."""
-    layout: Sequence[Segment]
-    """They and all their ancestors, depth first."""
+    """Those whose log-probs are wanted. Each shares with the one before it the inputs that their paths begin with."""
     targets: Targets
     """The tokens of `segments`."""
     ledger: Ledger
@@ -107,7 +105,7 @@ class Runner(Protocol):
     """Runs one rollout. The scheduler decides what the cache holds, and the runner computes it."""
 
     cache: KVCache
-    """Each layer's state for each segment. It exists within a session."""
+    """Each layer's state for each entry. It exists within a session."""
     stride: int
     """The most tokens that it draws for a row before the scheduler sees them."""
     prefill_tokens: int
@@ -124,9 +122,12 @@ class Runner(Protocol):
         """The [rows, vocabulary] logits after one more token of each. The next call may overwrite them."""
 
     def draw(self, rows: Sequence[Row], logits: Tensor, truncation: Truncation) -> list[Drawn]:
-        """The next token of each row."""
+        """The next token of each draft of the rows."""
 
     def advance(
         self, rows: Sequence[Row], pages: PageTables, counts: Sequence[int], truncation: Truncation
     ) -> list[list[Drawn]]:
-        """Decode and draw `counts` tokens for the rows, whose pages have room for them."""
+        """Decode `counts` tokens for the rows, whose pages have room for them, and draw as many for each draft.
+
+        A row goes on with the tokens of its first draft. So another's draws hold only until the two differ.
+        """

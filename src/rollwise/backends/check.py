@@ -1,6 +1,7 @@
 """The start-up check: on one toy tree, a backend must do what the stock model does, forward, decode and backward."""
 
 import dataclasses
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,8 +12,8 @@ from torch import Tensor, nn
 
 from rollwise.backends.base import Backend, PassInputs, Policy, Runner
 from rollwise.backends.flat import Flat
-from rollwise.backends.kv_cache import PageTables, spans_of
-from rollwise.backends.sampling import Row, draw_rows
+from rollwise.backends.kv_cache import Entry, PageTables, spans_of
+from rollwise.backends.sampling import Draft, draw_rows
 from rollwise.backends.tolerances import Tolerance
 from rollwise.ledger import Ledger
 from rollwise.models.head import Targets
@@ -114,13 +115,14 @@ class ToyTree:
         """
         runner = self._runner
         with runner.session(Ledger(), _PAGES):
-            self._prefill()
+            stems = self._prefill()
+            entries = [Entry(leaf, stems[leaf.path()[-2]]) for leaf in self._decoded]
             steps = []
             for step in range(_STEPS):
                 tokens = [int(leaf.inputs[step]) for leaf in self._decoded]
-                pages = self._make_room(self._decoded, [1] * _ROWS)
+                pages = self._make_room(entries, [1] * _ROWS)
                 steps.append(runner.decode(tokens, self._decoded, pages).float().log_softmax(-1))
-            drawn = self._burst() if runner.stride > 1 else []
+            drawn = self._burst(stems[self._stems[-1]]) if runner.stride > 1 else []
         expected = torch.stack([logprobs[:_STEPS] for logprobs in self._expected[-_ROWS:]], dim=1)
         is_possible = expected.isfinite()  # some models rule tokens out
         gaps = [float((torch.stack(steps) - expected)[is_possible].abs().mean())]
@@ -133,7 +135,8 @@ class ToyTree:
         """Whether a runner that draws on the device draws what the CPU does from the same logits and keys."""
         if self._runner.stride == 1:
             return True
-        rows = [Row(leaf, 0, temperature) for leaf, temperature in zip(self._decoded, _TEMPERATURES, strict=True)]
+        pairs = zip(itertools.pairwise(self._leaves), _TEMPERATURES, strict=False)
+        rows = [[Draft(leaf, 0, temperature) for leaf in leaves] for leaves, temperature in pairs]
         logits = 3 * torch.randn(len(rows), self._expected[0].shape[1], generator=torch.Generator().manual_seed(0))
         logits = logits.to(self._policy.dtype)
         found = self._runner.draw(rows, logits.to(self._policy.device), Truncation())
@@ -164,9 +167,8 @@ class ToyTree:
     def _inputs(self, segments: Sequence[Segment]) -> PassInputs:
         device = self._policy.device
         tokens = torch.from_numpy(np.concatenate([segment.tokens for segment in segments])).long().to(device)
-        layout = list(dict.fromkeys(own for segment in segments for own in segment.path()))
         targets = Targets(tokens, torch.ones(len(tokens), device=device), Truncation())
-        return PassInputs(segments, layout, targets, Ledger())
+        return PassInputs(segments, targets, Ledger())
 
     @torch.no_grad()
     def _by_stock(self, segments: Sequence[Segment]) -> list[Tensor]:
@@ -179,24 +181,23 @@ class ToyTree:
                 logprobs.append(policy.flat_logits(tokens, len(segment.tokens)).float().log_softmax(-1))
         return logprobs
 
-    def _prefill(self) -> None:
-        cache = self._runner.cache
-        self._make_room(self._stems, [len(stem.inputs) for stem in self._stems])  # the root has no inputs
-        paths = {stem: [cache.entries[own] for own in stem.path()] for stem in self._stems}
-        self._runner.prefill([span for stem, path in paths.items() for span in spans_of(stem, path)])
+    def _prefill(self) -> dict[Segment, Entry]:
+        entries = {stem: Entry(stem, None, stem.inputs) for stem in self._stems}  # the root has no inputs
+        self._make_room(list(entries.values()), [len(stem.inputs) for stem in self._stems])
+        self._runner.prefill([span for entry in entries.values() for span in spans_of(entry)])
+        return entries
 
-    def _make_room(self, segments: Sequence[Segment], counts: Sequence[int]) -> PageTables:
-        cache = self._runner.cache
-        for segment, count in zip(segments, counts, strict=True):
-            cache.append(cache.pin(segment), count)
-        return [[page for own in segment.path() for page in cache.pin(own).pages] for segment in segments]
+    def _make_room(self, entries: Sequence[Entry], counts: Sequence[int]) -> PageTables:
+        for entry, count in zip(entries, counts, strict=True):
+            self._runner.cache.append(entry, count)
+        return [[page for own in entry.path() for page in own.pages] for entry in entries]
 
-    def _burst(self) -> list[Segment]:
+    def _burst(self, stem: Entry) -> list[Segment]:
         """New leaves on the long path, with the tokens and log-probs that the runner drew for them."""
-        stem = self._stems[-1]
-        leaves = [Segment(np.empty(0, np.int32), stem) for _ in _BURST]
-        rows = [Row(leaf, int(stem.tokens[-1]), temperature=1) for leaf in leaves]
-        draws = self._runner.advance(rows, self._make_room(leaves, _BURST), _BURST, Truncation())
+        leaves = [Segment(np.empty(0, np.int32), stem.segment) for _ in _BURST]
+        rows = [[Draft(leaf, int(stem.segment.tokens[-1]), temperature=1)] for leaf in leaves]
+        pages = self._make_room([Entry(leaf, stem) for leaf in leaves], _BURST)
+        draws = self._runner.advance(rows, pages, _BURST, Truncation())
         for leaf, drawn in zip(leaves, draws, strict=True):
             leaf.tokens = np.array([token for token, _, _ in drawn], np.int32)
             leaf.logprobs = np.array([logprob for _, logprob, _ in drawn], np.float32)

@@ -12,7 +12,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from rollwise.backends.base import Balance, PassInputs, Policy, Prefix
 from rollwise.backends.memory import Extent
-from rollwise.backends.sampling import Row
+from rollwise.backends.sampling import Draft
 from rollwise.backends.stock.recomputing import recomputing
 from rollwise.backends.tolerances import BFLOAT16, FLOAT32, Tolerance
 from rollwise.models.head import Loss
@@ -59,7 +59,7 @@ class Flat:
 
 @torch.no_grad()
 def generate(
-    policy: Policy, parent: Segment, rows: Sequence[Row], most_tokens: int, advance: Callable[[Tensor], None]
+    policy: Policy, parent: Segment, rows: Sequence[Draft], most_tokens: int, advance: Callable[[Tensor], None]
 ) -> None:
     """Run the model's `generate`, which knows its cache, for children of one segment until all have finished.
 

@@ -1,4 +1,6 @@
-"""Each layer's state in the sampler: keys and values in a pool of pages, in which each segment is held once."""
+"""Each layer's state in the sampler: keys and values in a pool of pages, in which each input is held once."""
+
+from __future__ import annotations
 
 import heapq
 import math
@@ -53,34 +55,51 @@ def pages_for(tokens: int) -> int:
     return math.ceil(tokens / PAGE)
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Entry:
-    """Where a segment's inputs are held."""
+    """A run of inputs that continues its parent's, and the pages that hold it. An evicted one has none."""
 
-    start: int
+    segment: Segment
+    """One on whose path it lies, and whose prompt has any pictures."""
+    parent: Entry | None
+    inputs: Tokens = field(default_factory=lambda: np.empty(0, np.int32))
+    is_kept: bool = True
+    """Whether it stays in the cache while nothing reads it."""
     pages: list[int] = field(default_factory=list)
     length: int = 0
+    """The slots that it has in them."""
     readers: int = 0
+    start: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.start = self.parent.end if self.parent else 0
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.inputs)
+
+    def path(self) -> list[Entry]:
+        path = [self]
+        while (parent := path[-1].parent) is not None:
+            path.append(parent)
+        return path[::-1]
 
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """A run of inputs to prefill. `path` holds the entries from the root to the one that they belong to."""
+    """Some of an entry's inputs, to prefill."""
 
-    segment: Segment
-    path: Sequence[Entry]
+    entry: Entry
     tokens: Tokens
     position: int
 
 
-def spans_of(segment: Segment, path: Sequence[Entry]) -> list[Span]:
-    """All its inputs. `path` ends in its own entry."""
-    inputs = segment.inputs
-    return [Span(segment, path, inputs[at : at + _SPAN], path[-1].start + at) for at in range(0, len(inputs), _SPAN)]
+def spans_of(entry: Entry, size: int = _SPAN) -> list[Span]:
+    return [Span(entry, entry.inputs[at : at + size], entry.start + at) for at in range(0, len(entry.inputs), size)]
 
 
 class KVCache:
-    """A segment that no running answer reads stays, for later forks, until its pages are needed."""
+    """An entry that no running answer reads stays, for later forks, until its pages are needed."""
 
     def __init__(self, pools: Pools, ledger: Ledger) -> None:
         keys, _ = pools[0]
@@ -92,37 +111,28 @@ class KVCache:
         """Pages that are free, or could be made so by evicting."""
         self.page_start = np.empty(pages, np.int64)
         self.page_fill = np.empty(pages, np.int64)
-        self.entries: dict[Segment, Entry] = {}
-        self._idle: dict[Segment, None] = {}  # longest idle first
+        self._idle: dict[Entry, None] = {}  # longest idle first
         self._free: list[int] = []  # a heap: taking the lowest page keeps the used ones together
         self._cleared = 0
         self._ledger = ledger
 
-    def cost(self, segment: Segment, length: int) -> int:
-        """How many of the available pages it takes to read a segment with this many inputs."""
-        return 0 if segment in self.entries and segment not in self._idle else pages_for(length)
+    def cost(self, entry: Entry) -> int:
+        """How many of the available pages it takes to read it."""
+        return 0 if entry.readers else pages_for(len(entry.inputs))
 
-    def pin(self, segment: Segment) -> Entry:
-        entry = self.entries.setdefault(segment, Entry(segment.input_start))
-        if segment in self._idle:
-            del self._idle[segment]
+    def pin(self, entry: Entry) -> None:
+        if entry in self._idle:
+            del self._idle[entry]
             self.available -= len(entry.pages)
         entry.readers += 1
-        return entry
 
-    def unpin(self, segment: Segment) -> None:
-        entry = self.entries[segment]
+    def unpin(self, entry: Entry) -> None:
         entry.readers -= 1
-        if not entry.readers:
-            self._idle[segment] = None
+        if not entry.readers and entry.pages:
+            self._idle[entry] = None
             self.available += len(entry.pages)
-
-    def drop(self, segment: Segment) -> None:
-        """Free a segment's pages, if it is held and idle."""
-        if segment in self._idle:
-            del self._idle[segment]
-            for page in self.entries.pop(segment).pages:
-                heapq.heappush(self._free, page)
+            if not entry.is_kept:
+                self._drop(entry)
 
     def append(self, entry: Entry, count: int) -> None:
         """Make room for `count` more tokens in a pinned entry."""
@@ -150,6 +160,12 @@ class KVCache:
         offsets = self.page_fill[last] - 1
         return last * PAGE + offsets, self.page_start[last] + offsets
 
+    def _drop(self, entry: Entry) -> None:
+        del self._idle[entry]
+        while entry.pages:
+            heapq.heappush(self._free, entry.pages.pop())
+        entry.length = 0
+
     def _take(self) -> int:
         if not self._free and self._cleared < self.capacity:
             # Attention reads whole pages and masks the unused part, which must not hold a NaN.
@@ -161,7 +177,7 @@ class KVCache:
             self._free = list(fresh)
             self._cleared = fresh.stop
         while not self._free:
-            self.drop(next(iter(self._idle)))
+            self._drop(next(iter(self._idle)))
             self._ledger.add("evictions", 1)
         self.available -= 1
         return heapq.heappop(self._free)

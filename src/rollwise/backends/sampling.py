@@ -21,7 +21,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(eq=False, slots=True)
-class Row:
+class Draft:
     """A segment that is being written."""
 
     segment: Segment
@@ -33,23 +33,38 @@ class Row:
     tokens: list[int] = field(default_factory=list)
 
 
+Row = Sequence[Draft]  # those that agree in all inputs and in their temperatures, and so share a row of logits
+
+
+def members(rows: Sequence[Row]) -> tuple[list[Draft], list[int]]:
+    """The drafts of all rows, and the row of each."""
+    return [draft for row in rows for draft in row], [place for place, row in enumerate(rows) for _ in row]
+
+
 def draw_rows(rows: Sequence[Row], logits: Tensor, truncation: Truncation) -> list[Drawn]:
-    keys = [row.segment.key for row in rows]
-    positions = [len(row.tokens) for row in rows]
-    drawn = sample_tokens(logits, [row.temperature for row in rows], keys, positions, truncation)
-    if not any(row.is_rescored for row in rows):
+    """A draw for each draft."""
+    drafts, places = members(rows)
+    keys = [draft.segment.key for draft in drafts]
+    positions = [len(draft.tokens) for draft in drafts]
+    drawn = sample_tokens(logits, [row[0].temperature for row in rows], keys, positions, truncation, places)
+    if not any(draft.is_rescored for draft in drafts):
         return drawn
     tokens = torch.tensor([token for token, _, _ in drawn], device=logits.device)
-    temperatures = torch.tensor([row.segment.temperature or 1 for row in rows], device=logits.device)
+    temperatures = torch.tensor([draft.segment.temperature or 1 for draft in drafts], device=logits.device)
     targets = Targets(tokens, temperatures, truncation)
-    scores = targets.pick(targets.logprobs(logits)).tolist()
+    scores = targets.pick(targets.logprobs(logits[places])).tolist()
     return [(token, score, entropy) for (token, _, entropy), score in zip(drawn, scores, strict=True)]
 
 
 def sample_tokens(
-    logits: Tensor, temperatures: Sequence[float], keys: Sequence[int], positions: Sequence[int], truncation: Truncation
+    logits: Tensor,
+    temperatures: Sequence[float],
+    keys: Sequence[int],
+    positions: Sequence[int],
+    truncation: Truncation,
+    places: Sequence[int] | None = None,
 ) -> list[Drawn]:
-    """A draw for each row. Temperature 0 takes the likeliest token.
+    """A draw for each key, from the row at its place: by default, one from each. Temperature 0 takes the likeliest.
 
     This is Gumbel-max in two stages, a block of the vocabulary and then a token in it. It is exact, and
     needs noise for twice the root of the vocabulary instead of all of it.
@@ -66,16 +81,16 @@ def sample_tokens(
     blocks = (F.pad(probs, (0, -vocabulary % width)) if vocabulary % width else probs).view(rows, -1, width)
     # The largest log p + Gumbel noise is the largest p / exponential noise.
     noise = torch.from_numpy(_exponential(keys, positions, blocks.shape[1] + width)).to(logits.device)
-    every_row = torch.arange(rows, device=logits.device)
-    block = (blocks.sum(-1) / noise[:, width:]).argmax(-1)
-    tokens = block * width + (blocks[every_row, block] / noise[:, :width]).argmax(-1)
+    row = torch.tensor(places or range(rows), device=logits.device)
+    block = (blocks.sum(-1)[row] / noise[:, width:]).argmax(-1)
+    tokens = block * width + (blocks[row, block] / noise[:, :width]).argmax(-1)
     if 0 in temperatures:
-        tokens = torch.where(logits.new_tensor(temperatures) == 0, logits.argmax(-1), tokens)
+        tokens = torch.where(logits.new_tensor(temperatures)[row] == 0, logits.argmax(-1)[row], tokens)
 
-    picked = probs[every_row, tokens].log().tolist()
+    picked = probs[row, tokens].log().tolist()
     require_finite(sum(picked))
-    log_totals = logits[every_row, tokens] - whole[every_row, tokens].log()
-    entropies = (log_totals - whole.mul_(logits).nansum(-1)).clamp(min=0)
+    log_totals = logits[row, tokens] - whole[row, tokens].log()
+    entropies = (log_totals - whole.mul_(logits).nansum(-1)[row]).clamp(min=0)
     return list(zip(tokens.tolist(), picked, entropies.tolist(), strict=True))
 
 

@@ -29,7 +29,8 @@ class FlatSampler(Sampler):
 
         def advance(logits: Tensor) -> None:
             live = {place: sequence for place, sequence in enumerate(sequences) if not sequence.segment.finish}
-            draws = draw_rows(list(live.values()), logits[list(live)], self.truncation)
+            draws = draw_rows([[sequence] for sequence in live.values()], logits[list(live)], self.truncation)
+            self.ledger.add("tokens/decoded", len(sequences))  # `generate` keeps the finished ones too
             for sequence, drawn in zip(live.values(), draws, strict=True):
                 self._append(sequence, *drawn)
 

@@ -10,7 +10,7 @@ from itertools import takewhile
 import numpy as np
 
 from rollwise.backends.base import Policy
-from rollwise.backends.sampling import Row
+from rollwise.backends.sampling import Draft
 from rollwise.inference.request import Request
 from rollwise.inference.stop_strings import TextFinder
 from rollwise.ledger import Ledger
@@ -20,8 +20,8 @@ from rollwise.tree import Author, Finish, Segment
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
-class SampledSequence(Row):
-    """A row with what ends it."""
+class SampledSequence(Draft):
+    """A draft with what ends it."""
 
     request: Request
     room: int
@@ -34,10 +34,6 @@ class SampledSequence(Row):
         """The most tokens that it may still get."""
         edge = self.request.edge
         return max(1, min(self.room, (edge and edge.tokens) or self.room) - len(self.tokens))
-
-    def publish(self) -> None:
-        self.segment.tokens = np.array(self.tokens, np.int32)
-        self.segment.logprobs = np.array(self.logprobs, np.float32)
 
 
 class Sampler(ABC):
@@ -94,7 +90,8 @@ class Sampler(ABC):
         sequence.segment.entropy += entropy
         sequence.segment.finish = self._finish(sequence)
         if sequence.segment.finish:
-            sequence.publish()
+            sequence.segment.tokens = np.array(sequence.tokens, np.int32)
+            sequence.segment.logprobs = np.array(sequence.logprobs, np.float32)
             self.ledger.add(sequence.request.cost, len(sequence.tokens))
 
     def _finish(self, sequence: SampledSequence) -> Finish | None:

@@ -1,10 +1,15 @@
-"""The built-in sampler: continuous batching over a cache that holds each segment once."""
+"""The built-in sampler: continuous batching, in which answers that agree so far are one row with one set of pages."""
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from rollwise.backends.base import Policy, Runner
-from rollwise.backends.kv_cache import PAGE, Span, pages_for, spans_of
+from rollwise.backends.kv_cache import PAGE, Entry, Span, pages_for, spans_of
+from rollwise.backends.sampling import Drawn
 from rollwise.errors import RollwiseError
 from rollwise.inference.prefix_tree import PrefixTree
 from rollwise.inference.sampler import SampledSequence, Sampler
@@ -12,11 +17,26 @@ from rollwise.ledger import Ledger
 from rollwise.models.truncation import Truncation
 from rollwise.tree import Finish, Segment
 
+_FIRST_BURST = 2  # tokens
+
+
+@dataclass(eq=False, slots=True)
+class _Row:
+    """Sequences whose next tokens have one distribution. Each draws from it with its own key."""
+
+    sequences: list[SampledSequence]
+    entry: Entry
+    """What they have read since the row began."""
+    pages: list[int] = field(default_factory=list)
+    """Of its whole path, while it runs."""
+
 
 class TreeSampler(Sampler):
     def __init__(self, policy: Policy, truncation: Truncation, ledger: Ledger) -> None:
         super().__init__(policy, truncation, ledger)
-        self._running: dict[SampledSequence, list[int]] = {}  # the pages of each sequence's path; oldest sequence first
+        self._running: list[_Row] = []  # oldest first, so that relatives are neighbours
+        self._queued: deque[_Row] = deque()
+        self._unstarted: dict[Hashable, _Row] = {}  # the queued rows that a new sequence can join
         self._runner: Runner
         self._prefixes: PrefixTree
 
@@ -35,44 +55,82 @@ class TreeSampler(Sampler):
                 yield
         finally:
             self._running.clear()
+            self._queued.clear()
+            self._unstarted.clear()
             self._waiting.clear()
 
     def step(self) -> list[Segment]:
+        self._queue()
         self._admit()
         counts = self._make_room()
-        sequences = list(self._running)
-        self._advance(sequences, counts)
-        finished = [sequence for sequence in sequences if sequence.segment.finish]
-        for sequence in finished:
-            self._retire(sequence)
-        return [sequence.segment for sequence in finished]
+        rows = self._running
+        drafts = [row.sequences for row in rows]
+        draws = iter(self._runner.advance(drafts, [row.pages for row in rows], counts, self.truncation))
+        self.ledger.add("tokens/decoded", sum(counts))
+        finished: list[Segment] = []
+        self._running = []
+        for row in rows:
+            self._write(row, [next(draws) for _ in row.sequences])
+            finished += [sequence.segment for sequence in row.sequences if sequence.segment.finish]
+            self._running += self._successors(row)
+        while len(self._running) > self.policy.settings.max_rows:
+            self._suspend_youngest()
+        return finished
+
+    def _queue(self) -> None:
+        """Put each new sequence into a row."""
+        self._prefixes.add_prompts(sequence.segment.path()[0] for sequence in self._waiting)
+        while self._waiting:
+            sequence = self._waiting.popleft()
+            assert sequence.segment.parent is not None
+            above = self._prefixes.tip(sequence.segment.parent)
+            key = (above, _next_read(sequence))
+            if key not in self._unstarted:
+                self._unstarted[key] = _Row([], Entry(sequence.segment, above, is_kept=False))
+                self._queued.append(self._unstarted[key])
+            self._unstarted[key].sequences.append(sequence)
 
     def _admit(self) -> None:
-        """Start waiting sequences, in order, while there is a spare page for every running one."""
+        """Start queued rows, in order, while there is a spare page for every running one.
+
+        A row that starts counts once for each of its sequences, since they may part at once.
+        """
         cache = self._runner.cache
         spans: list[Span] = []
-        while self._waiting and len(self._running) < self.policy.settings.max_rows:
-            sequence = self._waiting[0]
-            path = self._path(sequence)
-            lengths = [max(segment.end - 1, 0) - segment.input_start for segment in path]
-            needed = sum(map(cache.cost, path[:-1], lengths)) + pages_for(lengths[-1] + 1)
-            if needed + len(self._running) > cache.available:
-                if self._running:
-                    break
-                raise RollwiseError(
-                    f"The cache holds {cache.capacity * PAGE} tokens, and one answer with its prompt needs "
-                    f"more than that. Raise engine.cache_gb, or lower max_tokens."
-                )
-            entries = [cache.pin(segment) for segment in path]  # all first, lest one evict another
-            for depth, (segment, entry) in enumerate(zip(path, entries, strict=True)):
-                if entry.length < lengths[depth]:
-                    cache.append(entry, lengths[depth])
-                    spans += spans_of(segment, entries[: depth + 1])
-            self._running[self._waiting.popleft()] = [page for entry in entries for page in entry.pages]
+        expected = len(self._running)
+        while self._queued and expected < self.policy.settings.max_rows:
+            row = self._queued[0]
+            if self._running and self._pages_to_start(row) + expected + len(row.sequences) - 1 > cache.available:
+                break
+            if self._pages_to_start(row) > cache.available:
+                self._join_path(row)
+            path = row.entry.path()
+            for entry in path:  # all first, lest one evict another
+                cache.pin(entry)
+            for entry in path:
+                if entry.length < len(entry.inputs):
+                    cache.append(entry, len(entry.inputs))
+                    spans += spans_of(entry)
+            row.pages = [page for entry in path for page in entry.pages]
+            self._running.append(self._queued.popleft())
+            self._unstarted.pop((row.entry.parent, _next_read(row.sequences[0])), None)
+            expected += len(row.sequences)
         self._prefill(spans)
 
-    def _path(self, sequence: SampledSequence) -> list[Segment]:
-        return self._prefixes.path(sequence.segment, (other.segment for other in self._waiting))
+    def _pages_to_start(self, row: _Row) -> int:
+        *above, own = row.entry.path()
+        return sum(map(self._runner.cache.cost, above)) + pages_for(len(own.inputs) + 1)
+
+    def _join_path(self, row: _Row) -> None:
+        """Each entry begins a page, so a path that does not fit the cache may still do so as a single entry."""
+        cache = self._runner.cache
+        self._unstarted.pop((row.entry.parent, _next_read(row.sequences[0])), None)
+        row.entry = Entry(row.entry.segment, None, np.concatenate([entry.inputs for entry in row.entry.path()]))
+        if self._pages_to_start(row) > cache.available:
+            raise RollwiseError(
+                f"The cache holds {cache.capacity * PAGE} tokens, and one answer with its prompt needs "
+                f"more than that. Raise engine.cache_gb, or lower max_tokens."
+            )
 
     def _prefill(self, spans: Sequence[Span]) -> None:
         start = count = 0
@@ -84,47 +142,88 @@ class TreeSampler(Sampler):
                 start = end
                 count = 0
 
-    def _advance(self, sequences: Sequence[SampledSequence], counts: Sequence[int]) -> None:
-        """Have the runner draw tokens for each sequence, and drop any that follow its end."""
-        cache = self._runner.cache
-        draws = self._runner.advance(sequences, list(self._running.values()), counts, self.truncation)
-        for sequence, drawn in zip(sequences, draws, strict=True):
-            for kept, own in enumerate(drawn, 1):
-                self._append(sequence, *own)
-                if sequence.segment.finish:
-                    cache.take_back(cache.entries[sequence.segment], len(drawn) - kept)
-                    break
-
     def _make_room(self) -> list[int]:
-        """Give each running sequence slots for its next tokens, and say how many. Without one, the youngest wait."""
+        """Give each running row slots for its next tokens, and say how many. Without one, the youngest wait."""
         cache = self._runner.cache
-        stride = self.stride
-        counts = []
-        for sequence, pages in list(self._running.items()):
-            if sequence not in self._running:
-                break
-            entry = cache.entries[sequence.segment]
-            spare = -entry.length % PAGE
-            while not spare and not cache.available and sequence in self._running:
-                self._preempt(next(reversed(self._running)))
-            if sequence in self._running:
-                counts.append(min(stride, sequence.left, spare + PAGE * cache.available))
-                cache.append(entry, counts[-1])
-                if counts[-1] > spare:
-                    pages.append(entry.pages[-1])
-        if not self._running:
-            self._admit()  # says why the last sequence does not fit
+        burst = self._burst()
+        counts: list[int] = []
+        while len(counts) < len(self._running):
+            row = self._running[len(counts)]
+            spare = -row.entry.length % PAGE
+            if not spare and not cache.available:
+                self._suspend_youngest()
+                self.ledger.add("evictions", 1)
+                if not self._running:
+                    self._admit()
+                continue
+            left = min(sequence.left for sequence in row.sequences)
+            counts.append(min(burst, left, spare + PAGE * cache.available))
+            cache.append(row.entry, counts[-1])
+            if counts[-1] > spare:
+                row.pages.append(row.entry.pages[-1])
         return counts
 
-    def _preempt(self, sequence: SampledSequence) -> None:
-        sequence.publish()
-        self._retire(sequence)
-        self._waiting.appendleft(sequence)
-        self.ledger.add("evictions", 1)
+    def _burst(self) -> int:
+        """A row that splits loses the rest of its burst. Most split early, so bursts begin short, and double."""
+        if self.stride == 1 or all(len(row.sequences) == 1 for row in self._running):
+            return self.stride
+        longest = max(len(row.sequences[0].tokens) for row in self._running)
+        return min(self.stride, max(longest, _FIRST_BURST))
 
-    def _retire(self, sequence: SampledSequence) -> None:
-        del self._running[sequence]
-        for segment in reversed(self._path(sequence)):
-            self._runner.cache.unpin(segment)
-        if sequence.segment.finish is not Finish.EDGE and not sequence.request.continued:
-            self._runner.cache.drop(sequence.segment)
+    def _write(self, row: _Row, draws: Sequence[Sequence[Drawn]]) -> None:
+        """Keep the draws of each sequence up to where one of them ends, or differs from the others."""
+        read = []
+        for step in zip(*draws, strict=True):
+            read.append(row.sequences[0].last)
+            for sequence, drawn in zip(row.sequences, step, strict=True):
+                self._append(sequence, *drawn)
+            if any(sequence.segment.finish or sequence.last != step[0][0] for sequence in row.sequences):
+                break
+        row.entry.inputs = np.concatenate([row.entry.inputs, read], dtype=np.int32)
+
+    def _successors(self, row: _Row) -> list[_Row]:
+        """The rows in which its unfinished sequences go on."""
+        cache = self._runner.cache
+        entry = row.entry
+        lost = entry.length - len(entry.inputs)
+        if lost:
+            held = len(entry.pages)
+            cache.take_back(entry, lost)
+            row.pages[-held:] = entry.pages
+        groups: dict[Hashable, list[SampledSequence]] = {}
+        is_forked = False
+        for sequence in row.sequences:
+            if not sequence.segment.finish:
+                groups.setdefault(_next_read(sequence), []).append(sequence)
+            elif sequence.segment.finish is Finish.EDGE or sequence.request.continued:
+                self._prefixes.add(sequence.segment, entry)
+                is_forked = True
+        if len(groups) == 1 and not is_forked:
+            (row.sequences,) = groups.values()
+            return [row]
+
+        successors = []
+        for group in groups.values():
+            # Where a split costs more of a burst than merging has saved, the sequences go on alone.
+            has_paid = len(entry.inputs) * len(group) > lost
+            for sequences in [group] if has_paid else [[sequence] for sequence in group]:
+                successors.append(_Row(sequences, Entry(sequences[0].segment, entry, is_kept=False), row.pages.copy()))
+                for above in successors[-1].entry.path():
+                    cache.pin(above)
+        entry.is_kept = False
+        self._unpin(row, keep=is_forked)
+        return successors
+
+    def _suspend_youngest(self) -> None:
+        self._queued.appendleft(row := self._running.pop())
+        self._unpin(row, keep=True)
+
+    def _unpin(self, row: _Row, *, keep: bool) -> None:
+        for entry in reversed(row.entry.path()):
+            entry.is_kept |= keep
+            self._runner.cache.unpin(entry)
+
+
+def _next_read(sequence: SampledSequence) -> Hashable:
+    """After the same inputs, sequences that are alike in this have the same distribution, and the same log-probs."""
+    return sequence.last, sequence.temperature, sequence.segment.temperature

@@ -33,7 +33,7 @@ class PolicyLoss:
     answer_log_ratios: Tensor | None = None
     """Under `loss.ratio`, that of each token's whole answer."""
 
-    def __call__(self, logprobs: Tensor, part: slice) -> Tensor:
+    def __call__(self, logprobs: Tensor, part: slice | Tensor) -> Tensor:
         settings = self.settings
         advantages = self.advantages[part]
         on_policy = self.on_policy[part]

@@ -1,5 +1,6 @@
 """Splitting the terms of an update into micro-batches that fit a token budget."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -12,32 +13,17 @@ _WORTH_A_PASS = 64  # tokens
 @dataclass
 class MicroBatch:
     terms: list[Term] = field(default_factory=list)
-    segments: dict[Segment, None] = field(default_factory=dict)
-    """The terms' segments and all their ancestors, depth first."""
+    """In the order of `depth_first`."""
     size: int = 0
+    """The inputs of all their paths, where each leaves out what it shares with the one before."""
     known: int = 0
     """The inputs at the start of every prompt that another pass has computed."""
-    last_prompt: Segment | None = None
-
-    def missing(self, term: Term) -> list[Segment]:
-        return [segment for segment in term.segment.path() if segment not in self.segments]
 
     def cost(self, terms: Sequence[Term]) -> int:
-        """For terms of one tree."""
-        return sum(map(self._cost, {segment for term in terms for segment in self.missing(term)}))
-
-    def add(self, term: Term) -> None:
-        for segment in self.missing(term):
-            self.segments[segment] = None
-            self.size += self._cost(segment)
-            if segment.parent is None:
-                self.last_prompt = segment
-        self.terms.append(term)
-
-    def _cost(self, segment: Segment) -> int:
-        if segment.parent is not None:
-            return len(segment.tokens)
-        return len(segment.tokens) - (shared_inputs(self.last_prompt, segment) if self.last_prompt else self.known)
+        """What they would add to its size."""
+        segments = [term.segment for term in (*self.terms[-1:], *terms)]
+        shared = sum(itertools.starmap(shared_inputs, itertools.pairwise(segments)))
+        return sum(term.segment.end - 1 for term in terms) - shared - (0 if self.terms else self.known)
 
 
 def micro_batches(terms: Sequence[Term], budget: int, known: int = 0) -> Iterator[MicroBatch]:
@@ -51,11 +37,15 @@ def micro_batches(terms: Sequence[Term], budget: int, known: int = 0) -> Iterato
             yield batch
             batch = MicroBatch(known=known)
         for term in tree:
+            cost = batch.cost([term])
+            alone = term.segment.end - 1 - known
             # What lies on the term's own path would only be copied into the next micro-batch.
-            if batch.size + (cost := batch.cost([term])) > max(budget, term.segment.end - known) and cost:
+            if cost and batch.size + cost > max(budget, alone):
                 yield batch
                 batch = MicroBatch(known=known)
-            batch.add(term)
+                cost = alone
+            batch.terms.append(term)
+            batch.size += cost
     if batch.terms:
         yield batch
 
@@ -68,8 +58,9 @@ def prefix_length(terms: Sequence[Term]) -> int:
 
 
 def depth_first(terms: Sequence[Term]) -> Iterator[list[Term]]:
+    """The terms of each tree, in the order of its trie: answers that begin alike are neighbours."""
     by_segment: dict[Segment, list[Term]] = {}
     for term in terms:
         by_segment.setdefault(term.segment, []).append(term)
-    for root in alike_together(dict.fromkeys(segment.path()[0] for segment in by_segment)):
-        yield [term for segment in root.walk() for term in by_segment.get(segment, ())]
+    for tree in alike_together(by_segment):
+        yield [term for segment in tree for term in by_segment[segment]]

@@ -26,7 +26,7 @@ class Pass:
         tokens = torch.from_numpy(np.concatenate([segment.tokens for segment in self.segments]))
         temperatures = self.spread([segment.temperature or 1 for segment in self.segments])
         targets = Targets(tokens.long().to(device), temperatures, truncation)
-        self._inputs = PassInputs(self.segments, list(batch.segments), targets, ledger)
+        self._inputs = PassInputs(self.segments, targets, ledger)
 
     def spread(self, values: Sequence[float | NDArray[np.float64]]) -> Tensor:
         """Give every token the value of its term, or its own where the term has an array."""

@@ -14,8 +14,8 @@ from rollwise.models.vocabulary import head_weight, unwrapped
 # On a CPU, a chunk stays below the 32 MiB from which malloc takes fresh pages every time.
 CHUNK_LOGITS = {"cpu": 2**23 - 2**10, "mps": 2**25, "cuda": 2**28}
 
-# Maps the log-probs of a slice of the targets to their summed loss.
-Loss = Callable[[Tensor, slice], Tensor]
+# Maps the log-probs of some of the targets, and which those are, to their summed loss.
+Loss = Callable[[Tensor, slice | Tensor], Tensor]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The tokens with which different prompts begin alike: a system prompt, examples or tool schemas."""
+"""The inputs with which sequences begin alike: prompts with the same examples or tools, and answers that agree."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from rollwise.tree import Segment, Tokens
 
-SHORTEST = 16  # tokens; sharing fewer saves less than its bookkeeping and its partly filled page cost
+SHORTEST = 16  # tokens; for prompts, sharing fewer saves less than its bookkeeping and its partly filled page cost
 
 
 def common_length(first: Tokens, second: Tokens) -> int:
@@ -16,15 +16,32 @@ def common_length(first: Tokens, second: Tokens) -> int:
 
 
 def shared_inputs(first: Segment, second: Segment) -> int:
-    """How many of two prompts' inputs are computed once. Equal placeholders may stand for different pictures."""
-    length = 0 if first.images or second.images else common_length(first.inputs, second.inputs)
+    """How many inputs of their whole paths are computed once. Equal placeholders may stand for different pictures."""
+    root = first.path()[0]
+    other = second.path()[0]
+    if root is other:
+        return len(root.inputs) + common_length(_below_prompt(first), _below_prompt(second))
+    length = 0 if root.images or other.images else common_length(root.inputs, other.inputs)
     return length if length >= SHORTEST else 0
 
 
-def alike_together(roots: Iterable[Segment]) -> list[Segment]:
-    """An order in which each prompt shares the most with the one before it. Others keep their order."""
+def alike_together(segments: Iterable[Segment]) -> list[list[Segment]]:
+    """The segments of each tree, in an order in which each shares the most with the one before it.
+
+    That is a depth-first walk of their trie. Trees whose prompts share nothing keep their order.
+    """
+    trees: dict[Segment, list[Segment]] = {}
+    for segment in segments:
+        trees.setdefault(segment.path()[0], []).append(segment)
     groups: dict[bytes | Segment, list[Segment]] = {}
-    for root in roots:
+    for root in trees:
         shares = len(root.inputs) >= SHORTEST and not root.images
         groups.setdefault(root.tokens[:SHORTEST].tobytes() if shares else root, []).append(root)
-    return [root for group in groups.values() for root in sorted(group, key=lambda root: root.tokens.tobytes())]
+    roots = [root for group in groups.values() for root in sorted(group, key=lambda root: root.tokens.tobytes())]
+    return [sorted(trees[root], key=lambda segment: _below_prompt(segment).tobytes()) for root in roots]
+
+
+def _below_prompt(segment: Segment) -> Tokens:
+    """The inputs of its path that follow the prompt's."""
+    root, *below = segment.path()
+    return np.concatenate([root.tokens[-1:], *(own.tokens for own in below)])[:-1]

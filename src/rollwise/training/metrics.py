@@ -50,11 +50,12 @@ METRICS: dict[str, dict[str, str]] = {
     "Running totals": {
         "tokens/generated": "Sampled as answers, whether or not they were trained.",
         "tokens/discarded": "The part of those that a filter or resampling threw away.",
+        "tokens/decoded": "Rows that a sampler ran for answers and summaries. Those that agree so far share one.",
         "tokens/prefilled": "Read by a sampler, also for summaries and again after an eviction.",
         "tokens/summary": "Written to summarise states.",
         "tokens/trained": "Carried a loss, once for each update.",
         "tokens/replayed": "The part of those that came from a buffer.",
-        "tokens/learner": "Passed through the learner or the reference model, a shared prefix once.",
+        "tokens/learner": "Passed through the learner or the reference model, once where prompts or answers agree.",
         "tokens/backward": "The part of those that had a backward pass too.",
         "tokens/observed": "Appended by an agent's environment.",
         "calls/verifier": "Answers scored.",

@@ -119,6 +119,13 @@ def test_a_full_cache_shortens_a_burst_and_then_evicts(load, monkeypatch):
     assert ledger["evictions"] == 1 and [len(s.tokens) for s in segments] == [PAGE + 2] * 2
 
 
+def test_answers_that_agree_share_a_row_and_part_within_a_burst(load):
+    policy = on(load(), "paged", stop_ids=frozenset())
+    segments, ledger = assert_samples_as_plain(policy, [Request(0.1, 9)] * 4 + [Request(0, 9)] * 2)
+    assert len({tuple(s.tokens) for s in segments}) > 2
+    assert ledger["tokens/decoded"] < ledger["tokens/generated"]
+
+
 def test_prompts_share_the_pages_of_their_prefix(load):
     policy = on(load(), "paged")
     _, ledger = assert_samples_as_plain(policy, [Request(1, 2)] * 2, lengths=(100, 110))

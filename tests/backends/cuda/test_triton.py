@@ -54,7 +54,7 @@ def step_inputs(heads, shape, rows, dtype=torch.float32):
 def forest(cache, nested, above=()):
     """The paths of entries to the leaves of [(length, children), ...]."""
     for length, children in nested:
-        entry = Entry(sum(e.length for e in above))
+        entry = Entry(None, above[-1] if above else None, np.zeros(length, np.int32))
         cache.append(entry, length)
         yield from forest(cache, children, (*above, entry)) if children else [(*above, entry)]
 

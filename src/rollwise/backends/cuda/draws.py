@@ -8,24 +8,31 @@ from torch import Tensor
 
 from rollwise.backends.cuda.kernels.sampling import draw
 from rollwise.backends.cuda.transfer import upload
-from rollwise.backends.sampling import Drawn, Row, require_finite, seeds
+from rollwise.backends.sampling import Drawn, Row, members, require_finite, seeds
 from rollwise.models.truncation import Truncation
 
 
 class Draws:
     def __init__(self, rows: Sequence[Row], steps: int, truncation: Truncation, device: torch.device) -> None:
-        keys = [row.segment.key for row in rows]
-        written = np.array([len(row.tokens) for row in rows])
+        drafts, places = members(rows)
+        keys = [draft.segment.key for draft in drafts]
+        written = np.array([len(draft.tokens) for draft in drafts])
         self._seeds = [upload(seeds(keys, written + step).view(np.int64), device) for step in range(steps)]
-        self._temperatures = upload(np.array([row.temperature for row in rows], np.float32), device)
+        self._temperatures = upload(np.array([draft.temperature for draft in drafts], np.float32), device)
         self._scored_at: Tensor | None = None
-        if any(row.is_rescored for row in rows):
-            self._scored_at = upload(np.array([row.segment.temperature for row in rows], np.float32), device)
+        if any(draft.is_rescored for draft in drafts):
+            self._scored_at = upload(np.array([draft.segment.temperature for draft in drafts], np.float32), device)
+        self._places: Tensor | slice = slice(None)
+        self._firsts: Tensor | slice = slice(None)
+        if len(drafts) > len(rows):
+            self._places = upload(np.array(places, np.int64), device)
+            self._firsts = upload(np.searchsorted(places, range(len(rows))), device)
         self._truncation = truncation
         self._results: list[Tensor] = []
 
     def next(self, logits: Tensor) -> Tensor:
-        """The tokens of the next step."""
+        """The token that each row reads next."""
+        logits = logits[self._places]
         noise = self._seeds[len(self._results)]
         tokens, logprobs, entropies = draw(logits, self._temperatures, noise)
         if self._truncation != Truncation():
@@ -34,11 +41,11 @@ class Draws:
         if self._scored_at is not None:
             logprobs = self._logprobs(logits, self._scored_at, tokens).gather(1, tokens[:, None]).squeeze(1)
         self._results.append(torch.stack([tokens.float(), logprobs, entropies], dim=1))
-        return tokens
+        return tokens[self._firsts]
 
     def fetch(self) -> list[list[Drawn]]:
-        """What was drawn for each row. Only here does the host wait for the device."""
-        results = torch.stack(self._results, dim=1).cpu().numpy()  # [rows, steps, 3]
+        """What was drawn for each draft. Only here does the host wait for the device."""
+        results = torch.stack(self._results, dim=1).cpu().numpy()  # [drafts, steps, 3]
         require_finite(float(results[..., 1].sum()))
         columns = (results[..., 0].astype(np.int64).tolist(), results[..., 1].tolist(), results[..., 2].tolist())
         return [list(zip(*own, strict=True)) for own in zip(*columns, strict=True)]

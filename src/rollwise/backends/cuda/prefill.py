@@ -16,8 +16,8 @@ from rollwise.tree import Segment
 
 class VarlenPrefill:
     def __init__(self, cache: KVCache, spans: Sequence[Span]) -> None:
-        self.runs: Sequence[tuple[Segment, int]] = [(span.segment, len(span.tokens)) for span in spans]
-        chains = [_chain(list(own)) for _, own in itertools.groupby(spans, lambda span: id(span.path[-1]))]
+        self.runs: Sequence[tuple[Segment, int]] = [(span.entry.segment, len(span.tokens)) for span in spans]
+        chains = [_chain(list(own)) for _, own in itertools.groupby(spans, lambda span: span.entry)]
         positions = [np.arange(span.position, span.position + len(span.tokens)) for span in spans]
         self.positions = upload(np.concatenate(positions), cache.device)
         self.tokens = upload(np.concatenate([span.tokens for span in spans], dtype=np.int64), cache.device)
@@ -29,10 +29,9 @@ class VarlenPrefill:
 
 
 def _chain(spans: Sequence[Span]) -> Chain:
-    """Of consecutive spans of one entry. Along a path, the index of a slot is the position of its token."""
+    """Of consecutive spans of one entry."""
     end = spans[-1].position + len(spans[-1].tokens)
-    slots = np.concatenate([slots_of(entry) for entry in spans[-1].path])
-    return Chain(end - spans[0].position, slots[:end])
+    return Chain(end - spans[0].position, slots_of(spans[-1].entry)[:end])
 
 
 def _from_pages(pool: Tensor, slots: Tensor) -> Tensor:

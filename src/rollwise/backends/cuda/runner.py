@@ -21,7 +21,7 @@ from rollwise.backends.cuda.prefill import VarlenPrefill
 from rollwise.backends.cuda.reads import RUN
 from rollwise.backends.cuda.transfer import upload
 from rollwise.backends.kv_cache import PAGE, PageTables, Span
-from rollwise.backends.sampling import Drawn, Row
+from rollwise.backends.sampling import Drawn, Row, members
 from rollwise.backends.stock.backend import Stock
 from rollwise.backends.stock.runner import StockRunner
 from rollwise.ledger import Ledger
@@ -70,8 +70,9 @@ class PagedRunner(StockRunner):
         self, rows: Sequence[Row], pages: PageTables, counts: Sequence[int], truncation: Truncation
     ) -> list[list[Drawn]]:
         draws = self._draws(rows, max(counts), truncation)
-        self._steps([row.last for row in rows], [row.segment for row in rows], pages, counts, draws.next)
-        return [drawn[:count] for drawn, count in zip(draws.fetch(), counts, strict=True)]
+        self._steps([row[0].last for row in rows], [row[0].segment for row in rows], pages, counts, draws.next)
+        _, places = members(rows)
+        return [drawn[: counts[place]] for drawn, place in zip(draws.fetch(), places, strict=True)]
 
     def _draws(self, rows: Sequence[Row], steps: int, truncation: Truncation) -> Draws:
         from rollwise.backends.cuda.draws import Draws

@@ -1,12 +1,10 @@
 """The stock model on packed trees. Others replace its plan of attention, its runner or its whole forward pass."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +12,7 @@ from rollwise.backends.base import Balance, PassInputs, Policy, Prefix
 from rollwise.backends.kv_cache import Layers
 from rollwise.backends.memory import Extent
 from rollwise.backends.stock.attention import Plan
+from rollwise.backends.stock.distinct import Distinct
 from rollwise.backends.stock.packed import Packed
 from rollwise.backends.stock.recomputing import forwards, recomputing
 from rollwise.backends.stock.runner import StockRunner
@@ -41,7 +40,14 @@ class Stock:
 
     @torch.no_grad()
     def logprobs(self, policy: Policy, inputs: PassInputs) -> Tensor:
-        return self._at_targets(policy, inputs, functools.partial(self.head(policy).logprobs, targets=inputs.targets))
+        packed = Packed(inputs.segments, policy.device)
+        distinct = Distinct(packed, inputs.segments, inputs.targets)
+        inputs.ledger.add("tokens/learner", len(packed.tokens))
+
+        def head(hidden: Tensor) -> Tensor:
+            return self.head(policy).logprobs(hidden[distinct.rows], distinct.targets)
+
+        return distinct.spread(self.forward(policy, packed.tokens, packed.positions, self.plan(policy, packed), head))
 
     def backward(
         self,
@@ -51,8 +57,23 @@ class Stock:
         prefix: Prefix | None = None,
         balance: Balance | None = None,
     ) -> None:
-        head = functools.partial(self.head(policy).loss, targets=inputs.targets, loss=loss)
-        self._at_targets(policy, inputs, head, prefix, balance).backward()
+        packed = Packed(inputs.segments, policy.device, prefix.length if prefix else 0)
+        distinct = Distinct(packed, inputs.segments, inputs.targets)
+        inputs.ledger.add("tokens/learner", len(packed.tokens))
+        plan = self.plan(policy, packed)
+        if prefix:
+            plan = prefix.before(plan)
+
+        def head(hidden: Tensor) -> Tensor:
+            return self.head(policy).loss(hidden[distinct.rows], distinct.targets, distinct.summed(loss))
+
+        routers: list[Tensor] = []
+        total = self.forward(policy, packed.tokens, packed.positions, plan, head, routers=routers if balance else None)
+        if balance:
+            for place, segment in enumerate(inputs.segments):
+                path = torch.from_numpy(packed.paths[segment]).to(policy.device)
+                total = total + balance(place, [logits[path] for logits in routers])
+        total.backward()
 
     def recomputing(self, policy: Policy, extent: Extent) -> AbstractContextManager[None]:
         return recomputing(policy.model, extent)
@@ -104,28 +125,3 @@ class Stock:
                 inputs = policy.vision.inputs(tokens, positions, plan.runs, policy.version)
             output = policy.call(model, routers, **inputs, tree_plan=plan)
         return results[0] if head else output.logits[0]
-
-    def _at_targets(
-        self,
-        policy: Policy,
-        inputs: PassInputs,
-        head: OnHidden,
-        prefix: Prefix | None = None,
-        balance: Balance | None = None,
-    ) -> Tensor:
-        """What `head` makes of the final states that predict the targets, plus any router losses."""
-        packed = Packed(inputs.layout, policy.device, prefix.length if prefix else 0)
-        inputs.ledger.add("tokens/learner", len(packed.tokens))
-        spans = [packed.rows[segment] for segment in inputs.segments]
-        rows = torch.from_numpy(np.concatenate([np.arange(span.start, span.stop) for span in spans])).to(policy.device)
-        plan = self.plan(policy, packed)
-        if prefix:
-            plan = prefix.before(plan)
-        forward = functools.partial(self.forward, policy, packed.tokens, packed.positions, plan)
-        if balance is None:
-            return forward(lambda hidden: head(hidden[rows]))
-        routers: list[Tensor] = []
-        total = forward(lambda hidden: head(hidden[rows]), routers=routers)
-        for place, path in enumerate(map(packed.path, inputs.segments)):
-            total = total + balance(place, [logits[path] for logits in routers])
-        return total

@@ -1,13 +1,13 @@
 """Trees packed into one row of tokens, and attention over them.
 
-Segments are laid out depth first. Then token j is visible to token i exactly if j <= i < horizon[j],
+The row is a trie of inputs, laid out depth first. Then token j is visible to token i exactly if j <= i < horizon[j],
 where horizon[j] is the end of j's subtree. Queries are taken in blocks, and a block needs only its own
 keys and those on the path to its first token. So the work grows with tokens times depth, not with the
 square of the tree.
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -23,25 +23,30 @@ _LARGEST_BLOCK = 1024
 
 
 class Packed:
-    """The inputs of `segments`, which come depth first and with all their ancestors.
+    """The inputs of the whole paths to `segments`. Each path leaves out those that it shares with the one before.
 
-    A prompt leaves out the inputs that it shares with the prompt before it. The first `known` inputs of the row are
-    left out too: they are only keys and values, which the caller of `attend` puts before the others.
+    The first `known` inputs of the row are left out too: they are only keys and values, which the caller of `attend`
+    puts before the others.
     """
 
     def __init__(self, segments: Sequence[Segment], device: torch.device, known: int = 0) -> None:
-        roots = [segment for segment in segments if segment.parent is None]
-        shared = {root: shared_inputs(before, root) for before, root in itertools.pairwise(roots)}
-        inputs = [segment.inputs[shared.get(segment, 0) :] for segment in segments]
-        lengths = [len(tokens) for tokens in inputs]
-        ends = np.cumsum(lengths).tolist()
-        rows = {s: range(end - n, end) for s, n, end in zip(segments, lengths, ends, strict=True)}
-        horizon = _horizon(rows, shared)
-        shifts = [segment.input_start + shared.get(segment, 0) - own.start for segment, own in rows.items()]
-        positions = np.arange(len(horizon)) + np.repeat(shifts, lengths)
+        shared = [0, *itertools.starmap(shared_inputs, itertools.pairwise(segments))]
+        inputs = [segment.sequence()[skipped:-1] for segment, skipped in zip(segments, shared, strict=True)]
+        positions = np.empty(sum(map(len, inputs)), np.int64)
+        horizon = np.empty_like(positions)
+        self.paths: dict[Segment, NDArray[np.int64]] = {}
+        """For each segment, the place in `tokens` of every input of its path. The known ones are negative."""
+        path = np.empty(0, np.int64)
+        end = 0
+        for segment, skipped, added in zip(segments, shared, inputs, strict=True):
+            path = np.concatenate([path[:skipped], np.arange(end, end + len(added))])
+            end += len(added)
+            positions[path] = np.arange(len(path))
+            horizon[path] = end
+            self.paths[segment] = path - known
 
-        self.rows = {segment: range(max(own.start - known, 0), own.stop - known) for segment, own in rows.items()}
-        self.runs: Sequence[tuple[Segment, int]] = [(segment, len(own)) for segment, own in self.rows.items()]
+        counts = [len(inputs[0]) - known, *map(len, inputs[1:])]
+        self.runs: Sequence[tuple[Segment, int]] = list(zip(segments, counts, strict=True))
         self.tokens = torch.from_numpy(np.concatenate(inputs)[known:]).long().to(device)
         self.key_positions = torch.from_numpy(positions).to(device)
         self.positions = self.key_positions[known:]
@@ -51,11 +56,6 @@ class Packed:
         self._key_counts = [len(keys) for _, keys in blocks]
         self._keys = torch.from_numpy(np.concatenate([keys for _, keys in blocks])).to(device)
         self._masks: dict[int | None, list[Tensor]] = {}
-
-    def path(self, segment: Segment) -> Tensor:
-        """The rows from the start of its prompt to its own last input, in a row that has no `known` part."""
-        last = self.rows[segment][-1]
-        return (self.horizon[: last + 1] > last).nonzero().squeeze(1)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         if layer.window not in self._masks:
@@ -75,19 +75,6 @@ class Packed:
             queries = keys[-count:, None]
             related = (keys <= queries) & (queries < self.horizon[keys])
             yield bias(related & within(window, self.key_positions[queries], self.key_positions[keys]), dtype)
-
-
-def _horizon(rows: Mapping[Segment, range], shared: Mapping[Segment, int]) -> NDArray[np.int64]:
-    subtree_end = {segment: own.stop for segment, own in rows.items()}
-    for segment in reversed(subtree_end):
-        if segment.parent is not None:
-            subtree_end[segment.parent] = max(subtree_end[segment.parent], subtree_end[segment])
-    horizon = np.repeat(list(subtree_end.values()), [len(own) for own in rows.values()])
-    prompt = np.empty(0, np.int64)  # the rows of the latest prompt, shared ones too
-    for root in (segment for segment in rows if segment.parent is None):
-        prompt = np.concatenate([prompt[: shared.get(root, 0)], np.arange(rows[root].start, rows[root].stop)])
-        horizon[prompt] = subtree_end[root]
-    return horizon
 
 
 def _blocks(

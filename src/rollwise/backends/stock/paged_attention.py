@@ -34,9 +34,8 @@ class Writer:
 class Prefill:
     def __init__(self, cache: KVCache, spans: Sequence[Span]) -> None:
         self._counts = [len(span.tokens) for span in spans]
-        self.runs: Sequence[tuple[Segment, int]] = [(span.segment, len(span.tokens)) for span in spans]
-        # Along a path, the index of a slot is the position of its token.
-        paths = [np.concatenate([slots_of(e) for e in s.path])[: s.position + len(s.tokens)] for s in spans]
+        self.runs: Sequence[tuple[Segment, int]] = [(span.entry.segment, len(span.tokens)) for span in spans]
+        paths = [slots_of(span.entry)[: span.position + len(span.tokens)] for span in spans]
         self._writer = Writer(cache, np.concatenate([p[-n:] for p, n in zip(paths, self._counts, strict=True)]))
         self._paths = [torch.from_numpy(np.stack(np.divmod(p, PAGE))).to(cache.device) for p in paths]
         self._masks: dict[int | None, list[Tensor]] = {}
@@ -61,7 +60,13 @@ class Prefill:
 
 
 def slots_of(entry: Entry) -> Indices:
-    return (np.array(entry.pages, np.int64)[:, None] * PAGE + np.arange(PAGE)).ravel()[: entry.length]
+    """Along its whole path, so that the index of a slot is the position of its token."""
+    return np.concatenate(
+        [
+            (np.array(own.pages, np.int64)[:, None] * PAGE + np.arange(PAGE)).ravel()[: own.length]
+            for own in entry.path()
+        ]
+    )
 
 
 class Decode:

@@ -62,7 +62,7 @@ class StockRunner:
     def advance(
         self, rows: Sequence[Row], pages: PageTables, counts: Sequence[int], truncation: Truncation
     ) -> list[list[Drawn]]:
-        logits = self.decode([row.last for row in rows], [row.segment for row in rows], pages)
+        logits = self.decode([row[0].last for row in rows], [row[0].segment for row in rows], pages)
         return [[drawn] for drawn in self.draw(rows, logits, truncation)]
 
     def _take_up_weights(self) -> None:

@@ -109,6 +109,7 @@ class VllmSampler(Sampler):
         logprobs = (choice.get("logprobs") or {}).get("token_logprobs")
         if not tokens or not logprobs or len(tokens) != len(logprobs):
             raise RollwiseError("A server's completion lacks token ids or their log-probs.")
+        self.ledger.add("tokens/decoded", len(tokens))
         for token, logprob in zip(tokens, logprobs, strict=True):
             if not sequence.segment.finish:
                 self._append(sequence, token, logprob, -logprob)
