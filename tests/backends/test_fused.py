@@ -132,7 +132,7 @@ def test_converted_weights_follow_every_change(library, folders):
 def test_a_shared_prefix_is_prefilled_and_trained_once(folders, kernels, budget):
     learner, ledger = make_learner(folders["llama"], kernels=kernels, batch_tokens=budget), Ledger()
     answers = sample(learner.policy, prompts(), ledger)
-    assert ledger["tokens/prefilled"] == DISTINCT - 1
+    assert ledger["tokens/prefilled"] == DISTINCT - 2
     learner.accumulate(terms_of(answers))
     of_prompts = learner._ledger["tokens/backward"] - sum(len(answer.tokens) for answer in answers)
     again = 2 * 40 + 25 if budget == 300 else 0  # what only some prompts share is computed in each of their batches

@@ -63,8 +63,8 @@ class Entry:
     """One on whose path it lies, and whose prompt has any pictures."""
     parent: Entry | None
     inputs: Tokens = field(default_factory=lambda: np.empty(0, np.int32))
-    is_kept: bool = True
-    """Whether it stays in the cache while nothing reads it."""
+    claims: int = 1
+    """How many may read it later. With none, its pages are free as soon as nothing reads it."""
     pages: list[int] = field(default_factory=list)
     length: int = 0
     """The slots that it has in them."""
@@ -131,7 +131,7 @@ class KVCache:
         if not entry.readers and entry.pages:
             self._idle[entry] = None
             self.available += len(entry.pages)
-            if not entry.is_kept:
+            if not entry.claims:
                 self._drop(entry)
 
     def append(self, entry: Entry, count: int) -> None:

@@ -86,7 +86,8 @@ class TreeSampler(Sampler):
             above = self._prefixes.tip(sequence.segment.parent)
             key = (above, _next_read(sequence))
             if key not in self._unstarted:
-                self._unstarted[key] = _Row([], Entry(sequence.segment, above, is_kept=False))
+                self._unstarted[key] = _Row([], Entry(sequence.segment, above, claims=0))
+                _claim(self._unstarted[key].entry, 1)
                 self._queued.append(self._unstarted[key])
             self._unstarted[key].sequences.append(sequence)
 
@@ -107,6 +108,7 @@ class TreeSampler(Sampler):
             path = row.entry.path()
             for entry in path:  # all first, lest one evict another
                 cache.pin(entry)
+            _claim(row.entry, -1)
             for entry in path:
                 if entry.length < len(entry.inputs):
                     cache.append(entry, len(entry.inputs))
@@ -197,6 +199,7 @@ class TreeSampler(Sampler):
                 groups.setdefault(_next_read(sequence), []).append(sequence)
             elif sequence.segment.finish is Finish.EDGE or sequence.request.continued:
                 self._prefixes.add(sequence.segment, entry)
+                _claim(entry, 1)
                 is_forked = True
         if len(groups) == 1 and not is_forked:
             (row.sequences,) = groups.values()
@@ -207,21 +210,26 @@ class TreeSampler(Sampler):
             # Where a split costs more of a burst than merging has saved, the sequences go on alone.
             has_paid = len(entry.inputs) * len(group) > lost
             for sequences in [group] if has_paid else [[sequence] for sequence in group]:
-                successors.append(_Row(sequences, Entry(sequences[0].segment, entry, is_kept=False), row.pages.copy()))
+                successors.append(_Row(sequences, Entry(sequences[0].segment, entry, claims=0), row.pages.copy()))
                 for above in successors[-1].entry.path():
                     cache.pin(above)
-        entry.is_kept = False
-        self._unpin(row, keep=is_forked)
+        self._unpin(row)
         return successors
 
     def _suspend_youngest(self) -> None:
         self._queued.appendleft(row := self._running.pop())
-        self._unpin(row, keep=True)
+        _claim(row.entry, 1)
+        self._unpin(row)
 
-    def _unpin(self, row: _Row, *, keep: bool) -> None:
+    def _unpin(self, row: _Row) -> None:
         for entry in reversed(row.entry.path()):
-            entry.is_kept |= keep
             self._runner.cache.unpin(entry)
+
+
+def _claim(tip: Entry, change: int) -> None:
+    """A queued row claims its path, and so does a segment that may get children."""
+    for entry in tip.path():
+        entry.claims += change
 
 
 def _next_read(sequence: SampledSequence) -> Hashable:
