@@ -51,6 +51,7 @@ def run(model, settings):
     data = [{"prompt": f"{index:32}"} for index in range(settings["prompts"])]
     with tempfile.TemporaryDirectory() as out:
         fixed = {"replay.samples": 8, "engine.device": "cpu", "engine.batch_tokens": 2048, "log.quiet": True}
+        fixed |= {"eval.holdout": None}
         rows = Trainer(model, data, reward, "repo", out=out, **fixed, **settings).train().metrics
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
     return median(row["step_time"] for row in rows[-max(3, len(rows) // 5) :]), resident[0], resident[-1], peak

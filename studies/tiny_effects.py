@@ -28,6 +28,7 @@ def entropy(out, seeds, targets=(None, 0.17, 0.2, 0.24, 0.28)):
         for seed in seeds:
             settings = {"steps": 200, "prompts": 12, "samples": 3, "max_tokens": 14, "lr": 5e-4, "seed": seed}
             settings |= {"out": out / f"entropy-{target}-{seed}", "entropy.target": target, "explore.samples": 32}
+            settings |= {"eval.holdout": None}
             rows = Trainer(model, f"generated:{task}", "countdown", "eframe", **settings, **COMMON).train().metrics
             first = fmean(row["entropy"] for row in rows[:3])
             late = rows[len(rows) // 2 :]

@@ -29,7 +29,7 @@ def test_the_time_follows_the_work_and_the_stopping_rule(model_folder):
         return cost_of(model_folder(), **settings).seconds(SPEED, length)
 
     weights = 2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 64) + 32 * 54
-    tokens = 10 * 4 * (6 + 4 * 8)
+    tokens = 10 * (2 + 4 * (4 + 4 * 8))  # prompts of six tokens share the first two
     assert seconds(steps=10) == pytest.approx(4 * 2 * weights * tokens / SPEED.flops, rel=0.1)
     assert seconds(**{"stop.tokens": 10 * 16 * 8}) == pytest.approx(seconds(steps=10))
     assert seconds(**{"stop.minutes": 3}) == pytest.approx(180)

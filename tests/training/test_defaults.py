@@ -185,4 +185,6 @@ def test_step_lines_show_what_the_method_did_in_that_step(model_folder, tmp_path
     lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("step")]
     replayed, trained = (row[key] - before[key] for key in ("tokens/replayed", "tokens/trained"))
     assert "replayed" not in lines[0] and f"replayed {replayed / trained:.0%}" in lines[2]
+    decoded, generated = (row[key] - before[key] for key in ("tokens/decoded", "tokens/generated"))
+    assert f"tokens merged {1 - decoded / generated:.0%}" in lines[2]
     assert f"rescued {row['prompts/rescued']} of {row['prompts/hard']}" in lines[2]

@@ -10,6 +10,10 @@ from typing import Any, TextIO, cast
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from rollwise.ledger import merged_share
+
+_FEWEST_MERGED = 0.05  # all answers to a prompt share their first row, which is not worth a word
+
 
 class _Screen:
     """Standard output, for as long as it is there. A closed pipe or terminal must not cost a run its work."""
@@ -98,3 +102,5 @@ def _what_the_method_did(row: Mapping[str, Any], before: Mapping[str, Any]) -> I
         yield f"rescued {row['prompts/rescued']:.0f} of {row['prompts/hard']:.0f}"
     if row.get("graph/merge_rate"):
         yield f"states merged {row['graph/merge_rate']:.0%}"
+    if (merged := merged_share(tokens)) >= _FEWEST_MERGED:
+        yield f"tokens merged {merged:.0%}"

@@ -1,6 +1,7 @@
 """The time and the disk that a run will take, from the model's shape and a short measurement of this machine."""
 
 import math
+import os
 import shutil
 import time
 from collections.abc import Mapping
@@ -61,7 +62,7 @@ def _seconds_for(rows: torch.Tensor, weights: torch.Tensor) -> float:
 
 
 class Cost:
-    """If every group has a gradient. It leaves out rewards, tools, start-up, and updates on stored answers alone."""
+    """If all answers differ and are trained. It leaves out rewards, tools, start-up and updates on stored answers."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -69,7 +70,7 @@ class Cost:
         model = outline(job.model_config, job.pictures != "none", job.config.engine.trust_remote_code)
         self._text = model.config.get_text_config()
         self._active = _active_weights(model)
-        self._prompt = _mean_prompt(job)
+        self._prompt, self._shared = _prompt_tokens(job)
         self.checkpoint, self._model = stored_bytes(job.config, model)
 
     def seconds(self, speed: Speed, length: float, devices: int = 1, tokens: float | None = None) -> float:
@@ -78,7 +79,7 @@ class Cost:
         config = self._config
         prompts = config.problems_per_step
         sampled = self._sampled(length)
-        trained = prompts * self._prompt + (2 * sampled if config.replay.enabled else sampled)
+        trained = self._prefilled(prompts) + (2 * sampled if config.replay.enabled else sampled)
         backward = 1 if config.lora.rank else 2  # frozen weights need no gradient
         passes = config.optim.passes * (1 + backward) + bool(config.loss.kl)
         updates = config.optim.passes * config.optim.mini_batches
@@ -102,6 +103,9 @@ class Cost:
         checkpoints = kept + (self._job.held_out is not None) + (not at_end)
         return math.ceil(min(checkpoints, steps)) * self.checkpoint + self._model
 
+    def _prefilled(self, prompts: int) -> float:
+        return self._shared + prompts * (self._prompt - self._shared)
+
     def _sampled(self, length: float) -> float:
         """Tokens in a step."""
         config = self._config
@@ -112,7 +116,7 @@ class Cost:
         budget = self._job.budget
         prompts = self._config.problems_per_step
         sampled = self._sampled(length)
-        compute = 4 * (prompts * self._prompt + sampled)  # sampled, and forward and backward in the learner
+        compute = 4 * (self._prefilled(prompts) + sampled)  # sampled, and forward and backward in the learner
         by_tokens = budget.tokens / sampled if sampled else math.inf
         return max(min(budget.most_steps(prompts) or math.inf, by_tokens, budget.compute / compute), 1)
 
@@ -139,7 +143,7 @@ class Cost:
 
     def _sampling(self, speed: Speed, prompts: int, answers: int, length: float) -> float:
         one_step = self._active * speed.itemsize / speed.bandwidth + self._text.num_hidden_layers * _CALL_SECONDS
-        return self._forward(speed, prompts * (self._prompt + answers * length), length) + length * one_step
+        return self._forward(speed, self._prefilled(prompts) + prompts * answers * length, length) + length * one_step
 
     def _forward(self, speed: Speed, tokens: float, length: float) -> float:
         attention = 2 * self._text.num_hidden_layers * self._text.hidden_size * (self._prompt + length / 2)
@@ -191,10 +195,12 @@ def _active_weights(model: Any) -> float:
     return float(dense + experts)
 
 
-def _mean_prompt(job: Job) -> float:
-    """In tokens. For supervised rows, that of a whole row."""
+def _prompt_tokens(job: Job) -> tuple[float, int]:
+    """Those of the mean prompt, or of a whole supervised row; and those that all prompts begin with."""
     task = job.task
     if isinstance(task, SupervisedTask):
         rows = subset(task.demonstrations, _PROMPTS_MEASURED, 0)
-        return fmean(sum(len(piece.tokens) for piece in row.pieces) for row in rows)
-    return fmean(task.prompter.lengths(subset(task.problems, _PROMPTS_MEASURED, 0)))
+        sequences = [[token for piece in row.pieces for token in piece.tokens.tolist()] for row in rows]
+    else:
+        sequences = [task.prompter.encode(problem) for problem in subset(task.problems, _PROMPTS_MEASURED, 0)]
+    return fmean(map(len, sequences)), len(os.path.commonprefix(sequences))  # noqa: RUF071 (tokens, not paths)
