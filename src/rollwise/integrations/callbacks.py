@@ -111,6 +111,7 @@ class Handler(Callbacks):
     def end(self) -> None:
         self._end_epoch()
         self._send("on_train_end")
+        del self._state  # its model makes way for those of the controls
 
     def state_dict(self) -> dict[str, Any]:
         states = {key: callback.state()["attributes"] for key, callback in self._stateful()}
