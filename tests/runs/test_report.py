@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import tracemalloc
+from pathlib import Path
 
 import pytest
 from looping import ROWS, never, starts_in_hex, train
@@ -74,6 +75,17 @@ def test_each_reward_has_a_curve_under_its_own_name(model_folder, tmp_path):
     chart = page.partition("Each reward")[2].partition("</figure>")[0]
     assert "starts_in_hex" in chart and odd.__name__ in html.unescape(chart) and HOSTILE not in page
     assert set(re.findall('data-line="(.)"', chart)) == {"0", "1"}
+
+
+@pytest.mark.parametrize(("share", "said"), [(0.75, ["25.0%"]), (1.5, []), (None, [])])
+def test_the_share_that_merging_saved_is_shown_where_it_is_known(share, said, tmp_path, monkeypatch):
+    monkeypatch.setattr(Chart, "svg", lambda _: "")
+    run = shutil.copytree(Path(__file__).parents[1] / "stored/format-2/auto", tmp_path / "run")
+    metrics = Journal(run / "metrics.jsonl")
+    if share:
+        metrics.replace(row | {"tokens/decoded": share * row.get("tokens/generated", 0)} for row in metrics.read())
+    assert main(["report", str(run)]) == 0
+    assert re.findall(r"That saved (\S+)", (run / "report.html").read_text("utf-8")) == said
 
 
 def test_a_long_run_is_reported_in_little_memory_and_from_its_last_graphs(graph_run):

@@ -44,7 +44,7 @@ def saved_steps(folder):
 
 def assert_same_run(found, expected):
     assert (found / "model/model.safetensors").read_bytes() == (expected / "model/model.safetensors").read_bytes()
-    for name in ("metrics.jsonl", "samples.jsonl"):
+    for name in ("metrics.jsonl", "samples.jsonl", "attempts.jsonl"):
         assert timeless(Journal(found / name).read()) == timeless(Journal(expected / name).read())
 
 

@@ -49,7 +49,7 @@ class LogSettings(Settings):
     to: Annotated[list[Literal["tensorboard", "wandb", "mlflow", "trackio"]], Help.COMMON] = Field([])
     """Where metrics go besides metrics.jsonl."""
     samples: int = Field(4, ge=0)
-    """Answers of each step to write to samples.jsonl."""
+    """Answers of each step to write to samples.jsonl, to different prompts. With 0 there is no attempts.jsonl."""
     quiet: bool = False
     """Print nothing but warnings."""
 

@@ -20,7 +20,7 @@ Cells = Callable[[Case], Mapping[str, str | None]]
 def lines(findings: Findings) -> Iterator[str]:
     yield findings.summary
     for group in findings.mistakes[:_MISTAKES]:
-        yield from _group(group, lambda case: {"answer": case.stated or case.response})
+        yield from _group(group, lambda case: {"answer": _in_short(case)})
     if further := sum(len(group.cases) for group in findings.mistakes[_MISTAKES:]):
         yield f"\n{further:,} more are in smaller groups, or in none."
     for column in findings.columns:
@@ -45,13 +45,20 @@ def _group(group: Group, cells: Cells) -> Iterator[str]:
     yield from _table([case.prompt for case in shown], [{"gold": case.gold, **cells(case)} for case in shown])
 
 
+def _in_short(case: Case) -> str:
+    """Of a long response, the answer that it states."""
+    if len(case.response) <= _ANSWER or case.stated in ("", case.response.strip()):
+        return case.response
+    return f"… {case.stated}"
+
+
 def _column(column: Column) -> Iterator[str]:
-    rows = [[f"Accuracy by {visible(shortened(column.name, _PROMPT))}", "problems", "before", "after"]]
+    has_before = all(each.before is not None for each in column.values)
+    names = ["before", "after"] if has_before else ["accuracy"]
+    rows = [[f"Accuracy by {_cell(column.name, _PROMPT)}", "problems", *names]]
     for each in column.values:
-        before = "" if each.before is None else f"{each.before:.0%}"
-        rows.append([f"  {visible(shortened(each.value, _PROMPT))}", f"{each.problems:,}", before, f"{each.after:.0%}"])
-    if not any(row[2] for row in rows[1:]):
-        rows = [[label, problems, after.replace("after", "accuracy")] for label, problems, _, after in rows]
+        shares = [each.before, each.after] if has_before else [each.after]
+        rows.append([f"  {_cell(each.value, _PROMPT)}", f"{each.problems:,}", *(f"{share:.0%}" for share in shares)])
     yield ""
     yield from table_lines(rows, align="right")
 

@@ -12,7 +12,7 @@ from rollwise.algorithms.registry import METHODS
 from rollwise.config.config import Config
 from rollwise.data.messages import prompt_text
 from rollwise.errors import RollwiseError
-from rollwise.ledger import spending
+from rollwise.ledger import decoded, generated, spending
 from rollwise.runs.controls import HEADLINES, explanation, label, read_findings
 from rollwise.runs.folder import RunFolder, held_out_curve
 from rollwise.runs.inspection.findings import inspect_run
@@ -113,11 +113,10 @@ def write_run_report(folder: RunFolder) -> Path:
     )
 
 
-def _share_merged(totals: Mapping[str, Any]) -> float | None:
-    """Of the generated tokens, those that took no row of their own. None where the run did not count rows."""
-    if not totals.get("tokens/decoded") or not totals["tokens/generated"]:
-        return None
-    return float(1 - totals["tokens/decoded"] / totals["tokens/generated"])
+def _share_merged(totals: Mapping[str, Any]) -> float:
+    """Of the generated tokens, those that took no row of their own in the sampler."""
+    saved = max(generated(totals) - decoded(totals), 0)
+    return saved / generated(totals) if saved else 0
 
 
 def _in_words(findings: Mapping[str, Any]) -> dict[str, Any]:
