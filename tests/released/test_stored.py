@@ -15,6 +15,7 @@ from rollwise.config.config import Config
 from rollwise.evaluation import measure
 from rollwise.learner import checkpoints
 from rollwise.runs.folder import RunFolder
+from rollwise.storage.files import Journal
 from rollwise.storage.rows import is_evaluation
 from rollwise.study import summary
 
@@ -89,6 +90,8 @@ def test_a_study_is_summed_up_again_without_training(folder, name, enter, capsys
 
 def test_an_evaluation_finds_its_responses(enter):
     enter("format-1")
-    before = {path: path.read_bytes() for path in Path("responses").glob("*.jsonl")}
+    before = {path: Journal(path).read() for path in Path("responses").glob("*.jsonl")}
     assert main(storing.EVALUATION.split()) == 0
-    assert before and {path: path.read_bytes() for path in Path("responses").glob("*.jsonl")} == before
+    assert before and set(Path("responses").glob("*.jsonl")) == before.keys()
+    for path, stored in before.items():  # a row may gain keys
+        assert all(old.items() <= new.items() for old, new in zip(stored, Journal(path), strict=True))

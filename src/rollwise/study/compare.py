@@ -53,18 +53,18 @@ def compare(
     """`origin` is the run that the study was made from, if it was."""
     _check_folder(study, out)
     study = _as_it_began(study, out)
-    if study.make_model:
+    if maker := study.make_model:
         model = out / "start"
         study = study.model_copy(update={"base": study.base | {"model": str(model)}})
         if not model.exists():
-            make = guarded(load_function(study.make_model), "make_model")
+            make = guarded(load_function(maker), "make_model")
             print(_describe_budget(study, out), flush=True)
-            print(f"First, {study.make_model} makes the model. The arms are checked against it then.", flush=True)
+            print(f"First, {maker} makes the model. The arms are checked against it then.", flush=True)
             if dry_run:
                 return None
             with locked(out):
-                _make_model(make, study.make_model, model)
-        check_maker(model, study.make_model)
+                _make_model(make, maker, model)
+        check_maker(model, maker)
 
     study = _in_steps(study)
     finals = _final_runs(study, out, {})

@@ -142,7 +142,8 @@ class Cost:
         return seconds
 
     def _sampling(self, speed: Speed, prompts: int, answers: int, length: float) -> float:
-        one_step = self._active * speed.itemsize / speed.bandwidth + self._text.num_hidden_layers * _CALL_SECONDS
+        calls: float = self._text.num_hidden_layers * _CALL_SECONDS
+        one_step = self._active * speed.itemsize / speed.bandwidth + calls
         return self._forward(speed, self._prefilled(prompts) + prompts * answers * length, length) + length * one_step
 
     def _forward(self, speed: Speed, tokens: float, length: float) -> float:
