@@ -33,7 +33,7 @@ def find_mistakes(answers: Sequence[Answer]) -> list[Mistake]:
     """The commonest first. Each wrong answer is in one group."""
     described = _described(answers)
     families = (_column_traits(answers), _prompt_traits(answers))
-    mistakes = []
+    mistakes: list[Mistake] = []
     while len(mistakes) < _MOST_MISTAKES and (description := _commonest(described.values())):
         group = {place: own for place, own in described.items() if description in own}
         described = {place: own for place, own in described.items() if place not in group}

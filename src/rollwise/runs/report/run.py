@@ -12,7 +12,7 @@ from rollwise.algorithms.registry import METHODS
 from rollwise.config.config import Config
 from rollwise.data.messages import prompt_text
 from rollwise.errors import RollwiseError
-from rollwise.ledger import decoded, generated, spending
+from rollwise.ledger import merged_share, spending
 from rollwise.runs.controls import HEADLINES, explanation, label, read_findings
 from rollwise.runs.folder import RunFolder, held_out_curve
 from rollwise.runs.inspection.findings import inspect_run
@@ -106,17 +106,11 @@ def write_run_report(folder: RunFolder) -> Path:
         accuracy_charts=list(_accuracy_charts(curve, findings, greedy=not config["eval.temperature"])),
         charts=[*_accuracy_by_set(curve, config), *steps.charts()],
         tokens=spending(last),
-        merged=_share_merged(last),
+        merged=merged_share(last),
         stages={key.removeprefix("seconds/"): value for key, value in last.items() if key.startswith("seconds/")},
         samples=[row | {"prompt": prompt_text(row["prompt"])} for row in _evenly_spread(folder.samples)],
         graph=graph and graph | lay_out(graph["edges"]),
     )
-
-
-def _share_merged(totals: Mapping[str, Any]) -> float:
-    """Of the generated tokens, those that took no row of their own in the sampler."""
-    saved = max(generated(totals) - decoded(totals), 0)
-    return saved / generated(totals) if saved else 0
 
 
 def _in_words(findings: Mapping[str, Any]) -> dict[str, Any]:
