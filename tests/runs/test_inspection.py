@@ -84,6 +84,7 @@ def swapped(gold):
         (date, lambda gold: f"<think>{gold}?</think>It is {swapped(gold)}.", "swaps part 2 and the last part"),
         (date, lambda gold: f"{int(gold[:4]) + 100}{gold[4:]}", "has part 1 too high by 100"),
         (date, lambda gold: f"{gold[:8]}{gold[5:7]}", "repeats part 2 as the last part"),
+        (date, lambda gold: f"2099-{gold[5:8]}{int(gold[8:]) + int(gold[3]) % 2:02}", 'has "2099" as part 1'),
         (date, lambda gold: gold.replace("-0", "-"), "differs in leading zeros"),
         (date, lambda gold: gold.replace("-", "/"), 'has the form "9999/99/99"'),
         (date, lambda gold: f"Sure! It is {gold}.", "has the gold, with more around it"),
@@ -202,6 +203,12 @@ def test_the_terminal_and_the_page_open_with_the_commonest_mistake(run, capsys):
     assert main(["report", str(run)]) == 0
     page = re.sub("<[^>]*>", "", html.unescape((run / "report.html").read_text("utf-8")))
     assert all(" ".join(line.split()) in page for line in top)
+
+
+def test_answers_that_are_alike_by_chance_are_not_called_a_common_mistake(run, capsys):
+    rng = random.Random(0)
+    evaluated(run, 3, [row(index, "?", number(rng), f"-{number(rng)[:2]}.5", False) for index in range(200)])
+    assert inspect(run, capsys).splitlines()[0].endswith("No mistake is common among them.")
 
 
 def test_of_several_samples_most_decide_and_all_count_for_a_column(run, capsys):

@@ -23,6 +23,7 @@ HABITS = (CUT_OFF, NO_CALL, COPIED)
 """On some tasks, right answers are like this too."""
 
 _LONGEST_SERIES = 200  # aligning two takes quadratic time
+_SHORTEST_SPELLED = 3  # characters. Shorter answers share most of theirs by chance.
 _MOST_OPERANDS = 4  # among more numbers, some pair gives any result by chance
 _FACTORS = (2, 10, 100, 1000)
 _OPERATIONS = {"sum": operator.add, "difference": operator.sub, "product": operator.mul, "quotient": operator.truediv}
@@ -84,7 +85,7 @@ def _from_gold(answer: Answer, gold: str) -> Iterator[str]:
         yield from _as_numbers(value, gold_value, answer.prompt)
     if len(wanted) > 1:
         yield from _as_series(_pieces(stated), _pieces(gold), "part")
-    elif len(given) <= 1 and len(gold) > 1:
+    elif len(given) <= 1 and len(gold) >= _SHORTEST_SPELLED:
         yield from _as_series(list(stated.casefold()), list(gold.casefold()), "character")
     if len(given) > len(wanted) and _holds(given, wanted):
         yield "has the gold, with more around it"
@@ -153,6 +154,8 @@ def _as_series(given: Sequence[str], wanted: Sequence[str], unit: str) -> Iterat
             yield from _one_replaced(given, wanted, places[0], unit)
         if places and sorted(ours) == sorted(theirs):
             yield from _reordered(ours, theirs, places, unit)
+        elif len(places) == 2 and unit == "part":
+            yield from (f"has {quoted(given[place])} as {_place(place, len(ours), unit)}" for place in places)
         return
     edits = SequenceMatcher(None, theirs, ours, autojunk=False).get_opcodes()
     joiner = " " if unit == "part" else ""

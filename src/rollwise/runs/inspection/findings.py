@@ -13,10 +13,11 @@ from rollwise.runs.inspection.answers import PART, Answer, read_evaluation, read
 from rollwise.runs.inspection.attempts import Training, read_attempts
 from rollwise.runs.inspection.columns import Column, accuracy_by_column
 from rollwise.runs.inspection.differences import agrees
-from rollwise.runs.inspection.mistakes import find_mistakes
+from rollwise.runs.inspection.mistakes import Mistake, find_mistakes
 from rollwise.storage.rows import is_evaluation
 
 _VERIFIERS = set(NAMES) - {"format", "length", "environment"}
+_COMMON = 0.1  # of the wrong answers
 _RECENT = 1 / 3  # of the steps. Earlier answers are those of another model.
 
 
@@ -65,6 +66,7 @@ def inspect_run(folder: RunFolder) -> Findings:
     before = _first_evaluation(folder) if step else {}
     answers = held_out or dict(enumerate(logged))
     cases = {index: _case(answer, before.get(index)) for index, answer in answers.items()}
+    mistakes = find_mistakes(list(answers.values()))
     training = read_attempts(folder.attempts)
 
     source: Literal["held-out", "training"] | None = None
@@ -75,11 +77,13 @@ def inspect_run(folder: RunFolder) -> Findings:
     elif logged:
         source = "training"
         summary = f"From step {first_step:,} on, {_wrong_among(answers)} logged training answers are wrong."
+    if _are_scattered(mistakes):
+        summary += " No mistake is common among them."
     missing = [*_missing_answers(list(answers.values()), bool(held_out), bool(before)), *_missing(config, training)]
     return Findings(
         source=source,
         summary=summary,
-        mistakes=list(_mistakes(list(answers.values()), list(cases.values()))),
+        mistakes=list(_in_words(mistakes, list(cases.values()))),
         columns=accuracy_by_column(answers, before),
         changes=_changes(held_out, before, cases) if before else {},
         training=training,
@@ -116,8 +120,13 @@ def _wrong_among(answers: Mapping[int, Answer]) -> str:
     return f"{sum(not answer.correct for answer in answers.values()):,} of {len(answers):,}"
 
 
-def _mistakes(answers: Sequence[Answer], cases: Sequence[Case]) -> Iterator[Group]:
-    mistakes = find_mistakes(answers)
+def _are_scattered(mistakes: Sequence[Mistake]) -> bool:
+    """Among many wrong answers, some are alike by chance."""
+    wrong = sum(len(mistake.places) for mistake in mistakes)
+    return bool(mistakes) and len(mistakes[0].places) < _COMMON * wrong
+
+
+def _in_words(mistakes: Sequence[Mistake], cases: Sequence[Case]) -> Iterator[Group]:
     rest = "Other wrong answers." if len(mistakes) > 1 else "No two answers are wrong in the same way."
     for mistake in mistakes:
         title = f"The answer {mistake.description}." if mistake.description else rest
