@@ -14,6 +14,7 @@ import transformers
 
 from rollwise import Trainer
 from rollwise.config.config import Config
+from rollwise.environments.base import Episode
 from rollwise.training.job import prepare
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,7 +41,7 @@ def worked_episode(task, problem):
     for turn in [*(f"<search> {title} </search>" for title in titles), f"<answer> {problem.answer} </answer>"]:
         written = task.tokenizer.encode(turn, add_special_tokens=False)
         try:
-            task.environment.respond(problem, [turn], "").send(None)  # BM25 answers at once
+            task.environment.act(Episode(problem), [turn], "").send(None)  # BM25 answers at once
         except StopIteration as done:
             observed = list(done.value.tokens) if done.value else []
         ids = ids + written + observed

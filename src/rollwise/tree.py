@@ -63,6 +63,7 @@ class Segment:
     images: Any = None
     """The pictures that a prompt's placeholder tokens stand for."""
     observation: Observation | None = None
+    episode: ProgramEpisode | None = None
 
     # How the policy drew it.
     logprobs: NDArray[np.float32] = field(default_factory=lambda: np.empty(0, np.float32))
@@ -119,13 +120,18 @@ class Segment:
 
     @property
     def written(self) -> int:
-        """How many tokens the policy wrote on the way to its end."""
+        """How many tokens its `turns` have."""
         return sum(len(segment.tokens) for segment in self.turns())
 
     @property
     def unstopped(self) -> list[int]:
         """Its tokens, without the stop token if it ended in one."""
         return self.tokens[: -1 if self.finish is Finish.STOP else None].tolist()  # type: ignore[no-any-return]
+
+    @property
+    def is_leaf(self) -> bool:
+        """Whether an answer ends with it."""
+        return self is self.episode.turns[-1] if self.episode else not self.children
 
     @property
     def left_out(self) -> bool:
@@ -155,14 +161,22 @@ class Segment:
         return np.concatenate([segment.tokens for segment in self.path()])
 
     def turns(self) -> list[Segment]:
-        """The policy's segments on the way here."""
+        """The policy's segments on the way here; or in a program's episode, those of all its branches."""
+        if self.episode:
+            return list(self.episode.turns)
         return [segment for segment in self.path() if segment.author is Author.POLICY]
 
+    def history(self) -> list[Segment]:
+        """Its `turns` and all that they read, parents before children. Without branches, that is its path."""
+        if self.episode:
+            return list(dict.fromkeys(segment for turn in self.episode.turns for segment in turn.path()))
+        return self.path()
+
     def observations(self) -> list[Observation]:
-        return [segment.observation for segment in self.path() if segment.observation]
+        return [segment.observation for segment in self.history() if segment.observation]
 
     def answer(self) -> list[int]:
-        """The tokens that the policy wrote on the way here."""
+        """The tokens of its `turns`."""
         return [token for segment in self.turns() for token in segment.tokens.tolist()]
 
     def walk(self) -> list[Segment]:
@@ -174,6 +188,23 @@ class Segment:
             if segment.children:
                 stack += segment.children[::-1]
         return order
+
+
+@dataclass(eq=False, slots=True)
+class ProgramEpisode:
+    """The replies that one run of an agent's program got, which are one answer. Making one attaches it to them.
+
+    A program writes its own prompts, so they may lie on several branches, under roots that are the environment's.
+    """
+
+    turns: Sequence[Segment]
+    """The last is the leaf, which stands for all."""
+    result: Any = None
+    """What the program returned, or how it failed."""
+
+    def __post_init__(self) -> None:
+        for turn in self.turns:
+            turn.episode = self
 
 
 @dataclass(eq=False, slots=True)
@@ -191,13 +222,19 @@ class Tree:
     """How alike the states before and after a segment are, where that is known."""
     moved: int = 0
     """Children that redundant nodes gave up to novel ones."""
+    episodes: list[ProgramEpisode] = field(default_factory=list)
+    """A program's. None of their segments is below `root`."""
+
+    def segments(self) -> list[Segment]:
+        """The root, all below it, and the turns of `episodes`."""
+        return self.root.walk() + [turn for episode in self.episodes for turn in episode.turns]
 
     def edges(self, origin: Origin = Origin.FRESH) -> list[Segment]:
         policy = Author.POLICY  # looking up an enum's member costs more than the rest
-        return [s for s in self.root.walk() if s.author is policy and s.origin is origin]
+        return [s for s in self.segments() if s.author is policy and s.origin is origin]
 
     def leaves(self, origin: Origin = Origin.FRESH) -> list[Segment]:
-        return [segment for segment in self.edges(origin) if not segment.children]
+        return [segment for segment in self.edges(origin) if segment.is_leaf]
 
     def group(self) -> list[Segment]:
         """The answers that are neither explored nor replayed."""

@@ -146,3 +146,9 @@ def test_calls_leave_a_loop_that_is_blocked_for_good(executor, released):
     released.set()
     asyncio.run_coroutine_threadsafe(asyncio.sleep(0.01), loops[0]).result()
     assert done == []
+
+
+@pytest.mark.parametrize("sleep", [time.sleep, asyncio.sleep])
+def test_a_call_whose_clock_keeps_restarting_does_not_overrun(sleep):
+    with closing(Executor(0.05, 1)) as executor:
+        assert executor.submit(lambda: sleep(0.2), restarted=time.monotonic).result() is None

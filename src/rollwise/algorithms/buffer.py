@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollwise.algorithms.batch import Advantages, token_mean
-from rollwise.tree import Author, Origin, Segment
+from rollwise.tree import Author, Origin, ProgramEpisode, Segment
 
+_PROMPT = -1  # as a parent
+_NOTHING = -2
 _OVERHEAD = 900  # bytes of Python objects around a record's arrays
 _ARRAYS = {"tokens": "int32", "logprobs": "float32", "parents": "int32", "lengths": "int32", "advantages": "float64"}
 _SCALARS = {"problem": "int64", "version": "int64", "temperature": "float64", "reward": "float64", "used": "bool"}
@@ -19,7 +21,7 @@ _SCALARS = {"problem": "int64", "version": "int64", "temperature": "float64", "r
 
 @dataclass(eq=False, slots=True)
 class Record:
-    """A stored answer or a whole stored tree, in a few flat arrays, without its prompt."""
+    """A stored answer or a whole stored tree, in a few flat arrays, without its problem's prompt."""
 
     problem: int
     version: int
@@ -29,7 +31,7 @@ class Record:
     tokens: NDArray[np.int32]
     logprobs: NDArray[np.float32]
     parents: NDArray[np.int32]
-    """For each segment, the index of its parent; -1 is the prompt."""
+    """For each segment, the index of its parent, or `_PROMPT`. A program's own prompts follow `_NOTHING`."""
     lengths: NDArray[np.int32]
     advantages: NDArray[np.float64]
     """NaN for a segment that only leads to a trained one. An observation's log-probs are NaN too."""
@@ -38,8 +40,10 @@ class Record:
     @classmethod
     def of(cls, problem: int, advantages: Advantages) -> Self:
         """Freeze segments with their advantages, and all that lies between them and the prompt."""
-        segments = list(dict.fromkeys(segment for trained in advantages for segment in trained.path()[1:]))
+        history = dict.fromkeys(segment for trained in advantages for segment in trained.history())
+        segments = [segment for segment in history if segment.author is not Author.PROMPT]
         index: dict[Segment | None, int] = {segment: place for place, segment in enumerate(segments)}
+        index[None] = _NOTHING
         first = next(iter(advantages))
         rewards = [s.reward for s in advantages if s.reward is not None]
         return cls(
@@ -49,7 +53,7 @@ class Record:
             sum(rewards) / len(rewards),
             np.concatenate([segment.tokens for segment in segments]),
             np.concatenate([_logprobs(segment) for segment in segments]),
-            np.array([index.get(segment.parent, -1) for segment in segments], np.int32),
+            np.array([index.get(segment.parent, _PROMPT) for segment in segments], np.int32),
             np.array([len(segment.tokens) for segment in segments], np.int32),
             np.array([token_mean(advantages.get(segment, math.nan)) for segment in segments], np.float64),
         )
@@ -61,12 +65,13 @@ class Record:
     def graft(self, root: Segment) -> Advantages:
         """Attach the record under its prompt. Returns its segments with their frozen advantages."""
         segments: list[Segment] = []
+        above = {_PROMPT: root, _NOTHING: None}
         start = 0
         for parent, length in zip(self.parents.tolist(), self.lengths.tolist(), strict=True):
             segments.append(
                 Segment(
                     self.tokens[start : start + length],
-                    root if parent < 0 else segments[parent],
+                    above[parent] if parent < 0 else segments[parent],
                     Author.ENVIRONMENT if math.isnan(self.logprobs[start]) else Author.POLICY,
                     logprobs=self.logprobs[start : start + length],
                     temperature=self.temperature,
@@ -76,6 +81,8 @@ class Record:
                 )
             )
             start += length
+        if self.parents[0] == _NOTHING:
+            ProgramEpisode([segment for segment in segments if segment.author is Author.POLICY])
         return {s: a for s, a in zip(segments, self.advantages.tolist(), strict=True) if not math.isnan(a)}
 
 

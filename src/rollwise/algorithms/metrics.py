@@ -9,6 +9,7 @@ import numpy as np
 
 from rollwise.algorithms.batch import Batch, has_signal
 from rollwise.algorithms.rules import all_equal
+from rollwise.execution.faults import Failure
 from rollwise.tree import Finish, Segment, Tree
 
 
@@ -19,7 +20,8 @@ def answer_metrics(trees: Sequence[Tree], agent: bool = False) -> dict[str, floa
     """
     weights: dict[Segment, float] = {}
     for edge in (edge for tree in trees for edge in tree.edges()):
-        weights[edge] = weights[edge.above] / len(edge.above.tip.children) if edge.above in weights else 1
+        above = None if edge.episode else edge.above  # a program's branches are all one answer
+        weights[edge] = weights[above] / len(above.tip.children) if above in weights else 1
 
     def mean(value: Callable[[Segment], Any], segments: Collection[Segment]) -> float:
         return float(np.average([value(s) for s in segments], weights=[weights[s] for s in segments]))
@@ -32,12 +34,15 @@ def answer_metrics(trees: Sequence[Tree], agent: bool = False) -> dict[str, floa
     variance = mean(lambda leaf: ((leaf.reward or 0) - reward) ** 2, scored) if scored else 0
     episodes = (
         {
-            "agent/turns": mean(lambda leaf: len(leaf.observations()) + 1, leaves),
+            "agent/turns": mean(lambda leaf: len(leaf.turns()), leaves),
             "agent/calls": mean(lambda leaf: sum(seen.calls for seen in leaf.observations()), leaves),
         }
         if agent
         else {}
     )
+    if any(tree.episodes for tree in trees):
+        episodes["agent/failed"] = mean(lambda leaf: leaf.episode and isinstance(leaf.episode.result, Failure), leaves)
+    length = mean(lambda edge: len(edge.tokens), weights)
     return episodes | {
         "reward": reward,
         "reward_std": math.sqrt(variance * len(scored) / max(len(scored) - 1, 1)),
@@ -46,7 +51,7 @@ def answer_metrics(trees: Sequence[Tree], agent: bool = False) -> dict[str, floa
         "completions/mean_length": mean(lambda leaf: leaf.written, leaves),
         "completions/clipped_ratio": mean(lambda leaf: leaf.finish is Finish.LENGTH, leaves),
         "completions/left_out_ratio": mean(lambda leaf: leaf.left_out, leaves),
-        "entropy": mean(lambda edge: edge.entropy, weights) / mean(lambda edge: len(edge.tokens), weights),
+        "entropy": mean(lambda edge: edge.entropy, weights) / length if length else 0,
     }
 
 

@@ -139,6 +139,11 @@ class Config(EnvironmentSettings, AlgorithmSettings):
         return self.lr or (1e-5 if self.lora.rank else 1e-6)
 
     @property
+    def may_need_no_reward(self) -> bool:
+        """Whether a program may give all rewards itself, so that the default one must not insist on golds."""
+        return bool(self.agent.program) and all(each == default_reward(self.data) for each in self.all_rewards)
+
+    @property
     def all_rewards(self) -> list[Function]:
         """Those that score some problem."""
         return [reward for part in self.mixture.values() for reward in part.reward or self.reward] or self.reward
@@ -202,6 +207,8 @@ class Config(EnvironmentSettings, AlgorithmSettings):
             raise ValueError("controls.enabled needs held-out problems. Give eval.data or eval.holdout.")
         if self.supervised and self.stop.tokens:
             raise ValueError("sft generates no tokens, so stop.tokens would never be met. Give steps or stop.epochs.")
+        if self.agent.program and self.graph.enabled:
+            raise ValueError("A graph cannot branch agent.program half way through an episode. Choose another method.")
         if self.resume and self.out is None:
             raise ValueError("resume needs `out`, the run folder.")
         return self

@@ -1,7 +1,7 @@
 """The engine that rank 0's loop sees. It scatters the work, so methods and rewards run as in one process."""
 
 from collections.abc import Callable, Collection, Sequence
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
 from typing import cast
 
@@ -77,7 +77,8 @@ class Driver:
         return [found[segment] for segment in segments]
 
     def _scatter(self, terms: Sequence[Term]) -> list[list[Term]]:
-        trees = map(self._own.learner.inseparable, depth_first(terms))
+        inseparable = self._own.learner.inseparable(list(chain(*depth_first(terms))))  # one may span several roots
+        trees = [list(units) for _, units in groupby(inseparable, lambda unit: unit[0].segment.path()[0])]
         shards = scatter(trees, lambda units: MicroBatch().cost(list(chain(*units))), [0] * self._process_group.size)
         return [list(chain(*units)) for units in shards]
 

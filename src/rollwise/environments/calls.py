@@ -42,27 +42,27 @@ class Calls(Executor):
         """Both since `begin_evaluation`."""
 
     def noted(self, name: str, result: Any, *, expects_errors: bool = True) -> Any:
-        """Takes note of what a function gave, and returns that. Its first error of each kind is logged.
-
-        With `expects_errors` the model may call it wrongly, so only outages and time-outs are signs that it is dead.
-        """
+        """Counts what a function gave, and returns that. Its first error of each kind is logged."""
         try:
             str(result)
         except Exception as error:  # as for an integer of thousands of digits, which the model could not be told
             result = Failure.of(error)
-        if not isinstance(result, Failure):
-            self._streaks.pop(name, None)
-            self._answering.add(name)
-            return result
-        if result.kind != "error" or not expects_errors:
-            self._failures[name] += 1
-            self._streaks[name].calls += 1
-            self._streaks[name].latest = result
-        if (name, type(result.error)) not in self._reported:
+        self.count(name, result, expects_errors=expects_errors)
+        if isinstance(result, Failure) and (name, type(result.error)) not in self._reported:
             self._reported.add((name, type(result.error)))
             fate = "Its episode is left out" if result.kind == "outage" else "The model is told"
             log.warning("%s failed (%.200s). %s, and calls/tool_failed counts.", name, result, fate)
         return result
+
+    def count(self, name: str, result: Any, *, expects_errors: bool) -> None:
+        """With `expects_errors` the model may call it wrongly, so only outages and time-outs show that it is dead."""
+        if not isinstance(result, Failure):
+            self._streaks.pop(name, None)
+            self._answering.add(name)
+        elif result.kind != "error" or not expects_errors:
+            self._failures[name] += 1
+            self._streaks[name].calls += 1
+            self._streaks[name].latest = result
 
     def check(self, step: int) -> None:
         """Raise if a function is dead. Going on would train on nothing, or teach the model to do without it."""

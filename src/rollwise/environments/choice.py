@@ -11,6 +11,7 @@ from rollwise.environments.dialogue import Dialogue
 from rollwise.environments.factory import Factory
 from rollwise.environments.openenv import session_factory
 from rollwise.environments.own import OwnEnvironment
+from rollwise.environments.program import Program
 from rollwise.environments.python_tool import python_tool
 from rollwise.environments.remote import RemoteRetriever
 from rollwise.environments.search import Search
@@ -38,6 +39,8 @@ def _environment(config: EnvironmentSettings, tokenizer: Any, chat: ChatSettings
     agent = config.agent
     search = config.search
     tools = [python_tool(sandbox) if tool == "python" else resolve(tool, {}) for tool in agent.tools]
+    if agent.program:
+        return Program(agent)
     if agent.factory:
         return Factory(agent, tokenizer, chat, tools)
     if tools:

@@ -4,11 +4,11 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rollwise.data import probes
 from rollwise.data.chat import find_template
 from rollwise.data.problem import Message
 from rollwise.data.settings import ChatSettings
 from rollwise.environments.encoding import Encoder
+from rollwise.environments.framing import after_answer
 from rollwise.errors import RollwiseError
 from rollwise.tree import Observation
 
@@ -49,9 +49,6 @@ class Messenger:
         return Observation(tokens, [{"role": "assistant", "content": turn}, *holding(shown)], frozenset(shown), calls=1)
 
     def _frame(self, messages: Sequence[Message], stop_token: str) -> str:
-        """The messages follow a stand-in turn, since templates rewrite earlier turns."""
         if self._template is None:
             return "".join(f"\n{message['content']}\n" for message in messages)
-        text = self._template.unchecked([probes.ASKING, probes.ANSWERING, *messages]).partition(probes.ANSWER)[2]
-        is_closed = stop_token and text.lstrip().startswith(stop_token)
-        return text.lstrip().removeprefix(stop_token) if is_closed else text
+        return after_answer(self._template.unchecked, messages, stop_token)

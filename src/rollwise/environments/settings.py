@@ -1,7 +1,8 @@
 """Settings of agents. One of `ENVIRONMENTS` makes a run an agent's."""
 
 import operator
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -13,12 +14,16 @@ from rollwise.settings.marks import ByContent, Needs, OnResume, Text
 from rollwise.settings.secrets import Address
 
 _STATEFUL = ("agent.factory", "agent.dialogue", "agent.openenv")
-ENVIRONMENTS = ("search.corpus", "search.url", "agent.tools", "agent.environment", *_STATEFUL)
+ENVIRONMENTS = ("search.corpus", "search.url", "agent.tools", "agent.environment", *_STATEFUL, "agent.program")
+_FOR_PROGRAMS = {"turns": 32, "concurrency": 128}
 
 
 class AgentSettings(Settings):
     """Tools and environments, for episodes of several turns."""
 
+    program: Function | None = None
+    """FILE.py:FUNCTION(base_url, api_key, **row), an agent that calls the policy through OpenAI's chat completions. It
+    returns its reward, or None to let the run's rewards judge its last reply."""
     tools: Functions = Field([])
     """Python functions that the model may call through its chat template, each as FILE.py:FUNCTION; or
     `python`, which runs a program in the sandbox."""
@@ -35,20 +40,29 @@ class AgentSettings(Settings):
     stop: Annotated[str | None, Text.PROSE] = Field(None, min_length=1)
     """Text that ends a turn for agent.environment, .dialogue or .openenv, besides the model's stop token."""
     turns: Annotated[PositiveInt, Limit(GROUP)] = 4
-    """The most turns in an episode. max_tokens limits all that the policy writes in them together."""
+    """The most turns in an episode. max_tokens limits all that the policy writes in them together. For
+    agent.program, the most calls, and by default 32."""
     observation_tokens: Annotated[PositiveInt, Limit(TOKENS)] = 500
     """What is appended after a turn is cut to this length."""
     timeout: Annotated[PositiveFloat, Limit(AMOUNT), OnResume.FREE] = 30
-    """Seconds for one call of a tool, the environment or the retriever."""
+    """Seconds for one call of a tool, the environment or the retriever; for agent.program, between two calls."""
     concurrency: Annotated[PositiveInt, Limit(GROUP), OnResume.FREE] = 16
-    """Calls that may run at once, each in a thread. With state, also the episodes that are evaluated at once."""
+    """Calls that may run at once, each in a thread. With state, also the episodes that are evaluated at once. For
+    agent.program, the episodes that run at once, and by default 128."""
 
     @property
     def stops(self) -> list[str]:
         return [with_line_breaks(self.stop)] if self.stop else []
 
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_programs(cls, given: Any) -> Any:
+        return {**_FOR_PROGRAMS, **given} if isinstance(given, Mapping) and given.get("program") else given
+
     @model_validator(mode="after")
-    def _stop_is_read(self) -> Self:
+    def _all_are_read(self) -> Self:
+        if self.program and "observation_tokens" in self.model_dump(exclude_defaults=True):
+            raise ValueError("agent.observation_tokens does not apply to agent.program, whose messages are never cut.")
         if self.stop and not (self.environment or self.dialogue or self.openenv):
             raise ValueError(
                 "agent.stop ends the turns of agent.environment, .dialogue or .openenv, and there is none."
@@ -103,9 +117,9 @@ class EnvironmentSettings(Settings):
 
     @property
     def observed_tokens(self) -> int:
-        """The most that the environment appends in one episode. With state, `reset` adds to the prompt too."""
+        """The most that the environment appends in one episode, where that is known. With state, `reset` adds too."""
         observations = self.agent.turns if self.is_stateful else self.agent.turns - 1
-        return observations * self.agent.observation_tokens if self.environments else 0
+        return observations * self.agent.observation_tokens if self.environments and not self.agent.program else 0
 
     @model_validator(mode="after")
     def _one_environment(self) -> Self:

@@ -50,6 +50,7 @@ class Toolbox:
         if (template := find_template(tokenizer, chat, self.schemas)) is None:
             raise RollwiseError("agent.tools needs a chat template that knows tools. Give one in --chat.template.")
         self._framing = Framing(template)
+        self._framing.check()
         self._reader = reader_for(template, with_calls=True)
         self._opens_reasoning = opens_reasoning(template.closing)
         self._calls = calls
@@ -81,7 +82,10 @@ class Toolbox:
                 failures += 1
                 outage |= result.kind == "outage"
         known = [name if name in named else "unknown" for name in names]
-        tokens, shown = self._encoder(results, lambda contents: self._framing(known, contents, stop_token))
+        called = as_message([Call(name, {}) for name in known])["tool_calls"]
+        tokens, shown = self._encoder(
+            results, lambda contents: self._framing.after_calls(called, as_results(known, contents), stop_token)
+        )
         messages = [as_message(calls, turn), *as_results(names, shown)]
         facts = frozenset(f"{name}: {result}" for name, result in zip(names, shown, strict=True))
         return Observation(tokens, messages, facts, len(calls), failures, outage)

@@ -142,7 +142,8 @@ def _sets(plan: Plan, stack: ExitStack) -> Iterator[_Set]:
         scorer = stack.enter_context(
             MixedScorer({"": Scorer(rewards, config.rewards, config.max_tokens, config.sandbox)})
         )
-        check_golds(scorer, problems)
+        if config.reward or not config.agent.program:  # which may give all rewards itself
+            check_golds(scorer, problems)
         protocol = stated(config.values() | {"reward": rewards})
         trained_on = count_trained_on(plan.source, config.data, problems) if plan.source else 0
         yield _Set(name, problems, scorer, _decoding(config, benchmark), protocol, trained_on)

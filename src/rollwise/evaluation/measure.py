@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from rollwise.data.labels import labels
 from rollwise.data.problem import Problem
+from rollwise.environments.program import Program
 from rollwise.evaluation.statistics import Outcomes, Sample, is_judged, summarise
 from rollwise.inference.request import Request
 from rollwise.inference.sampler import Samplers
@@ -57,7 +58,7 @@ def measure(
 ) -> Outcomes:
     """The journal gets each response as it ends, and their scores at the end. What it holds is not sampled again.
 
-    An episode with state is always played again, since its rewards need its instance.
+    An episode with state, or a program's, is always played again: its reward needs more than its text.
     """
     k = decoding.samples
     count = len(task.problems)
@@ -182,6 +183,6 @@ def _saved(journal: Journal, task: Task) -> dict[Key, Response]:
     """A damaged response is sampled again."""
     journal.rewind()
     rows = Journal(journal.path, lambda row: is_response(row) and 0 <= row["index"] < len(task.problems))
-    return {
-        (row["index"], row["sample"]): _response(row, task) for row in rows if not (row.get("outage") or task.stateful)
-    }
+    is_played_again = task.stateful or isinstance(task.environment, Program)
+    kept = [] if is_played_again else [row for row in rows if not row.get("outage")]
+    return {(row["index"], row["sample"]): _response(row, task) for row in kept}

@@ -14,10 +14,15 @@ from rollwise.execution.interruption import interruptible
 from rollwise.execution.jobs import AsyncJob, Job, PlainJob, WorkerThread
 
 Call = Callable[[], Any]
+Restarted = Callable[[], float]  # the latest moment, by `time.monotonic`, at which a call's clock went back to 0
 
 _LONGEST_TICK = 0.1  # seconds between two looks at a call
 _START_SECONDS = 10  # for a free thread to take up a call, on a busy machine
 _COMPUTING_SHARE = 0.03  # of a core. Polling takes less, and a loop gets more even on a crowded machine.
+
+
+def _never() -> float:
+    return -math.inf
 
 
 class Executor:
@@ -33,13 +38,13 @@ class Executor:
         self._watchers = ThreadPoolExecutor(concurrency, "rollwise-call")
         self._is_closed = False
 
-    def run(self, call: Call, worker: WorkerThread | None = None) -> Any:
+    def run(self, call: Call, worker: WorkerThread | None = None, restarted: Restarted = _never) -> Any:
         """Without a `worker`, a plain function gets a thread of its own."""
-        return self._awaited(self._on_worker(call, worker))
+        return self._awaited(self._on_worker(call, worker, restarted), restarted)
 
-    def submit(self, call: Call, worker: WorkerThread | None = None) -> Future[Any]:
+    def submit(self, call: Call, worker: WorkerThread | None = None, restarted: Restarted = _never) -> Future[Any]:
         """`run`, as soon as fewer than `concurrency` calls are running."""
-        return self._watchers.submit(self.run, call, worker)
+        return self._watchers.submit(self.run, call, worker, restarted)
 
     def run_in_turn(self, calls: Sequence[Call]) -> list[Any]:
         """Plain functions run one after the other, and async ones side by side.
@@ -69,23 +74,23 @@ class Executor:
             job.run()
             return watching.result()
 
-    def _on_worker(self, call: Call, worker: WorkerThread | None) -> Any:
+    def _on_worker(self, call: Call, worker: WorkerThread | None, restarted: Restarted = _never) -> Any:
         if worker is None:
             with closing(WorkerThread()) as own:
-                return self._on_worker(call, own)
+                return self._on_worker(call, own, restarted)
         job = PlainJob(call, worker)
         worker.put(job)
-        return self._watch(job)
+        return self._watch(job, restarted)
 
-    def _awaited(self, result: Any) -> Any:
+    def _awaited(self, result: Any, restarted: Restarted = _never) -> Any:
         while inspect.isawaitable(result):
             job = AsyncJob(result)
-            watched = self._watch(job)
+            watched = self._watch(job, restarted)
             if job.has_begun or not job.is_stranded:  # otherwise the next event loop can have it
                 return watched
         return result
 
-    def _watch(self, job: Job) -> Any:
+    def _watch(self, job: Job, restarted: Restarted = _never) -> Any:
         used = 0.0
         waited = 0.0
         looked = time.monotonic()
@@ -96,7 +101,7 @@ class Executor:
                 passed = 0.0 if job.is_held_up else now - looked
                 looked = now
                 if job.has_begun:
-                    used += passed
+                    used = min(used + passed, now - restarted())
                 else:
                     waited += passed
                 if self._is_closed:

@@ -11,7 +11,6 @@ from rollwise.data.image_processor import ImageProcessor
 from rollwise.data.problem import Problem
 from rollwise.data.prompts import Prompter, fit_prompts
 from rollwise.data.settings import VisionSettings
-from rollwise.data.transcripts import ANY_UNKNOWN
 from rollwise.environments.base import Environment
 from rollwise.environments.choice import open_environment
 from rollwise.environments.stateful import Stateful
@@ -36,6 +35,8 @@ def task_maker(
     )
     if image_processor and config.vllm.used:
         raise RollwiseError("rollwise does not send pictures to vLLM. Unset vllm.* for the built-in sampler.")
+    if config.system and config.agent.program:
+        raise RollwiseError("agent.program writes its own messages, so --system has no place in them. Unset it.")
     with open_environment(config, tokenizer, config.chat) as environment:
         prompter = Prompter(
             tokenizer, config.system, config.chat, environment.tools if environment else (), image_processor
@@ -45,12 +46,11 @@ def task_maker(
         def make(own: Sequence[Problem], scorer: MixedScorer, max_tokens: int) -> Task:
             scorer.join_environment(isinstance(environment, Stateful) and environment.has_reward)
             own = [_introduced(problem, environment, prompter) for problem in own] if environment else own
-            if ANY_UNKNOWN in config.dataset.ignore:
-                own = list(map(prompter.showable, own))
             prompt_limit = _prompt_limit(context, max_tokens, config.observed_tokens)
             kept, _, longest = fit_prompts(own, prompter, prompt_limit, config.dataset)
             stop = config.sampling.stop
-            return Task(kept, tokenizer, config.chat, prompter, decode, scorer, longest, environment, stop)
+            limit = context if context and context > 0 else None
+            return Task(kept, tokenizer, config.chat, prompter, decode, scorer, longest, environment, stop, limit)
 
         yield make
 

@@ -12,7 +12,7 @@ from rollwise.data.problem import Problem
 from rollwise.data.prompts import Prompter, fit_lengths
 from rollwise.data.settings import DataSettings
 from rollwise.data.turns import Turn, running_turns, templated_turns
-from rollwise.environments.base import Environment
+from rollwise.environments.base import Environment, TurnBased
 from rollwise.errors import RollwiseError, blamed
 from rollwise.rollout.task import Task
 from rollwise.tree import Author, Segment, Tokens
@@ -88,7 +88,7 @@ class DemonstrationEncoder:
         self._prompter = prompter
         self._environment = environment
         self._stop_token = prompter.tokenizer.eos_token or ""
-        self._is_text_protocol = environment is not None and not environment.tools
+        self._is_text_protocol = isinstance(environment, TurnBased) and not environment.tools
 
     def encode(self, problem: Problem, settings: DataSettings) -> Demonstration:
         with blamed(problem.where or "A row"):
@@ -101,7 +101,7 @@ class DemonstrationEncoder:
             dialogue = replace(dialogue, problem=environment.introduce(dialogue.problem))
         asked = dialogue.problem
         is_begun = not isinstance(asked.prompt, str) and asked.prompt[-1]["role"] == "assistant"
-        if is_begun or self._is_text_protocol or not self._prompter.has_template or self._prompter.is_templated(asked):
+        if is_begun or self._is_text_protocol or not self._prompter.template or self._prompter.is_templated(asked):
             return running_turns(dialogue, self._prompter, self._stop_token)
         return templated_turns(dialogue, self._prompter)
 

@@ -22,6 +22,7 @@ GrowthCoroutine = Coroutine[Any, Any, Result]
 @dataclass(frozen=True, slots=True)
 class _Extend:
     requests: Sequence[tuple[Segment, Request]]
+    keys: Sequence[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,10 +36,15 @@ class _Together:
     growths: Sequence[GrowthCoroutine[Any]]
 
 
+@dataclass(frozen=True, slots=True)
+class _Beside:
+    growth: GrowthCoroutine[Any]
+
+
 @types.coroutine
-def extend(requests: Sequence[tuple[Segment, Request]]) -> Generator[Any, Any, list[Segment]]:
-    """Have the policy write one child for each parent and request."""
-    return (yield _Extend(requests)) if requests else []
+def extend(requests: Sequence[tuple[Segment, Request]], keys: Sequence[int] = ()) -> Generator[Any, Any, list[Segment]]:
+    """Have the policy write one child for each parent and request. `keys` replace those that children get by order."""
+    return (yield _Extend(requests, keys)) if requests else []
 
 
 @types.coroutine
@@ -53,6 +59,12 @@ def batched(
 def together(growths: Sequence[GrowthCoroutine[Result]]) -> Generator[Any, Any, list[Result]]:
     """Run growths side by side, none waiting for another, and return what they return."""
     return (yield _Together(growths)) if growths else []
+
+
+@types.coroutine
+def beside(growth: GrowthCoroutine[Result]) -> Generator[Any, Any, Future[Result]]:
+    """Start a growth, and go on without waiting for it."""
+    return (yield _Beside(growth))  # type: ignore[no-any-return]
 
 
 def grow(sampler: Sampler, growths: Sequence[GrowthCoroutine[Result]]) -> list[Result]:
@@ -76,6 +88,8 @@ class _Job:
     place: tuple[int, ...] = ()
     """Its index among its siblings, after those of its ancestors."""
     parent: _Job | None = None
+    returned: Future[Any] = field(default_factory=Future)
+    """For one without a parent."""
     results: list[Any] = field(default_factory=list)
     """The segments or the children's results that it waits for, of which `missing` are not there yet."""
     missing: int = 0
@@ -87,12 +101,12 @@ class _Scheduler:
         self._writing: dict[Segment, _Job] = {}
         self._waiting: dict[Future[Any], _Job] = {}
         self._calls: dict[_Job, _Batched] = {}
-        self._result: Any = None
         self.started: list[GrowthCoroutine[Any]] = []
 
     def run(self, growth: GrowthCoroutine[Any]) -> Any:
         self.started.append(growth)
-        self._resume(_Job(growth), None)
+        main = _Job(growth)
+        self._resume(main, None)
         while self._writing or self._waiting or self._calls:
             if self._writing:
                 for segment in self._sampler.step():
@@ -103,7 +117,7 @@ class _Scheduler:
                 self._call()
             for future in [future for future in self._waiting if future.done()]:
                 self._resume(self._waiting.pop(future), None)
-        return self._result
+        return main.returned.result()
 
     def _resume(self, job: _Job, value: Any) -> None:
         try:
@@ -111,8 +125,10 @@ class _Scheduler:
         except StopIteration as stop:
             return self._return(job, stop.value)
         match awaited:
-            case _Extend(requests):
+            case _Extend(requests, keys):
                 job.results = [self._sampler.submit(*request) for request in requests]
+                for child, key in zip(job.results, keys, strict=False):
+                    child.key = key
                 job.missing = len(requests)
                 self._writing.update(dict.fromkeys(job.results, job))
             case _Together(growths):
@@ -121,6 +137,11 @@ class _Scheduler:
                 self.started += growths
                 for index, growth in enumerate(growths):
                     self._resume(_Job(growth, (*job.place, index), job), None)
+            case _Beside(growth):
+                self.started.append(growth)
+                other = _Job(growth, job.place)
+                self._resume(other, None)
+                self._resume(job, other.returned)
             case _Batched():
                 self._calls[job] = awaited
             case _:
@@ -129,7 +150,7 @@ class _Scheduler:
 
     def _return(self, job: _Job, result: Any) -> None:
         if job.parent is None:
-            self._result = result
+            job.returned.set_result(result)
         else:
             job.parent.results[job.place[-1]] = result
             self._arrived(job.parent)

@@ -38,7 +38,7 @@ class Judge:
 
     def _lower_failed_and_cut_off(self, tree: Tree) -> None:
         """A failed or cut-off answer must not beat a wrong one that was scored in another round, as under `auto`."""
-        rewards = {leaf: leaf.reward for leaf in tree.root.walk() if leaf.reward is not None}
+        rewards = {leaf: leaf.reward for leaf in tree.segments() if leaf.reward is not None}
         lowest = min(rewards.values(), default=0.0)
         if lowest >= 0:
             return

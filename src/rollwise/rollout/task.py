@@ -1,7 +1,9 @@
 """A task joins problems, their prompts and their rewards: it starts trees and scores their leaves."""
 
 import functools
+import itertools
 import logging
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
@@ -17,6 +19,9 @@ from rollwise.data.settings import ChatSettings
 from rollwise.environments.base import Environment
 from rollwise.environments.stateful import Stateful, opened
 from rollwise.errors import RollwiseError
+from rollwise.execution.faults import Failure
+from rollwise.rewards.base import Outcome
+from rollwise.rewards.calls import as_failed
 from rollwise.rewards.decoding import Decoder
 from rollwise.rewards.mixed import MixedScorer
 from rollwise.rewards.scorer import Response, TrainerState
@@ -42,6 +47,8 @@ class Task:
     environment: Environment | None = None
     stop: tuple[str, ...] = ()
     """The stop strings."""
+    context: int | None = None
+    """The model's limit on a sequence, if it has one."""
 
     @property
     def stateful(self) -> Stateful | None:
@@ -76,15 +83,22 @@ class Task:
 
     def text(self, segment: Segment) -> str:
         """What the policy wrote on the way to this segment, without control tokens or stop tokens."""
-        return self._up_to_stop(self.decode([token for turn in segment.turns() for token in turn.unstopped]), segment)
+        return self.up_to_stop(self.decode([token for turn in segment.turns() for token in turn.unstopped]), segment)
 
     def stop_token(self, turn: Segment) -> str:
         """The token that ended it, if one did."""
         return str(self.tokenizer.decode(turn.tokens[len(turn.unstopped) :]))
 
     def transcript(self, leaf: Segment) -> str:
-        """The same, with an agent's observations, for people to read."""
-        return "".join(self.decode(s.unstopped) for s in leaf.path()[1:]) if self.environment else self.text(leaf)
+        """The same, with an agent's observations and a program's other branches, for people to read."""
+        if not self.environment:
+            return self.text(leaf)
+        text = ""
+        for before, segment in itertools.pairwise(leaf.history()):
+            if segment.parent is not before:
+                text += f"\n[another branch, from token {segment.start}]\n"
+            text += self.decode(segment.unstopped)
+        return text
 
     def responses(self, leaves: Sequence[tuple[Tree, Segment]]) -> list[Response]:
         empty = {index: self.empty_response(index) for index in {tree.problem for tree, _ in leaves}}
@@ -102,7 +116,7 @@ class Task:
         scores = self.scorer.score(self.responses(leaves), state)
         self.release([leaf for _, leaf in leaves])
         for (_, leaf), score in zip(leaves, scores, strict=True):
-            leaf.reward = score.reward
+            leaf.reward = score.reward if len(leaf.tokens) else None  # a program that never called
             leaf.correct = score.correct
             leaf.parts = score.parts
             leaf.failure = score.failure
@@ -132,15 +146,20 @@ class Task:
         if self.environment is None:
             return replace(response, text=self.text(leaf))
         seen = leaf.observations()
-        before = "".join(self.tokenizer.decode(segment.tokens) for segment in leaf.path()[1:-1])
+        root, *below = leaf.path()
+        rendered = self.tokenizer.decode(root.tokens) if leaf.episode else empty.rendered
+        before = "".join(self.tokenizer.decode(segment.tokens) for segment in below[:-1])
         response = replace(
             response,
-            text=self._up_to_stop(self.decode(leaf.unstopped), leaf),
+            text=self.up_to_stop(self.decode(leaf.unstopped), leaf),
             earlier=[message for each in seen for message in each.messages],
             calls=sum(each.calls for each in seen),
-            in_reasoning=opens_reasoning(f"{empty.rendered}{before}"),
+            in_reasoning=opens_reasoning(f"{rendered}{before}"),
+            rendered=rendered,
             outage=any(each.outage for each in seen),
         )
+        if leaf.episode:
+            return replace(response, verdict=_verdict(leaf.episode.result, has_replies=len(leaf.tokens) > 0))
         if not self.stateful or (episode := self.stateful.ended.get(leaf)) is None:
             return response
         return replace(
@@ -152,11 +171,19 @@ class Task:
             environment_reward=episode.reward,
         )
 
-    def _up_to_stop(self, text: str, segment: Segment) -> str:
+    def up_to_stop(self, text: str, segment: Segment) -> str:
         """The token that completes a stop string may go on beyond it. That part is trained, but is no answer."""
         if segment.finish is not Finish.STRING:
             return text
         return text[: min((text.index(stop) + len(stop) for stop in self.stop if stop in text), default=None)]
+
+
+def _verdict(result: float | Failure | None, *, has_replies: bool) -> Outcome | None:
+    """A program's failure counts as a reward's does. Without a reply, it cannot be the policy's fault."""
+    if isinstance(result, Failure):
+        failed = as_failed(result)
+        return replace(failed, by_response=failed.by_response and has_replies).outcome()
+    return None if result is None else Outcome(None if math.isnan(result) else result)
 
 
 def check_golds(scorer: MixedScorer, problems: Sequence[Problem]) -> None:

@@ -1,19 +1,23 @@
-"""How an answer gets written: in one go, or in an agent's turns. Every growth works with either."""
+"""How an answer gets written: in one go, in an agent's turns, or in a program's calls."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Generic
 
 import numpy as np
 
-from rollwise.environments.base import Own, TurnBased
+from rollwise.environments.base import Own, TurnBased, waited
+from rollwise.environments.program import Program
+from rollwise.environments.session import PolicyCall
 from rollwise.environments.stateful import Stateful, StatefulEpisode
 from rollwise.errors import RollwiseError
 from rollwise.inference.request import Edge, Request
 from rollwise.ledger import Ledger
-from rollwise.rollout.growth import extend, together
+from rollwise.rollout.branches import Branches, Contexts
+from rollwise.rollout.growth import beside, extend, together
 from rollwise.rollout.task import Task
-from rollwise.tree import Author, Finish, Observation, Segment, Tree, stream
+from rollwise.tree import Author, Finish, Observation, ProgramEpisode, Segment, Tree, stream
 
 
 class Writer:
@@ -149,7 +153,49 @@ class StatefulAgent(Agent[StatefulEpisode]):
         return episode
 
 
+class ProgramAgent(Writer):
+    """The program has the loop. Each call is sampled as it arrives, and an episode's last reply is its leaf."""
+
+    def __init__(self, task: Task, program: Program, ledger: Ledger) -> None:
+        self._task = task
+        self._program = program
+        self._ledger = ledger
+
+    async def answers(self, tree: Tree, parents: Sequence[Segment], request: Request) -> list[Segment]:
+        if request.edge or any(parent is not tree.root for parent in parents):
+            raise RollwiseError("agent.program runs whole episodes, so a method cannot stop or branch one half way.")
+        roots = [turn.path()[0] for episode in tree.episodes for turn in episode.turns]
+        contexts: Contexts = {(None, root.tokens.tobytes()): root for root in roots}
+        keys = [stream(tree.root.key, len(tree.episodes) + index) for index in range(len(parents))]
+        branches = [Branches(self._task, self._ledger, request, key, contexts) for key in keys]
+        episodes = await together([self._episode(tree, each, request) for each in branches])
+        tree.episodes += episodes
+        return [episode.turns[-1] for episode in episodes]
+
+    async def _episode(self, tree: Tree, branches: Branches, request: Request) -> ProgramEpisode:
+        with self._program.running(self._task.problems[tree.problem]) as (session, ended):
+
+            async def answer(call: PolicyCall) -> None:
+                session.settle(call, await branches.complete(call))
+
+            answers: list[Future[None]] = []
+            while call := await session.arrival(len(answers)):
+                answers.append(await beside(answer(call)))
+            for each in answers:
+                await waited(each)
+            turns = branches.finish()
+            result = self._program.checked(await waited(ended), session, has_replies=bool(turns))
+        nothing = Segment(np.empty(0, np.int32), None, Author.POLICY, origin=request.origin)
+        episode = ProgramEpisode(turns or [nothing], result)
+        for observation in episode.turns[-1].observations():
+            self._ledger.add("tokens/observed", len(observation.tokens))
+            self._ledger.add("calls/tool", observation.calls)
+        return episode
+
+
 def writer_for(task: Task, ledger: Ledger) -> Writer:
+    if isinstance(task.environment, Program):
+        return ProgramAgent(task, task.environment, ledger)
     if isinstance(task.environment, Stateful):
         return StatefulAgent(task, task.environment, ledger)
     return Agent(task, task.environment, ledger) if isinstance(task.environment, TurnBased) else Writer()

@@ -48,9 +48,12 @@ class Advisor:
             return
         doubts = self._scorer.doubts()
         yield from doubts
+        is_judged = any(name.startswith("rewards/") for row in rows for name in row)
+        if config.agent.program and not (is_judged or config.may_need_no_reward):
+            yield "--reward has judged no episode. It does only where agent.program returns None."
         if (
             config.environments
-            and not (config.agent.dialogue or config.agent.openenv)
+            and not (config.agent.dialogue or config.agent.openenv or config.agent.program)
             and not any(row["agent/calls"] for row in rows)
         ):
             yield "The model never searches or calls a tool. It may need a warm start: see --method sft."

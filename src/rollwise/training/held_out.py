@@ -150,7 +150,7 @@ def _first_questions(folder: RunFolder) -> set[str]:
 
 def _reads_rows(config: Config) -> bool:
     """Whether an environment may make different problems of rows that have one prompt."""
-    return config.is_stateful or config.agent.environment is not None
+    return config.is_stateful or bool(config.agent.environment or config.agent.program)
 
 
 def _without(problems: Sequence[Problem], places: Sequence[int]) -> list[Problem]:

@@ -126,9 +126,9 @@ def prepare(given: Config) -> Iterator[Job]:
     split = split_data(config, read)
     evaluated = _as_evaluated(config)
     with _scorer(config) as scorer, _scorer(evaluated, split.held_out) as held_scorer, ExitStack() as stack:
-        if not config.supervised:
+        if not (config.supervised or config.may_need_no_reward):
             check_golds(scorer, split.training)
-        if split.held_out:
+        if split.held_out and not evaluated.may_need_no_reward:
             held_scorer.check(split.held_out)
 
         def tasks_under(own: Config) -> Callable[[Sequence[Problem], MixedScorer, int], Task]:

@@ -18,6 +18,7 @@ METRICS: dict[str, dict[str, str]] = {
         "completions/clipped_ratio": "The share that reached the length limit.",
         "completions/left_out_ratio": "The share that a failed reward or server left unjudged.",
         "agent/turns": "Turns in an episode.",
+        "agent/failed": "The share of a program's episodes in which it crashed, hung or never called.",
         "agent/calls": "Calls of tools, or searches, in an episode.",
     },
     "The same for each part of a mixture that the step drew from": {
