@@ -51,10 +51,6 @@ class Prompter:
         if self._system:
             self._check_system_is_kept()
 
-    @property
-    def has_template(self) -> bool:
-        return self.template is not None
-
     def text(self, problem: Problem) -> str:
         """The prompt as the model sees it, special tokens included."""
         text = self._rendered_or_blamed(problem)
