@@ -118,9 +118,9 @@ def test_a_wrong_operation_and_a_confused_label_are_found(read):
     sums = [row(i, f"Ann has {a} and loses {b}.", str(a - b), "", False) for i, (a, b) in enumerate(pairs)]
     sums = [each | {"response": f"{a}+{b}", "extracted": str(a + b)} for each, (a, b) in zip(sums, pairs, strict=True)]
     assert find_mistakes(read(sums))[0].description == "is the sum of two numbers in the prompt"
-    golds = ["neutral"] * 3 + ["negative"]
+    golds = ["negative"] + ["neutral"] * 3
     (mistake,) = find_mistakes(read([row(i, "Rate it.", gold, "positive", False) for i, gold in enumerate(golds)]))
-    assert mistake.description == 'is "positive"'
+    assert mistake.description == 'is "positive"' and mistake.places == [1, 2, 3, 0]
     assert mistake.remarks == ['In 3 of them, it is "positive" where the gold is "neutral".']
 
 

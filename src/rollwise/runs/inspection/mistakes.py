@@ -25,7 +25,7 @@ class Mistake:
     description: str | None
     """It completes "The answer ...". None is for the wrong answers that share no mistake."""
     places: list[int]
-    """Of its answers, among all."""
+    """Of its answers among all, the typical ones first."""
     remarks: list[str]
 
 
@@ -37,8 +37,10 @@ def find_mistakes(answers: Sequence[Answer]) -> list[Mistake]:
     while len(mistakes) < _MOST_MISTAKES and (description := _commonest(described.values())):
         group = {place: own for place, own in described.items() if description in own}
         described = {place: own for place, own in described.items() if place not in group}
-        remarks = [_detail(group.values(), description), _shared_trait(set(group), len(answers), families)]
-        mistakes.append(Mistake(description, list(group), list(filter(None, remarks))))
+        detail, typical = _detail(group, description)
+        remarks = [detail, _shared_trait(set(group), len(answers), families)]
+        places = list(dict.fromkeys([*typical, *group]))
+        mistakes.append(Mistake(description, places, list(filter(None, remarks))))
     if described:
         trait = _shared_trait(set(described), len(answers), families)
         mistakes.append(Mistake(None, list(described), [trait] if trait else []))
@@ -66,12 +68,14 @@ def _commonest(described: Collection[Sequence[str]]) -> str | None:
     return next(difference for own in described for difference in own if counts[difference] == most)
 
 
-def _detail(group: Collection[Sequence[str]], description: str) -> str | None:
-    """A more exact description, if it fits at least half of the group."""
-    more_exact = [own[: own.index(description)] for own in group]
-    detail = _commonest(more_exact)
-    count = sum(detail in own for own in more_exact)
-    return f"In {count:,} of them, it {detail}." if count >= len(group) / 2 else None
+def _detail(group: Mapping[int, Sequence[str]], description: str) -> tuple[str | None, list[int]]:
+    """A more exact description and the answers that it fits, if they are at least half of the group."""
+    more_exact = {place: own[: own.index(description)] for place, own in group.items()}
+    detail = _commonest(more_exact.values())
+    typical = [place for place, own in more_exact.items() if detail in own]
+    if len(typical) < len(group) / 2:
+        return None, []
+    return f"In {len(typical):,} of them, it {detail}.", typical
 
 
 def _shared_trait(group: set[int], problems: int, families: Sequence[Traits]) -> str | None:
@@ -110,7 +114,11 @@ def _prompt_traits(answers: Sequence[Answer]) -> Traits:
         for word in _WORD_OR_MARK.findall(prompt):
             words[word].add(place)
         for number in _NUMBERS.findall(prompt):
-            forms[form(number)].add(place)
+            forms[_kind_of(number)].add(place)
     traits = {f"the prompt has {quoted(word)}": places for word, places in words.items()}
-    traits |= {f"the prompt has digits in the form {quoted(each)}": places for each, places in forms.items()}
+    traits |= {f"the prompt has {kind}": places for kind, places in forms.items()}
     return {trait: frozenset(places) for trait, places in traits.items()}
+
+
+def _kind_of(number: str) -> str:
+    return f"a {len(number)}-digit number" if number.isdecimal() else f"digits in the form {quoted(form(number))}"
