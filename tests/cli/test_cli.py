@@ -84,7 +84,7 @@ def test_flags_override_the_recipe_which_overrides_the_method():
     switched = Config.build({"method": "repo"}, Config.build({}, recipe).plain())
     assert switched.replay.enabled and not switched.resample.enabled and switched.lora.rank == 4
     assert (switched.loss.clip_high, switched.credit.average) == (0.3, "sequence")  # the user's own, and DAPO's
-    assert Config.build({"model": "m", "data": "d", "lora.rank": 4}).learning_rate == 1e-5
+    assert Config.build({"model": "m", "data": "d", "lora.rank": 4}).lr is None
 
 
 def test_every_method_has_a_name_and_every_setting_has_help():

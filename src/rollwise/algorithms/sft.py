@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class SFT(GRPO):
-    defaults = {"samples": 1, "credit.average": "token", "lr": 2e-5}
+    defaults = {"samples": 1, "credit.average": "token"}
 
     @staticmethod
     def loss(tokens: TokenBatch, config: AlgorithmSettings) -> Tensor:

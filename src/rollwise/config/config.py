@@ -54,7 +54,7 @@ class Config(EnvironmentSettings, AlgorithmSettings):
     steps: Annotated[PositiveInt | None, OnResume.FREE] = None
     """Stop after this many steps; see also stop.*. The first rule that is met ends the run."""
     lr: Annotated[PositiveFloat | None, OnResume.NOTED] = None
-    """The peak learning rate; by default 1e-6, or 1e-5 with LoRA."""
+    """The peak learning rate. By default it is set from how far updates move the policy, and from the run's length."""
     system: Annotated[str | None, Text.PROSE] = None
     """A system prompt, for training and evaluation alike."""
     checkpoint_every: Annotated[PositiveInt | None, OnResume.UNCOMPARED, Describes.MACHINE] = None
@@ -89,6 +89,9 @@ class Config(EnvironmentSettings, AlgorithmSettings):
         defaults |= defaults_of(method, cls)
         defaults |= pinned_settings(given.get("out", recipe.get("out")))
         config = cls.read(defaults, recipe, given)
+        if config.lr is None:
+            defaults = {"optim.schedule": "linear"} | defaults
+            config = cls.read(defaults, recipe, given)
         if config.is_stateful:
             defaults = defaults | {"reward": "environment"}
             config = cls.read(defaults, recipe, given)
@@ -100,6 +103,11 @@ class Config(EnvironmentSettings, AlgorithmSettings):
             config = config.model_copy(update={"mixture": with_gym_rewards(config.mixture)})
         check_secrets(config)
         return config.within_limits()
+
+    @classmethod
+    def usual(cls, method: str, lr: float | None) -> dict[str, Any]:
+        """The defaults, as `plain` gives them, of a run with this method and rate. Its model and data are `-`."""
+        return cls.build({"model": "-", "data": "-", "method": method, "lr": lr}).plain() | {"lr": None}
 
     @classmethod
     def unknown(cls, key: str) -> str:
@@ -135,10 +143,6 @@ class Config(EnvironmentSettings, AlgorithmSettings):
         return functools.partial(find(self.method).loss, config=AlgorithmSettings.part_of(self))
 
     @property
-    def learning_rate(self) -> float:
-        return self.lr or (1e-5 if self.lora.rank else 1e-6)
-
-    @property
     def may_need_no_reward(self) -> bool:
         """Whether a program may give all rewards itself, so that the default one must not insist on golds."""
         return bool(self.agent.program) and all(each == default_reward(self.data) for each in self.all_rewards)
@@ -156,7 +160,7 @@ class Config(EnvironmentSettings, AlgorithmSettings):
     def plain(self) -> dict[str, Any]:
         """Every setting under its dotted key, as YAML can hold it, with paths that work from anywhere and no secret."""
         values = {key: _plain(key, value) for key, value in self.values().items() if key != "resume"}
-        return without_secrets(type(self), values) | {"lr": self.learning_rate}
+        return without_secrets(type(self), values)
 
     def of_part(self, name: str) -> Self:
         """The run, if this part of its mixture were all its data."""

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from rollwise.backends.base import Policy
 
-_DIVERGENCE = 1.0  # nats a token, over all updates of a run at the peak rate
-_DISTANCE = 3.0  # the length of that walk through the weights, at most
+_DIVERGENCE = 1.5  # nats a token, over all updates of a run at the peak rate
+_DISTANCE = 4.0  # the length of that walk through the weights, at most
 _PUBLISHED = 1e-6  # the usual rate for long runs of large models
 _LORA = 10  # an adapter takes this many times the rate of all weights
 _SUPERVISED = 4  # and so does a gradient that no sampling blurs
@@ -89,6 +89,8 @@ class RateControl:
         if self._policy.backend.tolerance(self._policy).is_coarse:
             allowed += _ROUNDING
         change = math.sqrt(allowed / moved) if moved else math.inf
+        if memory.updates > _FIRST_MEASURED:  # one measurement is noisy, so it counts half
+            change = math.sqrt(change)
         memory.share = min(memory.share * min(change, _MOST_GROWTH), 1)
 
     def metrics(self) -> dict[str, float]:

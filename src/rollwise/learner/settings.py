@@ -37,7 +37,7 @@ class OptimSettings(Settings):
     """The optimiser and the learning rate's schedule."""
 
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the learning rate falls after the warm-up."""
+    """How the learning rate falls after the warm-up. Without `lr`, the default is linear."""
     warmup: float = Field(0, ge=0, lt=1)
     """The share of the run over which the learning rate rises."""
     warmup_steps: int = Field(0, ge=0)

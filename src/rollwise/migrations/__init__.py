@@ -23,7 +23,7 @@ FORMAT = 2  # of `run.json` and `config.yaml`, and with them of a run's other fi
 _RENAMED: dict[str, str] = {}
 _REMOVED = {"checkpoint.reread", "imitate.max_gb", "rehearse.max_gb", "review.max_gb"}
 # Under the last format that had them. A run keeps them, so that the command that began it also resumes it.
-_FORMER_DEFAULTS: dict[int, dict[str, Any]] = {1: {"dataset.ignore": ["*"]}}
+_FORMER_DEFAULTS: dict[int, dict[str, Any]] = {1: {"dataset.ignore": ["*"], "lr": 1e-6, "optim.schedule": "constant"}}
 
 Record = dict[str, Any]
 

@@ -137,6 +137,8 @@ def _as_it_began(study: Study, out: Path) -> Study:
     """With the settings that its stored runs have pinned. All share one date, which their prompts may show."""
     firsts = {arm: runs[0] for arm in study.arms if (runs := _stored_runs(out, arm))}
     pinned = {arm: pinned_settings(run) for arm, run in firsts.items()}
+    for arm in filter(study.is_searched, pinned):
+        pinned[arm].pop("lr", None)  # or the arm would have a rate of its own
     dates = [own["chat.date"] for own in (*pinned.values(), pinned_settings(out / "pilot")) if own]
     pinned = {arm: own and _left_unfitted(firsts[arm]) | own for arm, own in pinned.items()}
     base = dotted(Config, {"chat.date": min(dates, default=datetime.date.today().isoformat())}, study.base)

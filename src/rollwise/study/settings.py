@@ -219,7 +219,7 @@ def _chosen_in_run(run: Path, stored: dict[str, Any]) -> dict[str, Any]:
     """A run stores every setting. Those at their defaults would go over what another method needs."""
     if from_python := [key for key in read_run(run / "run.json")["given_in_python"] if key != "callbacks"]:
         raise RollwiseError(f"{run} got its {from_python[0]} from Python. Put that in a file, and compare a recipe.")
-    usual = Config.build({"model": "-", "data": "-", "method": stored["method"]}).plain()
+    usual = Config.usual(stored["method"], stored["lr"])
     return {key: value for key, value in stored.items() if key == "reward" or value != usual.get(key)}
 
 

@@ -31,7 +31,7 @@ class _StoredCurve(pydantic.BaseModel, extra="forbid"):
 
 class _StoredArm(pydantic.BaseModel):
     seeds: list[int]
-    lr: float
+    lr: float | None
     share: float = 1
     verdict: str
     accuracy: Estimate
@@ -125,7 +125,7 @@ def summarise(study: Study, runs: Mapping[str, Sequence[Run]], searches: Mapping
     for arm, per_seed in outcomes.items():
         arms[arm] = {
             "seeds": study.seeds,
-            "lr": runs[arm][0].config.learning_rate,
+            "lr": runs[arm][0].config.lr,
             "share": study.shares.get(arm, 1),
             "search": searches.get(arm),
             "accuracy": _bounded_estimate(last(arm, "accuracy")),

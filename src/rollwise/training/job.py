@@ -96,7 +96,7 @@ class Job:
         yield (
             f"{plain_value(config.method)} on {config.model}: {len(self.task.problems):,} problems{held}; "
             f"{f'up to {steps:,} ' if steps else ''}steps of {config.problems_per_step} {_describe_answers(config)} "
-            f"of up to {longest:,} tokens, lr {config.learning_rate:g}, "
+            f"of up to {longest:,} tokens, lr {format(config.lr, 'g') if config.lr else 'automatic'}, "
             f"on {where or choose_device(config.engine)}."
         )
         if config.method not in METHODS:

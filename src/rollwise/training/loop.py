@@ -42,7 +42,8 @@ def take_step(method: Method, state: State) -> dict[str, float]:
     seconds = time.perf_counter() - began
     state.progress.seconds += seconds
     pace = {"step_time": seconds, "tokens_per_second": (state.ledger["tokens/generated"] - generated) / seconds}
-    return metrics | batch.metrics | state.engine.take_metrics() | {"learning_rate": lr} | pace
+    given = {"learning_rate": lr} if isinstance(lr, float) else {}  # or else the engine has set it
+    return metrics | batch.metrics | state.engine.take_metrics() | given | pace
 
 
 def roll_out(method: Method, state: State) -> Batch:

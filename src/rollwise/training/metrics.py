@@ -4,7 +4,7 @@ METRICS: dict[str, dict[str, str]] = {
     "Every step": {
         "step": "Steps finished.",
         "epoch": "Problems drawn, over the number of problems.",
-        "learning_rate": "Of this step's updates.",
+        "learning_rate": "Of this step's updates. Without `lr`, that of the latest update, and 0 before the first.",
         "step_time": "Seconds for the step, without evaluation and saving.",
         "tokens_per_second": "Generated tokens over `step_time`.",
     },
@@ -46,6 +46,7 @@ METRICS: dict[str, dict[str, str]] = {
         "clip_ratio/region_mean": "The share of trained tokens that GRPO's loss clips, even under another loss.",
         "sampling/sampling_logp_difference/mean": "Between the sampler's log-probs and the learner's.",
         "updates/taken": "Optimiser steps.",
+        "updates/kl": "Without `lr`, how far a measured update has moved the policy, in nats a token.",
         "updates/non_finite": "Updates skipped for a gradient that is not finite.",
     },
     "Running totals": {

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from rollwise.config.config import Config
 from rollwise.learner.optimizer import lr_factor
-from rollwise.learner.rate import Rate
+from rollwise.learner.rate import AutoRate, Rate
 from rollwise.ledger import Ledger, compute, generated
 from rollwise.rollout.curriculum import Curriculum
 
@@ -71,4 +71,9 @@ class Budget:
 
 def step_rate(config: Config, step: int, before: float, after: float) -> Rate:
     """The learning rate for a `step`, from 1, that takes the run from `before` to `after`, of 1."""
-    return config.learning_rate * lr_factor(config.optim, step, before, after)
+    optim = config.optim
+    factor = lr_factor(optim, step, before, after)
+    if config.lr:
+        return config.lr * factor
+    steps = step / after if after else math.inf  # at the pace so far
+    return AutoRate(factor, max(steps, 1) * optim.passes * optim.mini_batches, config.supervised)

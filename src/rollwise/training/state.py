@@ -21,7 +21,7 @@ from rollwise.data.sets import problem_keys
 from rollwise.inference.sampler import Samplers
 from rollwise.learner.checkpoints import Checkpoint
 from rollwise.learner.engine import Engine
-from rollwise.learner.optimizer import lr_factor
+from rollwise.learner.rate import Rate
 from rollwise.migrations.problems import migrate_arrays
 from rollwise.models.truncation import Truncation
 from rollwise.rewards.scorer import TrainerState
@@ -30,7 +30,7 @@ from rollwise.runs.folder import record_in
 from rollwise.runs.renumbering import new_places, renumbered
 from rollwise.signals import Interrupts
 from rollwise.training.job import Job
-from rollwise.training.progress import Progress
+from rollwise.training.progress import Progress, step_rate
 from rollwise.training.record import reading_of
 from rollwise.tree import Tree, stream
 
@@ -133,16 +133,15 @@ class State:
         job = self._job
         return Judge(job.task, job.ledger, lambda: self.for_rewards, job.config.sampling.overlap_scoring)
 
-    def advance(self, batch: Batch, seconds: float) -> tuple[int, float]:
+    def advance(self, batch: Batch, seconds: float) -> tuple[int, Rate]:
         """Count the step that has taken this long to roll out. Returns its number and its learning rate."""
         config = self._job.config
         self.batch = batch
         self.progress.step += 1
         spent = max(self.spent, (self.progress.seconds + seconds) / self._job.budget.seconds)
-        factor = lr_factor(config.optim, self.progress.step, self._spent_before_step or 0, spent)
-        return self.progress.step, config.learning_rate * factor
+        return self.progress.step, step_rate(config, self.progress.step, self._spent_before_step or 0, spent)
 
-    def learn(self, updates: Updates, lr: float) -> None:
+    def learn(self, updates: Updates, lr: Rate) -> None:
         """It commits the step, at the first change of the weights or else at its end."""
         self.engine.learn([terms for terms in updates if terms], lr, before_change=self.interrupts.hold)
         self.interrupts.hold()

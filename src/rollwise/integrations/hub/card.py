@@ -91,7 +91,7 @@ def _result(folder: RunFolder) -> Iterator[str]:
 
 def _recipe(config: Mapping[str, Any]) -> dict[str, Any]:
     method = config["method"] if config["method"] in METHODS else "grpo"  # a card runs no code of the user's
-    usual = Config.build({"model": "-", "data": "-", "method": method}).plain() | {"method": None, "lr": None}
+    usual = Config.usual(method, config["lr"]) | {"method": None}
     left_out = {*Config.marked(Describes), *Config.marked(MayHoldSecret)}
     shown = {key: value for key, value in config.items() if key not in left_out}
     if method == config["method"]:  # or else its defaults are not known
