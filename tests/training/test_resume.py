@@ -119,7 +119,7 @@ def test_a_broken_reward_stops_the_run_with_a_checkpoint(model_folder, tmp_path,
 def test_a_run_resumes_after_it_its_model_and_its_data_have_moved(model_folder, tmp_path, unbroken):
     here, there = tmp_path / "here", tmp_path / "there"
     shutil.copytree(model_folder(), here / "base")
-    train(here / "base", here / "run", data=write_rows(here / "d.jsonl"), steps=3, method="repo")
+    train(here / "base", here / "run", data=write_rows(here / "d.jsonl"), steps=4, method="repo")
     here.rename(there)
     result = train(there / "base", there / "run", data=there / "d.jsonl", steps=6, method="repo", resume=True)
     assert_same_run(result.folder, unbroken)
