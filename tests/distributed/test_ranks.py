@@ -9,6 +9,7 @@ import time
 import forks
 import looping
 import numpy as np
+import programs
 import pytest
 import ranks
 import seeing
@@ -33,6 +34,8 @@ CASES = {
     "agent": f"--agent.environment {looping.__file__}:nudge --agent.stop a --max-tokens 40",
     "gspo": f"--method gspo --prompts 1 --optim.passes 2 --agent.environment {looping.__file__}:nudge --agent.stop a "
     "--max-tokens 40 --loss.clip-low 0.9 --loss.clip-high 9",
+    "program": f"--method gspo --prompts 1 --steps 2 --optim.passes 2 --agent.program {programs.__file__}:rewriting "
+    "--loss.clip-low 0.9 --loss.clip-high 9",
     "sft": "--method sft --samples 1 --dataset.completion answer --chat.template none",
     "pictures": "--prompts 2",
     "lora": "--lora.rank 2 --lora.tokens 7 --lora.tokens 8 --loss.kl 0.1",

@@ -9,6 +9,7 @@ from collections import Counter
 from contextlib import ExitStack
 
 import looping
+import programs
 import psutil
 import pytest
 import seeing
@@ -63,6 +64,7 @@ def assert_on_policy(result):
         {"method": "eframe", "samples": 2, "rehearse.every": 1, "lora.rank": 2},
         {"method": "tree", "graph.schedule": [4, 2], "graph.edge_tokens": 1},
         {"agent.environment": looping.nudge, "agent.stop": "a", "max_tokens": 20},
+        {"agent.program": programs.rewriting, "max_tokens": 8, "steps": 2},
     ],
 )
 def test_methods_train_on_the_latest_weights_with_each_tree_on_one_server(serve, train, settings):
