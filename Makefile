@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # Only what is imported gets compiled, and once: the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs gpu quick test test-install test-openenv test-vllm
+.PHONY: demo docs gpu quick test test-install test-openenv test-others test-pytest test-vllm
 
 demo: $(VENV)/.installed
 	$(BIN)/rollwise demo
@@ -26,10 +26,16 @@ quick: $(VENV)/.installed-dev
 test: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(MAKE) --jobs 2 test-pytest test-others
+
+test-pytest: $(VENV)/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
-	$(MAKE) gpu SMALL=1
+
+# These run beside pytest, so a thread that waits must not spin.
+test-others: $(VENV)/.installed-dev
+	$(BIN)/mypy
+	OMP_WAIT_POLICY=passive $(MAKE) gpu SMALL=1
 
 test-install: $(VENV)/.installed-dev
 	$(BIN)/pytest tests/installed
