@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 # Only what is imported gets compiled, and once: the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs gpu quick test test-install test-openenv test-others test-pytest test-vllm
+.PHONY: demo docs gpu quick test test-agents-sdk test-install test-openenv test-others test-pytest test-vllm
 
 demo: $(VENV)/.installed
 	$(BIN)/rollwise demo
@@ -45,6 +45,10 @@ test-vllm: $(VENV)/.installed-dev $(VLLM)/.installed
 
 test-openenv: $(VENV)/.installed-dev $(OPENENV)/.installed
 	ROLLWISE_OPENENV_PYTHON=$(OPENENV)/bin/python $(BIN)/pytest tests/real_openenv
+
+test-agents-sdk: $(VENV)/.installed-dev
+	$(INSTALL) openai-agents==0.30.0
+	$(BIN)/pytest tests/real_agents_sdk
 
 # Without its web interface and its model clients, which a server can do without.
 $(OPENENV)/.installed:
