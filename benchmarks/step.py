@@ -28,10 +28,11 @@ def run_rollwise(workload, data, folder, args):
     reward = coin if workload.coin else "math"
     shape = {"prompts": workload.prompts, "samples": SAMPLES, "max_tokens": workload.max_tokens}
     quietly = {"order.shuffle": False, "engine.device": "cpu", "engine.kernels": args.kernels, "log.quiet": True}
+    quietly |= {"eval.holdout": None}
     shape |= {"vision.args": ONE_TILE} if workload.pictures else {}
     metrics = Trainer(workload.model, data, reward, out=folder, lr=LR, **shape, **quietly).train().metrics
     totals = {stage: f"seconds/{stage}" for stage in STAGES}
-    totals |= {name: f"tokens/{name}" for name in ("generated", "prefilled", "learner", "trained")}
+    totals |= {name: f"tokens/{name}" for name in ("generated", "decoded", "prefilled", "learner", "trained")}
     return [
         {name: row[key] - earlier[key] for name, key in totals.items()}
         | {"step": row["step_time"], "signal": row["effective/prompts"]}
@@ -146,10 +147,10 @@ def matmul_rate():
     return max(rates)
 
 
-def arithmetic(generated, prefilled, learner=0, trained=0, **_):
+def arithmetic(decoded, prefilled, learner=0, trained=0, **_):
     """The FLOP of the linear layers for these counts of tokens. Prompts need no head."""
     layers, head = _flop_per_token()
-    return layers * (generated + prefilled + 3 * learner) + head * (generated + 3 * trained)
+    return layers * (decoded + prefilled + 3 * learner) + head * (decoded + 3 * trained)
 
 
 @functools.cache

@@ -134,9 +134,9 @@ def test_a_shared_prefix_is_prefilled_and_trained_once(folders, kernels, budget)
     answers = sample(learner.policy, prompts(), ledger)
     assert ledger["tokens/prefilled"] == DISTINCT - 2
     learner.accumulate(terms_of(answers))
-    of_prompts = learner._ledger["tokens/backward"] - sum(len(answer.tokens) for answer in answers)
+    inputs = len({tuple(answer.sequence()[:end]) for answer in answers for end in range(1, answer.end)})
     again = 2 * 40 + 25 if budget == 300 else 0  # what only some prompts share is computed in each of their batches
-    assert DISTINCT - 5 <= of_prompts <= DISTINCT + again
+    assert inputs <= learner._ledger["tokens/backward"] <= inputs + 5 + again
 
 
 def test_prompts_that_come_later_find_the_prefix_and_a_small_cache_changes_nothing(folders):

@@ -8,7 +8,7 @@
 A layer's state along a path is its keys and values. A layer with another state, such as a recurrent one, needs:
 
 1. the shape of that state in `Layers` (`kv_cache.py`), noted in `stock/layers.py`, which refuses such layers today;
-2. room in `KVCache` for each segment's last state, from which its children start;
+2. room in `KVCache` for each entry's last state, from which its children start;
 3. a method beside `Plan.attend`: in `stock/packed.py` for the learner, and `stock/paged_attention.py` for the sampler.
    Such a layer never calls the attention function, so its forward pass must be wrapped to reach the plan. `cpu/` and
    `cuda/` have plans of their own, which need the same method before they can serve it.

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ import torch
 from rollwise.backends.base import Policy
 from rollwise.backends.choice import choose_backend
 from rollwise.backends.flat import Flat
-from rollwise.data.chat import find_template
+from rollwise.data.chat import find_template, own_template
 from rollwise.data.settings import ChatSettings
 from rollwise.errors import RollwiseError
 from rollwise.inference.flat_sampler import FlatSampler
@@ -62,9 +61,7 @@ def sampler_for(policy: Policy, truncation: Truncation, ledger: Ledger) -> Sampl
 
 def _turn_ends(tokenizer: Any, chat: ChatSettings | None, taught: Collection[int]) -> set[int]:
     """Those of the model's own template count too, since raw prompts may be written in it."""
-    templates = [find_template(tokenizer, chat)] if chat else []
-    with suppress(RollwiseError):  # a broken one may be why another was given
-        templates.append(find_template(tokenizer, ChatSettings()))
+    templates = [find_template(tokenizer, chat) if chat else None, own_template(tokenizer)]
     ends = set()
     for template in filter(None, templates):
         ends.update(tokenizer.convert_tokens_to_ids(template.turn_ends))

@@ -41,7 +41,7 @@ class EngineSettings(Settings):
     ] = Field(None, gt=0)
     """The sampler's cache, in GiB. By default a quarter of the memory, or most of what is free on CUDA."""
     max_rows: Annotated[int, IdleWith("vllm.urls"), IdleWith("vllm.command")] = Field(256, ge=1)
-    """The most answers that are sampled at once."""
+    """The most rows in a batch of the sampler. Answers that agree so far share one."""
     batch_tokens: Annotated[int | None, ReadBy.LEARNER] = Field(None, ge=1)
     """Tokens in one forward pass of the learner. It changes memory and speed, and the gradient only by rounding."""
     checkpointing: Annotated[Literal["auto", "always", "never"], ReadBy.LEARNER] = "auto"

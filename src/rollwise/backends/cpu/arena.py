@@ -53,8 +53,8 @@ class Arena:
             return torch.empty(shape, dtype=dtype)
         block = np.frombuffer(self._memory, np.uint8, size, place[0])
         weakref.finalize(block, self._freed.append, place)
-        # Not a view of the bytes: autograd forbids changing a view that a custom function returns.
-        return torch.empty(0, dtype=dtype).set_(torch.from_numpy(block).untyped_storage()).resize_(shape)
+        # Resized, not viewed: autograd forbids changing a view that a custom function returns.
+        return torch.frombuffer(block, dtype=dtype).resize_(shape)
 
     def copy(self, tensor: Tensor) -> Tensor:
         return self.empty(*tensor.shape, dtype=tensor.dtype).copy_(tensor)

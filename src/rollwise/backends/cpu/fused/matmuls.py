@@ -1,5 +1,7 @@
 """The ways to multiply matrices on a CPU. Each takes and gives float32, whatever it computes in."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -91,25 +93,38 @@ class Int16(Blas):
     converts = True
     library: Library
 
-    def operand(self, matrix: Tensor, is_left: bool = False) -> Tensor:
-        rows, depth = matrix.shape
-        if 1 not in matrix.stride():
-            matrix = matrix.contiguous()
-        assert matrix.dtype == torch.float32
-        packed = self.arena.empty(-(-rows // _PANEL), self.library.int16_lines(depth), _PANEL, dtype=torch.int32)
-        threads = torch.get_num_threads()
-        self.library.pack_int16(matrix.data_ptr(), packed.data_ptr(), rows, depth, *matrix.stride(), is_left, threads)
+    def __init__(self, arena: Arena, library: Library | None) -> None:
+        super().__init__(arena, library)
+        self._lines = functools.cache(self.library.int16_lines)
+        self._left = torch.empty(0, dtype=torch.int32)  # one place for all left operands, which stays in the cache
+
+    def operand(self, matrix: Tensor) -> Tensor:
+        packed = self.arena.empty(*self._packed_shape(matrix), dtype=torch.int32)
+        self._pack(matrix, packed, is_left=False)
         return packed
 
     def multiply(self, left: Tensor, right: Tensor, out: Tensor, base: Tensor | None = None) -> None:
         rows, columns = out.shape
-        left = self.operand(left, is_left=True)
-        panels, lines, _ = left.shape
+        panels, lines, _ = self._packed_shape(left)
         assert panels * _PANEL >= rows and right.shape[:2] == (-(-columns // _PANEL), lines) and out.stride(1) == 1
         assert base is None or (base.stride(-1) == 1 and base.dtype == torch.float32)
-        pointers = left.data_ptr(), right.data_ptr(), out.data_ptr(), None if base is None else base.data_ptr()
+        if self._left.numel() < panels * lines * _PANEL:
+            self._left = torch.empty(panels, lines, _PANEL, dtype=torch.int32)
+        self._pack(left, self._left, is_left=True)
+        pointers = self._left.data_ptr(), right.data_ptr(), out.data_ptr(), None if base is None else base.data_ptr()
         strides = out.stride(0), base.stride(0) if base is not None and base.dim() == 2 else 0
         self.library.multiply_int16(*pointers, rows, columns, lines, *strides, torch.get_num_threads())
+
+    def _packed_shape(self, matrix: Tensor) -> tuple[int, int, int]:
+        rows, depth = matrix.shape
+        return -(-rows // _PANEL), self._lines(depth), _PANEL
+
+    def _pack(self, matrix: Tensor, packed: Tensor, *, is_left: bool) -> None:
+        if 1 not in matrix.stride():
+            matrix = matrix.contiguous()
+        assert matrix.dtype == torch.float32
+        threads = torch.get_num_threads()
+        self.library.pack_int16(matrix.data_ptr(), packed.data_ptr(), *matrix.shape, *matrix.stride(), is_left, threads)
 
 
 def _store(product: Tensor, out: Tensor, base: Tensor | None) -> None:

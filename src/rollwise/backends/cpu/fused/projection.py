@@ -65,13 +65,13 @@ class Projection:
             self._matmul.multiply(x, weight, y[:, columns], None if base is None else base[..., columns])
         return y
 
-    def transposed(self) -> list[tuple[slice, Tensor]]:
+    def transposed(self) -> list[Tensor]:
         """The weights as `input_gradient` reads them. They are made for each use, and so take no lasting memory."""
-        return [(columns, self._matmul.operand(weight.T)) for columns, weight in self._parts()]
+        return [self._matmul.operand(weight.detach().T) for weight in self._weights]
 
-    def input_gradient(self, dy: Tensor, transposed: Sequence[tuple[slice, Tensor]]) -> Tensor:
+    def input_gradient(self, dy: Tensor, transposed: Sequence[Tensor]) -> Tensor:
         dx = self._arena.empty(len(dy), self._weights[0].shape[1])
-        for index, (columns, weight) in enumerate(transposed):
+        for index, (columns, weight) in enumerate(zip(self._columns, transposed, strict=True)):
             self._matmul.multiply(dy[:, columns], weight, dx, dx if index else None)
         return dx
 
