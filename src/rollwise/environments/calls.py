@@ -35,6 +35,7 @@ class _FailureStreak:
 class Calls(Executor):
     def __init__(self, settings: AgentSettings) -> None:
         super().__init__(settings.timeout, settings.concurrency)
+        self.remedies = dict(_REMEDIES)
         self._reported: set[tuple[str, type]] = set()
         self._streaks: defaultdict[str, _FailureStreak] = defaultdict(_FailureStreak)
         self._answering: set[str] = set()
@@ -73,7 +74,7 @@ class Calls(Executor):
                 if len(streak.steps) >= _DEAD_STEPS and streak.calls >= _DEAD_CALLS:
                     raise RollwiseError(
                         f"{name} has given no result in its last {streak.calls} calls, over {len(streak.steps)} "
-                        f"steps ({failure!s:.200}). {_REMEDIES[failure.kind]}, and resume the run."
+                        f"steps ({failure!s:.200}). {self.remedies[failure.kind]}, and resume the run."
                     ) from failure.error
 
     def begin_evaluation(self) -> None:

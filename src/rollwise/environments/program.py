@@ -31,6 +31,7 @@ class NeverCalled(Exception):
 class Program(Environment):
     def __init__(self, settings: AgentSettings) -> None:
         super().__init__(settings)
+        self.calls.remedies["error"] = "Mend it, or have it catch the error and return a reward"
         self._function = resolve(settings.program or "", {})
         self._signature = inspect.signature(self._function)
         self._sessions: dict[str, Session] = {}
