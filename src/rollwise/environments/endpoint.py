@@ -5,6 +5,7 @@ import logging
 import socket
 import threading
 from collections.abc import Mapping
+from typing import Any
 
 import uvicorn
 from starlette.applications import Starlette
@@ -95,7 +96,7 @@ async def _body(http: Request) -> bytes:
 
 async def _until_answered(call: PolicyCall, http: Request) -> bool:
     """False if the client goes first. Once the body is read, that is all that is left to receive."""
-    gone = asyncio.ensure_future(http.receive())
+    gone: asyncio.Future[Any] = asyncio.ensure_future(http.receive())
     await asyncio.wait([asyncio.wrap_future(call.result), gone], return_when=asyncio.FIRST_COMPLETED)
     is_connected = not gone.done()
     gone.cancel()

@@ -5,7 +5,7 @@ turn instead, and only what comes after that turn is taken.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from rollwise.data import probes
@@ -19,7 +19,7 @@ class Render(Protocol):
     def __call__(self, messages: Sequence[Message], *, closed: bool = False) -> str: ...
 
 
-def after_answer(render: Render, messages: Sequence[Message], stop_token: str) -> str:
+def after_answer(render: Callable[[Sequence[Message]], str], messages: Sequence[Message], stop_token: str) -> str:
     """The model has ended its turn with `stop_token`, so the template's own end of it is left out."""
     text = render([probes.ASKING, probes.ANSWERING, *messages]).partition(probes.ANSWER)[2]
     is_closed = stop_token and text.lstrip().startswith(stop_token)
