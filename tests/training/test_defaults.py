@@ -188,3 +188,14 @@ def test_step_lines_show_what_the_method_did_in_that_step(model_folder, tmp_path
     decoded, generated = (row[key] - before[key] for key in ("tokens/decoded", "tokens/generated"))
     assert f"tokens merged {1 - decoded / generated:.0%}" in lines[2]
     assert f"rescued {row['prompts/rescued']} of {row['prompts/hard']}" in lines[2]
+
+
+def test_a_few_steps_without_signal_do_not_mean_that_nothing_is_learned(model_folder, tmp_path, caplog):
+    warned = []
+
+    def dries_up(completions, trainer_state, **_):
+        warned.append("Nothing is being learned" in caplog.text)
+        return [float(place % 2 or trainer_state.global_step > 0) for place in range(len(completions))]
+
+    train(model_folder(), tmp_path, dries_up, steps=12, prompts=1, max_tokens=1)
+    assert warned == [False] * 11 + [True]

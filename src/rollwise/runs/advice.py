@@ -14,6 +14,7 @@ from rollwise.storage.rows import Rows
 log = logging.getLogger(__name__)
 
 _WINDOW = 3  # steps without signal before a warning
+_LULL = 10  # or after a step with signal: a model that has learned its task often has none for a few
 _REPEAT = 50  # steps between repeats of one
 
 
@@ -22,6 +23,8 @@ class Advisor:
         self._config = config
         self._scorer = scorer
         self._at_bound = 0
+        self._quiet_until = 0
+        """The step up to which a lack of signal is no cause for a warning."""
         self._recent: deque[Mapping[str, Any]] = deque(maxlen=_WINDOW)
         self._said: dict[str, int] = {}
 
@@ -29,6 +32,8 @@ class Advisor:
         if self._config.supervised:  # all advice is about sampled answers
             return
         self._recent.append(row)
+        if row["effective/step"]:
+            self._quiet_until = row["step"] + _LULL
         self._at_bound = self._at_bound + 1 if abs(row.get("entropy/control", 0)) == 1 else 0
         for message in self._diagnose(list(self._recent), settled=last or len(self._recent) == _WINDOW):
             if row["step"] >= self._said.get(message, -_REPEAT) + _REPEAT:
@@ -61,7 +66,7 @@ class Advisor:
             yield "Every call so far has failed. samples.jsonl shows what the model was told."
         if config.graph.enabled:
             yield from _why_graphs_are_poor(config, rows)
-        if not any(row["effective/step"] for row in rows):
+        if rows[-1]["step"] >= self._quiet_until:
             yield f"Nothing is being learned: {_why_nothing_is_learned(rows, bool(doubts))}"
 
 

@@ -9,6 +9,7 @@ from rollwise.data.problem import Problem
 from rollwise.data.sets import duplicates
 from rollwise.errors import RollwiseError
 from rollwise.evaluation.settings import NOTHING_TO_EVALUATE
+from rollwise.models.sources import load_config
 from rollwise.rollout.assembly import context_length
 from rollwise.runs.folder import RunFolder
 from rollwise.training.outlook import USUAL_LENGTH, replayed_visit, replays_in_order
@@ -27,12 +28,12 @@ _STEPS_PER_MINUTE = 2
 _COMPUTE_PER_TOKEN = 4  # it is sampled, and goes forward and backward through the learner
 
 
-def fitted_defaults(config: Config, parts: Parts, model_config: Any, stored: RunFolder | None) -> dict[str, Any]:
+def fitted_defaults(config: Config, parts: Parts, stored: RunFolder | None) -> dict[str, Any]:
     """Values for settings that were not given. A `stored` run keeps those that it began with."""
     if stored:
         fitted = _as_it_began(config, stored.record()["config"])
     else:
-        fitted = _length_limit(config, context_length(model_config))
+        fitted = _length_limit(config)
         fitted |= _evaluation(config.with_values(fitted), parts)
         fitted |= _order(config.with_values(fitted), sum(map(len, parts.values())))
     fitted = {key: value for key, value in fitted.items() if not config.is_given(key)}
@@ -62,10 +63,16 @@ def _as_it_began(config: Config, stored: Mapping[str, Any]) -> dict[str, Any]:
     return {key: stored[key] for key in keys}
 
 
-def _length_limit(config: Config, context: int | None) -> dict[str, int]:
+def _length_limit(config: Config) -> dict[str, int]:
     """Prompts and answers share a short context evenly."""
-    half = ((context or 0) - config.observed_tokens) // 2
-    return {"max_tokens": half} if 0 < half < config.max_tokens and not config.is_given("max_tokens") else {}
+    if config.is_given("max_tokens"):
+        return {}
+    try:
+        context = context_length(load_config(config.model, config.engine.trust_remote_code)) or 0
+    except RollwiseError:  # the run reports that after any fault in its data
+        return {}
+    half = (context - config.observed_tokens) // 2
+    return {"max_tokens": half} if 0 < half < config.max_tokens else {}
 
 
 def _evaluation(config: Config, parts: Parts) -> dict[str, Any]:

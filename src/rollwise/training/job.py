@@ -120,8 +120,7 @@ class Job:
 def prepare(given: Config) -> Iterator[Job]:
     _check_settings(given)
     read = read_parts(given)
-    model_config = load_config(given.model, given.engine.trust_remote_code)
-    config = given.with_values(fitted_defaults(given, read, model_config, stored_run(given)))
+    config = given.with_values(fitted_defaults(given, read, stored_run(given)))
     warn_of_idle_settings(config)
     split = split_data(config, read)
     evaluated = _as_evaluated(config)
@@ -130,6 +129,7 @@ def prepare(given: Config) -> Iterator[Job]:
             check_golds(scorer, split.training)
         if split.held_out and not evaluated.may_need_no_reward:
             held_scorer.check(split.held_out)
+        model_config = load_config(config.model, config.engine.trust_remote_code)
 
         def tasks_under(own: Config) -> Callable[[Sequence[Problem], MixedScorer, int], Task]:
             problems = [*split.training, *split.held_out]
