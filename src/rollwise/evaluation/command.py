@@ -243,6 +243,8 @@ def _file_name(config: EvalConfig, policy: Policy, each: _Set, task: Task) -> st
         prompts = stream(prompts, config.vision.model_dump_json(), *units(task.problems))
     if task.environment:
         own = {key: value for key, value in config.values().items() if key.startswith(("agent.", "search."))}
+        if not config.agent.program:
+            del own["agent.program"]  # responses that were saved without this setting keep their names
         prompts = stream(
             prompts, str(task.environment.fingerprint), *(str(plain_value(value)) for value in own.values())
         )

@@ -153,7 +153,8 @@ def _of_former_environment(values: Values, given: Values) -> list[str]:
         return []
     in_use = {"agent", *(key.partition(".")[0] for key in now)} if now else set()
     idle = [key for key in values if key.partition(".")[0] in {"agent", "search"} - in_use]
-    return [*(then - now), "agent.stop", "agent.branch", *idle]
+    limits = ["agent.turns", "agent.concurrency", "agent.observation_tokens"] if "agent.program" in then ^ now else []
+    return [*(then - now), "agent.stop", "agent.branch", *limits, *idle]
 
 
 def _as_one_set(origin: Origin, data: Any, given: Values) -> Values:
