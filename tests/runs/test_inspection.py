@@ -124,6 +124,11 @@ def test_a_wrong_operation_and_a_confused_label_are_found(read):
     assert mistake.remarks == ['In 3 of them, it is "positive" where the gold is "neutral".']
 
 
+def test_a_value_of_the_gold_that_goes_wrong_in_several_ways_is_named(read):
+    rows = [row(day, "?", f"19{day}-05-01", f"19{day}-05-{day}", False) for day in (10, 15, 22)]
+    assert find_mistakes(read(rows))[0].description == 'is wrong in the last part, where the gold has "01"'
+
+
 def test_what_right_answers_do_too_is_no_mistake(read):
     rows = [row(i, " ".join(WORDS), WORDS[i], WORDS[i if i > 2 else i + 1], i > 2, calls=0) for i in range(9)]
     assert [mistake.description for mistake in find_mistakes(read(rows))] == [None]

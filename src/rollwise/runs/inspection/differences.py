@@ -187,6 +187,7 @@ def _one_replaced(given: Sequence[str], wanted: Sequence[str], place: int, unit:
     named = _place(place, len(wanted), unit)
     yield f"has {quoted(ours)} for {quoted(theirs)}"
     yield f"has {quoted(ours)} as {named}"
+    yield f"is wrong in {named}, where the gold has {quoted(theirs)}"
     if unit == "part":
         for other, piece in enumerate(given):
             if other != place and _unpadded(piece) == _unpadded(ours):
