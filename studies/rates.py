@@ -40,7 +40,7 @@ def demo(out):
 
 def mawps(out):
     held_out = {"holdout": 400, "by_wording": True, "half": "test"}
-    own = {"data": out / "mawps.jsonl", "steps": 20, "eval": held_out, "controls": {}}
+    own = {"data": out / "mawps.jsonl", "steps": 12, "eval": held_out, "controls": {}}
     return read_recipe(ROOT / "recipes/grpo-mawps.yaml") | own
 
 
@@ -74,12 +74,12 @@ def digits(out):
 
 TASKS = {
     "addition": (bed("addition", beds.addition, 300_000), (3e-4, 6e-4, 1.2e-3)),
-    "chains": (bed("chains", beds.chains, 500_000), (3e-4, 6e-4, 1.2e-3)),
+    "chains": (bed("chains", beds.chains, 500_000), (6e-4, 1.2e-3, 2.4e-3)),
     "sorting": (bed("sorting", beds.rows, 300_000), (1.5e-4, 3e-4, 6e-4)),
-    "dates": (dates, (1.5e-5, 3e-5, 6e-5)),
-    "digits": (digits, (5e-6, 1e-5, 2e-5)),
-    "demo": (demo, (1.5e-5, 3e-5, 6e-5)),
-    "mawps": (mawps, (1.5e-5, 3e-5, 6e-5)),
+    "dates": (dates, (1.5e-5, 3e-5, 6e-5, 1.2e-4)),
+    "digits": (digits, (1e-5, 2e-5, 4e-5)),
+    "demo": (demo, (2.5e-5, 5e-5, 1e-4)),
+    "mawps": (mawps, (3e-5, 6e-5, 1.2e-4)),
 }
 
 

@@ -21,7 +21,7 @@ from rollwise.learner.objective import Objective, clipped_surrogate
 from rollwise.learner.optimizer import Optimizer
 from rollwise.learner.packing import MicroBatch, micro_batches, prefix_length
 from rollwise.learner.passes import Pass
-from rollwise.learner.rate import Rate, RateControl, divergence
+from rollwise.learner.rate import Movement, Rate, RateControl, token_kl
 from rollwise.learner.ratios import answer_log_ratios, whole_answers
 from rollwise.learner.settings import LossSettings, OptimSettings
 from rollwise.ledger import Ledger
@@ -98,26 +98,25 @@ class Learner:
         if self.accumulate(terms) and self._step(self.rate.of(lr), before_change):
             self.rate.observe(lr, self._movement(terms))
 
-    def _movement(self, terms: Sequence[Term]) -> float | None:
-        """How far the update has moved the policy on the answers that drove it, in nats a token, if it is measured."""
+    def _movement(self, terms: Sequence[Term]) -> Movement | None:
+        """How far the update has moved the policy on the answers that drove it, if it is measured."""
         if self._before_update is None:
             return None
         self.optimizer.clear()
-        driving = [term for term in terms if term.weight and is_nonzero(term.advantage)]
-        after: dict[Segment, Tensor] = {}
-        for _, run in self._passes(driving):
-            after |= run.by_segment(self.policy)
-        segments = dict.fromkeys(term.segment for term in driving)
-        moved = torch.zeros(2, device=self.policy.device)
-        if segments:
-            each = divergence(*(torch.cat([own[s] for s in segments]) for own in (self._before_update, after)))
-            moved[0] = each.sum()
-            moved[1] = len(each)
-        nats, tokens = self._over_ranks(moved).tolist()
-        if not tokens:
+        driving = {term.segment: term for term in terms if term.weight and is_nonzero(term.advantage)}
+        after_update: dict[Segment, Tensor] = {}
+        for _, run in self._passes(list(driving.values())):
+            after_update |= run.by_segment(self.policy)
+        sums = torch.zeros(3, device=self.policy.device)
+        if driving:
+            before = torch.cat([self._before_update[segment] for segment in driving])
+            after = torch.cat([after_update[segment] for segment in driving])
+            sums += torch.stack([token_kl(before, after), -before, torch.ones_like(before)]).sum(1)
+        kl, surprise, tokens = self._over_ranks(sums).tolist()
+        if not tokens or not math.isfinite(kl):
             return None
-        self._sums.update({"moved": nats / tokens, "measured": 1})
-        return float(nats / tokens)
+        self._sums.update({"moved": kl / tokens, "measured": 1})
+        return Movement(kl / tokens, surprise / tokens)
 
     def _over_ranks(self, sums: Tensor) -> Tensor:
         return sums

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from rollwise.algorithms.batch import Batch, has_signal
 from rollwise.config.config import Config
 from rollwise.learner.optimizer import lr_factor
 from rollwise.learner.rate import AutoRate, Rate
@@ -69,11 +70,13 @@ class Budget:
         return math.ceil(steps) if math.isfinite(steps) else None
 
 
-def step_rate(config: Config, step: int, before: float, after: float) -> Rate:
+def step_rate(config: Config, batch: Batch, step: int, before: float, after: float) -> Rate:
     """The learning rate for a `step`, from 1, that takes the run from `before` to `after`, of 1."""
     optim = config.optim
     factor = lr_factor(optim, step, before, after)
     if config.lr:
         return config.lr * factor
     steps = step / after if after else math.inf  # at the pace so far
-    return AutoRate(factor, max(steps, 1) * optim.passes * optim.mini_batches, config.supervised)
+    prompts = sum(has_signal(group.fresh) or has_signal(group.replayed) for group in batch.groups)
+    updates = steps * optim.passes * optim.mini_batches
+    return AutoRate(factor, updates, max(prompts / optim.mini_batches, 1), config.supervised)

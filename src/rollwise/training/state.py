@@ -139,7 +139,7 @@ class State:
         self.batch = batch
         self.progress.step += 1
         spent = max(self.spent, (self.progress.seconds + seconds) / self._job.budget.seconds)
-        return self.progress.step, step_rate(config, self.progress.step, self._spent_before_step or 0, spent)
+        return self.progress.step, step_rate(config, batch, self.progress.step, self._spent_before_step or 0, spent)
 
     def learn(self, updates: Updates, lr: Rate) -> None:
         """It commits the step, at the first change of the weights or else at its end."""
