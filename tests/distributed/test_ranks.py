@@ -24,8 +24,8 @@ from rollwise.distributed.scatter import scatter
 from rollwise.runs.folder import RunFolder
 
 CASES = {
-    "grpo": "--loss.kl 0.1 --optim.mini-batches 2 --engine.batch-tokens 30 --eval.holdout 2",
-    "one tree": "--prompts 1 --samples 3 --steps 6",
+    "grpo": "--loss.kl 0.1 --optim.mini-batches 2 --engine.batch-tokens 30 --eval.holdout 2 --lr null",
+    "one tree": "--prompts 1 --samples 3 --steps 6 --lr null",
     "dapo": "--method dapo",
     "repo": "--method repo --prompts 5",
     "eframe": "--method eframe --samples 2 --rehearse.every 1",
@@ -37,8 +37,8 @@ CASES = {
     "program": f"--method gspo --prompts 1 --steps 2 --optim.passes 2 --agent.program {programs.__file__}:rewriting "
     "--loss.clip-low 0.9 --loss.clip-high 9",
     "sft": "--method sft --samples 1 --dataset.completion answer --chat.template none",
-    "pictures": "--prompts 2",
-    "lora": "--lora.rank 2 --lora.tokens 7 --lora.tokens 8 --loss.kl 0.1",
+    "pictures": "--prompts 2 --lr null",
+    "lora": "--lora.rank 2 --lora.tokens 7 --lora.tokens 8 --loss.kl 0.1 --lr null",
     "plain lora": "--lora.rank 2 --loss.kl 0.1",  # a server loads no rows of tokens
     "four bits": "--lora.rank 1 --lora.four-bit --steps 2",
     "experts": "--steps 2 --optim.state offloaded --loss.router-aux 0.1",
@@ -73,6 +73,7 @@ class Bench:
             assert main(self.command(case, alone)) == 0
         found, expected = RunFolder(self.root / name), RunFolder(self.root / alone)
         keys = ["step", "reward", "grad_norm", "kl", "updates/taken", "eval/accuracy", "replay/ratio", "entropy"]
+        keys += ["learning_rate", "updates/kl"]
         keys += [f"tokens/{kind}" for kind in ("generated", "trained", "replayed", "discarded", "observed")]
         for row, other in zip(found.metrics.read(), expected.metrics.read(), strict=True):
             assert {k: row[k] or 0 for k in keys & row.keys()} == pytest.approx(
@@ -108,12 +109,24 @@ def test_two_ranks_match_one_process(bench, subtests):
     assert {row["updates/taken"] for row in rows} == {0, 1}  # some steps had no work for any rank
 
 
+def go_back(run, step):
+    """As if the run had been killed after that step's checkpoint."""
+    for path in (run / "model", *sorted(run.glob("checkpoints/step-*"))[step:]):
+        shutil.rmtree(path)
+
+
 def test_checkpoints_move_between_one_two_and_three_ranks(bench):
     assert main(bench.command("repo", "up", "--steps", "1")) == 0
     downs = [bench.command("repo", f"down-{mode}", "--steps", "2", *flags) for mode, flags in MODES.items()]
+    own_rate = bench.command("grpo", "own rate", "--checkpoint-every", "1", "--checkpoint.keep", "null")
+    assert main(own_rate) == 0
+    go_back(bench.root / "own rate", 1)
+    downs.append([*own_rate, "--engine.shard"])
     ranks.run(2, [bench.command("repo", "up", "--steps", "2", "--engine.shard"), *downs], bench.root)
+    go_back(bench.root / "own rate", 2)
     shutil.copytree(bench.root / "up", bench.root / "across")
-    ranks.run(3, [bench.command("repo", "up", "--engine.shard"), bench.command("repo", "across")], bench.root)
+    ranks.run(3, [bench.command("repo", "up", "--engine.shard"), bench.command("repo", "across"), own_rate], bench.root)
+    bench.assert_alike("grpo", "own rate")
     assert len(list((bench.root / "up/checkpoints/step-000004/optimizer").glob("*.safetensors"))) == 3
     assert main(["export", str(bench.root / "up"), "--out", str(bench.root / "exported")]) == 0
     assert looping.weights(bench.root / "exported").equal(looping.weights(bench.root / "up/model"))

@@ -254,3 +254,13 @@ def test_a_run_keeps_the_day_that_it_began_on(enter, monkeypatch):
     monkeypatch.setattr(Prompter, "present", watched)
     assert days_shown("auto", 4, today=1) == {"03+04"}
     assert days_shown("new", 1, today=2) == days_shown("new", 2, today=3) == {"01+02"}
+
+
+def test_a_run_and_a_study_that_named_no_rate_keep_the_one_that_they_had(enter):
+    enter("format-1-ee1cb20")
+    edit("mixture.yaml", "lr: 0.001\n", "")
+    assert main(["train", "mixture.yaml", "--out", "mixture", "--resume", "--steps", "4"]) == 0
+    assert [row["learning_rate"] for row in RunFolder(Path("mixture")).metrics if "reward" in row] == [0.001] * 4
+    edit("shares.yaml", "  lr: 0.001\n", "")
+    assert main(["compare", "shares.yaml", "--out", "shares"]) == 0
+    assert json.loads(Path("shares/summary.json").read_text())["arms"]["auto"]["lr"] == 0.001
