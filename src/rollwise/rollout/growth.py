@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 import types
 from collections.abc import Callable, Coroutine, Generator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -18,10 +17,6 @@ if TYPE_CHECKING:
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 GrowthCoroutine = Coroutine[Any, Any, Result]
-
-# Seconds, which only an idle sampler waits.
-_LONGEST_GAP = 0.1
-_LONGEST_GATHERING = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,22 +111,13 @@ class _Scheduler:
             if self._writing:
                 for segment in self._sampler.step():
                     self._arrived(self._writing.pop(segment))
-            elif not self._waiting:
+            elif self._waiting:
+                wait(self._waiting, return_when=FIRST_COMPLETED)
+            else:
                 self._call()
-            if self._waiting and not self._writing:
-                self._gather()
             for future in [future for future in self._waiting if future.done()]:
                 self._resume(self._waiting.pop(future), None)
         return main.returned.result()
-
-    def _gather(self) -> None:
-        """Wait for a future, and for those close behind it. Requests that start together share rows and passes."""
-        pending = wait(self._waiting, return_when=FIRST_COMPLETED).not_done
-        deadline = time.monotonic() + _LONGEST_GATHERING
-        while pending and time.monotonic() < deadline:
-            done, pending = wait(pending, _LONGEST_GAP, FIRST_COMPLETED)
-            if not done:
-                return
 
     def _resume(self, job: _Job, value: Any) -> None:
         try:
