@@ -81,6 +81,15 @@ def test_logprobs_and_gradient_equal_the_stock_models(folder, tmp_path, monkeypa
     assert (other - torch.from_numpy(segment.logprobs)).abs().max() > 1e-2
 
 
+def test_a_long_prompt_keeps_its_picture_in_every_micro_batch(folder, tmp_path, monkeypatch):
+    gradients = looping.watch_gradients(monkeypatch)
+    rows = [{"prompt": "what is it? " * 6, "images": [seeing.noise(0)]}]
+    for budget in (1000, 10):
+        engine = {"kernels": "fused", "batch_tokens": budget}
+        looping.train(folder("idefics3"), tmp_path / str(budget), varied, rows, steps=1, prompts=1, engine=engine)
+    assert tiny.relative_error(*gradients) < 1e-4
+
+
 @pytest.mark.parametrize("family", TUNED)
 @pytest.mark.parametrize(("frozen", "encodings"), [(True, 4), (False, 4 * 2 * 2)])
 def test_a_picture_is_encoded_once_and_a_frozen_tower_stays(folder, tmp_path, monkeypatch, family, frozen, encodings):
