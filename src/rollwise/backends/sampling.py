@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollwise.errors import RollwiseError
-from rollwise.models.head import Targets
 from rollwise.models.truncation import Truncation
 from rollwise.tree import Segment
 
@@ -50,10 +49,26 @@ def draw_rows(rows: Sequence[Row], logits: Tensor, truncation: Truncation) -> li
     if not any(draft.is_rescored for draft in drafts):
         return drawn
     tokens = torch.tensor([token for token, _, _ in drawn], device=logits.device)
-    temperatures = torch.tensor([draft.segment.temperature or 1 for draft in drafts], device=logits.device)
-    targets = Targets(tokens, temperatures, truncation)
-    scores = targets.pick(targets.logprobs(logits[places])).tolist()
-    return [(token, score, entropy) for (token, _, entropy), score in zip(drawn, scores, strict=True)]
+    logprobs = tempered(logits, logits.new_tensor([row[0].segment.temperature for row in rows], dtype=torch.float32))
+    rescored = scores(logprobs, tokens.new_tensor(places), tokens, truncation).tolist()
+    return [(token, score, entropy) for (token, _, entropy), score in zip(drawn, rescored, strict=True)]
+
+
+def tempered(logits: Tensor, temperatures: Tensor) -> Tensor:
+    """The log-probs of each row at its temperature, where 0 counts as 1."""
+    return (logits.float() / temperatures.masked_fill(temperatures == 0, 1)[:, None]).log_softmax(-1)
+
+
+def scores(logprobs: Tensor, places: Tensor, tokens: Tensor, truncation: Truncation) -> Tensor:
+    """Each token's log-prob in the row at its place, after a truncation that keeps it, as the learner's does.
+
+    No row is copied for its tokens, of which there may be many times `engine.max_rows`.
+    """
+    kept = truncation.apply(logprobs)
+    log_kept_mass = (logprobs.amax(-1) - kept.amax(-1))[places]
+    plain = logprobs[places, tokens]
+    truncated = kept[places, tokens]
+    return torch.where(truncated.isfinite(), truncated, plain - torch.logaddexp(log_kept_mass, plain))
 
 
 def sample_tokens(

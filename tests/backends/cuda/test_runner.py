@@ -134,7 +134,7 @@ def test_prompts_share_the_pages_of_their_prefix(load):
 
 def test_truncation_and_scoring_at_another_temperature(load):
     policy = on(load(), "paged")
-    requests = [Request(1.5, 2, scored_at=0.7), Request(0, 2)]
+    requests = [Request(0, 2), *[Request(1.5, 2, scored_at=0.7)] * 2]
     assert_samples_as_plain(policy, requests, truncation=Truncation(top_k=9, top_p=0.8))
     assert_samples_as_plain(policy, [Request(0.6, 2)], truncation=Truncation(top_p=0.5))
 
@@ -217,7 +217,9 @@ def later_steps_misplaced():
 
 def other_noise():
     draw = sampling.draw
-    return mock.patch.object(draws, "draw", lambda logits, temperatures, seeds: draw(logits, temperatures, seeds + 1))
+    return mock.patch.object(
+        draws, "draw", lambda logits, temperatures, seeds, places: draw(logits, temperatures, seeds + 1, places)
+    )
 
 
 @pytest.mark.parametrize(

@@ -174,7 +174,8 @@ def test_norms_rotation_and_swiglu_equal_the_stock_modules(dtype, heads, dim):
 
 def drawn(logits, temperatures, keys, positions):
     noise = torch.from_numpy(seeds(keys, positions).view(np.int64))
-    return [column.cpu().numpy() for column in draw(*(x.to(DEVICE) for x in (logits, temperatures, noise)))]
+    given = logits, temperatures, noise, torch.arange(len(logits))
+    return [column.cpu().numpy() for column in draw(*(x.to(DEVICE) for x in given))]
 
 
 @pytest.mark.parametrize(("vocabulary", "rows"), [(7, 12), (101, 12), (151_936, 256 if ON_GPU else 4)])

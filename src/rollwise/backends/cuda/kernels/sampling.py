@@ -12,24 +12,26 @@ LOWEST = tl.constexpr(-1e30)  # stands for the largest logit of a block in which
 _TILE = 8  # blocks of the vocabulary that one program sums
 
 
-def draw(logits: Tensor, temperatures: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's token, its log-prob and the row's entropy. A logit that is NaN gives a log-prob that is."""
+def draw(logits: Tensor, temperatures: Tensor, seeds: Tensor, places: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each seed a token from the row at its place, its log-prob and the row's entropy.
+
+    A logit that is NaN gives a log-prob that is.
+    """
     rows, vocabulary = logits.shape
     width = block_width(vocabulary)
     blocks = triton.cdiv(vocabulary, width)
     logits = logits.contiguous()
     summaries = logits.new_empty(rows, 3, blocks, dtype=torch.float32)
     _summarise[(rows, triton.cdiv(blocks, _TILE))](summaries, logits, temperatures, vocabulary, width, blocks, _TILE)
-    tokens = seeds.new_empty(rows)
-    logprobs = temperatures.new_empty(rows)
-    entropies = temperatures.new_empty(rows)
-    _draw[(rows,)](tokens, logprobs, entropies, summaries, logits, temperatures, seeds, vocabulary, width, blocks)
-    return tokens, logprobs, entropies
+    count = len(seeds)
+    drawn = seeds.new_empty(count), temperatures.new_empty(count), temperatures.new_empty(count)
+    _draw[(count,)](*drawn, summaries, logits, temperatures, seeds, places, vocabulary, width, blocks)
+    return drawn
 
 
 @triton.jit
-def _scaled(logits, token, temperature, VOCABULARY: tl.constexpr):
-    at = tl.program_id(0).to(tl.int64) * VOCABULARY + token
+def _scaled(logits, row, token, temperature, VOCABULARY: tl.constexpr):
+    at = row.to(tl.int64) * VOCABULARY + token
     x = tl.load(logits + at, token < VOCABULARY, float("-inf")).to(tl.float32)
     return x / tl.where(temperature == 0, 1.0, temperature)
 
@@ -47,7 +49,7 @@ def _summarise(
     """For each block its largest logit; and, with x a logit less that, the sums of exp(x) and of x exp(x)."""
     row = tl.program_id(0)
     block = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    x = _scaled(logits, block[:, None] * WIDTH + tl.arange(0, WIDTH), tl.load(temperatures + row), VOCABULARY)
+    x = _scaled(logits, row, block[:, None] * WIDTH + tl.arange(0, WIDTH), tl.load(temperatures + row), VOCABULARY)
     top = tl.maximum(tl.max(x, 1), LOWEST)
     x -= top[:, None]
     weights = tl.exp(x)
@@ -66,13 +68,15 @@ def _draw(
     logits,
     temperatures,
     seeds,
+    places,
     VOCABULARY: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCKS: tl.constexpr,
 ):
-    row = tl.program_id(0)
+    own = tl.program_id(0)
+    row = tl.load(places + own)
     temperature = tl.load(temperatures + row)
-    seed = tl.load(seeds + row).to(tl.uint64, bitcast=True)
+    seed = tl.load(seeds + own).to(tl.uint64, bitcast=True)
     index = tl.arange(0, WIDTH)  # of a block, and then of a token in it; there are no more blocks than that
 
     summary = summaries + row * 3 * BLOCKS + index
@@ -84,14 +88,14 @@ def _draw(
     total = tl.sum(masses, 0)
     block = tl.argmax(tl.where(temperature == 0, tops, masses / _exponential(seed, WIDTH + index)), 0)
 
-    x = _scaled(logits, block * WIDTH + index, temperature, VOCABULARY)
+    x = _scaled(logits, row, block * WIDTH + index, temperature, VOCABULARY)
     within = tl.argmax(tl.where(temperature == 0, x, tl.exp(x - top) / _exponential(seed, index)), 0)
     token = tl.minimum(
         block * WIDTH + within, VOCABULARY - 1
     )  # even after a NaN, the next step must be able to read it
-    tl.store(tokens + row, token)
-    tl.store(logprobs + row, _scaled(logits, token, temperature, VOCABULARY) - top - tl.log(total))
-    tl.store(entropies + row, tl.maximum(tl.log(total) - tl.sum(moments, 0) / total, 0.0))
+    tl.store(tokens + own, token)
+    tl.store(logprobs + own, _scaled(logits, row, token, temperature, VOCABULARY) - top - tl.log(total))
+    tl.store(entropies + own, tl.maximum(tl.log(total) - tl.sum(moments, 0) / total, 0.0))
 
 
 @triton.jit
