@@ -1,4 +1,4 @@
-"""Real processes over gloo, against one process."""
+"""Real processes over gloo, against one process in which no answers merge."""
 
 import os
 import shutil
@@ -17,19 +17,22 @@ import standin
 import tiny
 import torch
 from safetensors.torch import load_file
+from unmerged import unmerged
 
 from rollwise import RollwiseError
 from rollwise.cli import main
 from rollwise.distributed.scatter import scatter
-from rollwise.runs.folder import RunFolder
+from rollwise.runs.folder import RunFolder, training_rows
 
+COLD = "--sampling.temperature 0.3 --sampling.stop 7"  # answers agree for some tokens, and end apart
 CASES = {
-    "grpo": "--loss.kl 0.1 --optim.mini-batches 2 --engine.batch-tokens 30 --eval.holdout 2 --lr null",
+    "grpo": f"--loss.kl 0.1 --optim.mini-batches 2 --engine.batch-tokens 30 --eval.holdout 2 --lr null {COLD}",
     "one tree": "--prompts 1 --samples 3 --steps 6 --lr null",
     "dapo": "--method dapo",
     "repo": "--method repo --prompts 5",
     "eframe": "--method eframe --samples 2 --rehearse.every 1",
-    "graphpo": f"--method graphpo --graph.schedule 3,2 --graph.edge-tokens 1 --graph.state {looping.__file__}:is_digit",
+    "graphpo": f"--method graphpo --graph.schedule 6,2 --graph.edge-tokens 1 --graph.state {looping.__file__}:is_digit "
+    + COLD,
     "auto": "--method auto",
     "agent": f"--agent.environment {looping.__file__}:nudge --agent.stop a --max-tokens 40",
     "gspo": f"--method gspo --prompts 1 --optim.passes 2 --agent.environment {looping.__file__}:nudge --agent.stop a "
@@ -70,7 +73,8 @@ class Bench:
     def assert_alike(self, case, name, alone=None):
         alone = alone or f"{case}-alone"
         if not (self.root / alone).exists():
-            assert main(self.command(case, alone)) == 0
+            with unmerged():
+                assert main(self.command(case, alone)) == 0
         found, expected = RunFolder(self.root / name), RunFolder(self.root / alone)
         keys = ["step", "reward", "grad_norm", "kl", "updates/taken", "eval/accuracy", "replay/ratio", "entropy"]
         keys += ["learning_rate", "updates/kl"]
@@ -79,6 +83,11 @@ class Bench:
             assert {k: row[k] or 0 for k in keys & row.keys()} == pytest.approx(
                 {k: other[k] or 0 for k in keys & other.keys()}, rel=2e-3, abs=1e-6
             )
+        if COLD in CASES[case]:
+            merged, plain = (training_rows(run.metrics.read())[-1] for run in (found, expected))
+            assert plain["tokens/decoded"] == plain["tokens/generated"]
+            assert merged["tokens/decoded"] < 0.8 * plain["tokens/decoded"]
+            assert merged["tokens/learner"] < plain["tokens/learner"]
         start = looping.weights(self.model_and_data(case)[0])
         assert tiny.relative_error(looping.weights(found.model) - start, looping.weights(expected.model) - start) < 0.01
 
@@ -89,7 +98,7 @@ def bench(tmp_path_factory, model_folder):
 
 
 def test_two_ranks_match_one_process(bench, subtests):
-    halved = bench.command("grpo", "halved", "--engine.shard", "--engine.dtype", "bfloat16")
+    halved = bench.command("grpo", "halved", "--engine.shard", "--engine.dtype", "bfloat16", "--sampling.temperature=1")
     still = bench.command("dapo", "still", "--engine.shard", "--engine.dtype", "bfloat16", "--lr", "1e-7")
     lora = bench.command("lora", "lora-halved", "--engine.shard", "--engine.dtype", "bfloat16")
     commands = {(case, mode): bench.command(case, f"{case}-{mode}", *MODES[mode]) for case, mode in PAIRS}

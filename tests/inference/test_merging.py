@@ -2,22 +2,28 @@
 
 import contextlib
 import dataclasses
+import types
 
 import looping
 import numpy as np
 import pytest
 import tiny
+import torch
 from unmerged import unmerged
 
-from rollwise.backends.kv_cache import PAGE
+from rollwise.backends.kv_cache import PAGE, KVCache, pages_for
+from rollwise.backends.sampling import scores, tempered
+from rollwise.backends.stock.paged_attention import slots_of
 from rollwise.inference.request import Edge, Request
+from rollwise.inference.scheduler import TreeSampler
 from rollwise.inference.startup import load_policy, sampler_for
 from rollwise.learner.learner import Learner
 from rollwise.learner.settings import LossSettings, OptimSettings
 from rollwise.ledger import Ledger, compute
+from rollwise.models.head import Targets
 from rollwise.models.settings import EngineSettings, LoraSettings
 from rollwise.models.truncation import Truncation
-from rollwise.tree import Author, Finish, Segment, Term
+from rollwise.tree import Author, Finish, Segment, Term, stream
 
 PAGE_GB = PAGE * 2 * 2 * 16 * 4 / 2**30
 COLD = 0.12  # at which a random model's answers agree for a few tokens
@@ -118,6 +124,89 @@ def test_pages_that_no_answer_needs_are_free_again(policies):
         policies[0], [Request(COLD, 20)] * 8, [[n] for n in range(6, 26)], max_rows=8, cache_gb=40 * PAGE_GB
     )
     assert ledger["evictions"] == 0
+
+
+class Hashing:
+    """A runner whose cache holds the inputs themselves, and whose draws follow from all that a row reads."""
+
+    prefill_tokens = 100
+
+    def __init__(self, stride, pages):
+        self.stride = stride
+        self.cache = KVCache([(torch.zeros(pages), torch.zeros(pages))], Ledger())
+        self.held = np.full(pages * PAGE, -1)
+
+    @staticmethod
+    def token(inputs, key, position):
+        """One in twelve is the key's own."""
+        is_own = stream(key, position) % 12 == 0
+        return stream(*inputs, *[key] * is_own) % 40
+
+    def session(self, ledger):
+        return contextlib.nullcontext()
+
+    def prefill(self, spans):
+        for span in spans:
+            self.held[slots_of(span.entry)[span.position :][: len(span.tokens)]] = span.tokens
+
+    def advance(self, rows, pages, counts, truncation):
+        draws = {draft: [] for row in rows for draft in row}
+        for row, path, count in zip(rows, pages, counts, strict=True):
+            fills = self.cache.page_fill[path]
+            assert self.cache.page_start[path].tolist() == (fills.cumsum() - fills).tolist()
+            slots = np.concatenate([page * PAGE + np.arange(fill) for page, fill in zip(path, fills, strict=True)])
+            for step, end in enumerate(range(len(slots) - count, len(slots))):
+                self.held[slots[end]] = draws[row[0]][-1][0] if step else row[0].last
+                for draft in row:
+                    token = self.token(
+                        self.held[slots[: end + 1]].tolist(), draft.segment.key, len(draft.tokens) + step
+                    )
+                    draws[draft].append((token, 0, 0))
+        return list(draws.values())
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_rows_read_their_own_paths_in_bursts_and_a_cache_that_barely_fits(policies, seed):
+    """Requests come late and out of order, as an agent's do. The smallest cache holds just the longest path."""
+    rng = np.random.default_rng(seed)
+    max_rows = int(rng.choice([1, 3, 50]))
+    runner = Hashing([1, 16][seed % 2], pages_for(40 + 2 * 44) + int(rng.choice([0, 1, 4, 200])))
+    settings = policies[0].settings.model_copy(update={"max_rows": max_rows})
+    backend = types.SimpleNamespace(runner=lambda _: runner)
+    policy = dataclasses.replace(policies[0], backend=backend, settings=settings, stop_ids=frozenset([0]))
+    sampler = TreeSampler(policy, Truncation(), Ledger())
+    request = Request(1, 44, edge=[None, Edge(15), Edge(33)][seed % 3], continued=bool(rng.integers(2)))
+    shared = rng.integers(1, 40, 40, dtype=np.int32)
+    roots = [Segment(shared[:length], key=key) for key, length in enumerate(rng.choice([1, 17, 33, 40], 3))]
+    parents = roots * 5
+    pending = 0
+    with sampler.session():
+        while parents or pending:
+            while parents and (not pending or rng.random() < 0.8):
+                sampler.submit(parents.pop(rng.integers(len(parents))), request)
+                pending += 1
+            for segment in sampler.step():
+                pending -= 1
+                tokens = segment.sequence().tolist()
+                ends = enumerate(range(segment.start, segment.end))
+                assert segment.tokens.tolist() == [runner.token(tokens[:end], segment.key, at) for at, end in ends]
+                if segment.finish is not Finish.LENGTH and segment.written < 44 and segment.depth < 5:
+                    is_answered = segment.tokens[-1] % 2
+                    parents += [
+                        Segment(segment.tokens[:9], segment, Author.ENVIRONMENT) if is_answered else segment
+                    ] * 2
+            assert len(sampler._running) <= max_rows
+    assert runner.cache.available == runner.cache.capacity
+
+
+@pytest.mark.parametrize("truncation", [Truncation(), Truncation(top_k=3), Truncation(top_p=0.6)])
+def test_tokens_of_a_shared_row_are_scored_as_the_learner_scores_them(truncation):
+    logits = torch.randn(2, 9, generator=torch.Generator().manual_seed(0))
+    temperatures = torch.tensor([0.7, 1])
+    places, tokens = torch.cartesian_prod(torch.arange(2), torch.arange(9)).T
+    targets = Targets(tokens, temperatures[places], truncation)
+    expected = targets.pick(targets.logprobs(logits[places]))
+    assert torch.allclose(scores(tempered(logits, temperatures), places, tokens, truncation), expected, atol=1e-5)
 
 
 STATES = {"graph.schedule": [3, 2, 2], "graph.edge_tokens": 2, "graph.state": looping.is_digit}

@@ -51,7 +51,7 @@ def micro_batches(terms: Sequence[Term], budget: int, known: int = 0) -> Iterato
 
 
 def prefix_length(terms: Sequence[Term]) -> int:
-    """The inputs that all the terms' prompts begin with; or 0, if a pass of their own would not pay, or see a picture."""
+    """The inputs that all the terms' prompts begin with; or 0, if their own pass would not pay or needs pictures."""
     first, *_ = roots = list(dict.fromkeys(term.segment.path()[0] for term in terms))
     length = min(shared_inputs(first, root) for root in roots)
     return length if length >= _WORTH_A_PASS and not first.images else 0
