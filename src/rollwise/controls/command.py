@@ -7,7 +7,6 @@ from typing import Any
 from rollwise.config.config import Config
 from rollwise.controls.run import run_controls
 from rollwise.errors import RollwiseError
-from rollwise.evaluation.evaluator import UnjudgedError
 from rollwise.runs.controls import HEADLINES, explanation, read_findings, table
 from rollwise.runs.display import Display
 from rollwise.runs.folder import RunFolder
@@ -30,8 +29,8 @@ def end_run(job: Job, folder: RunFolder) -> dict[str, Any] | None:
         return findings
     try:
         return conclude(job, folder, config.log.quiet, reuse=not config.eval.temperature)
-    except UnjudgedError as error:
-        log.warning("%s", error)
+    except RollwiseError as error:
+        log.warning("The model is saved, but the controls have no verdict. %s", error)
         return None
 
 
