@@ -11,7 +11,7 @@ from looping import ROWS, nudge, starts_in_hex, train
 
 from rollwise.cli import main
 from rollwise.runs.inspection.answers import read_evaluation
-from rollwise.runs.inspection.differences import agrees
+from rollwise.runs.inspection.differences import agrees, differences
 from rollwise.runs.inspection.mistakes import find_mistakes
 from rollwise.storage.files import Journal
 
@@ -127,6 +127,11 @@ def test_a_wrong_operation_and_a_confused_label_are_found(read):
 def test_a_value_of_the_gold_that_goes_wrong_in_several_ways_is_named(read):
     rows = [row(day, "?", f"19{day}-05-01", f"19{day}-05-{day}", False) for day in (10, 15, 22)]
     assert find_mistakes(read(rows))[0].description == 'is wrong in the last part, where the gold has "01"'
+
+
+def test_an_answer_without_a_word_or_a_number_is_no_part_of_the_gold(read):
+    (answer,) = read([row(0, "Sort 2 1", "1 2", "--", False)])
+    assert differences(answer)[:2] == ['is "--" where the gold is "1 2"', 'is "--"']
 
 
 def test_what_right_answers_do_too_is_no_mistake(read):

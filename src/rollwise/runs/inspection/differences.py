@@ -144,7 +144,7 @@ def _offset(verb: str, offset: Fraction) -> Iterator[str]:
 
 
 def _as_series(given: Sequence[str], wanted: Sequence[str], unit: str) -> Iterator[str]:
-    if max(len(given), len(wanted)) > _LONGEST_SERIES:
+    if not given or max(len(given), len(wanted)) > _LONGEST_SERIES:
         return
     ours = [_unpadded(piece) for piece in given]
     theirs = [_unpadded(piece) for piece in wanted]
