@@ -120,9 +120,31 @@ def test_a_run_with_no_settings_for_it_says_whether_it_learned(model_folder, tmp
 
 def test_a_run_that_began_with_all_problems_keeps_them(model_folder, tmp_path):
     train(model_folder(), tmp_path, data=sums(400), steps=1)
-    assert len(fitted(model_folder(), data=sums(400), out=tmp_path, steps=1000).task.problems) == 400
+    extended = fitted(model_folder(), data=sums(400), out=tmp_path, steps=1000)
+    assert len(extended.task.problems) == 400
+    assert "began without" in extended.remarks[0] and "--eval.holdout" not in extended.remarks[0]
     with pytest.raises(RollwiseError, match="began without held-out problems"):
         fitted(model_folder(), data=sums(400), out=tmp_path, **{"eval.every": 1})
+
+
+def test_one_flag_undoes_the_split_in_a_runs_recipe(model_folder):
+    recipe = fitted(model_folder(), data=sums(400)).config.values()
+    without = Config.build({"eval.holdout": None}, recipe)
+    assert (without.eval.holdout, without.eval.points, without.controls.enabled) == (None, None, False)
+    other = Config.build({"eval.data": "other.jsonl"}, recipe)
+    assert (other.eval.holdout, other.eval.points, other.controls.enabled) == (None, 3, True)
+
+
+def test_controls_that_nobody_asked_for_cannot_fail_a_run(model_folder, tmp_path, caplog):
+    template = tmp_path / "one-turn.jinja"
+    template.write_text("{% if messages | length > 1 %}{{ raise_exception('one turn') }}{% endif %}" + tiny.TEMPLATE)
+
+    def says_nothing(completion_ids, **_):
+        return [float(ids[0] == tiny.EOS) for ids in completion_ids]
+
+    settings = LEARNS | {"steps": 5, "samples": 64, "lr": 5e-2, "chat.template": str(template)}
+    result = train(model_folder(), tmp_path / "run", says_nothing, sums(220), **settings)
+    assert result.model.exists() and result.controls is None and "one turn" in caplog.text
 
 
 def test_brief_controls_take_what_is_left_of_a_fifth_for_room_and_then_for_pass_at_k(model_folder, tmp_path):

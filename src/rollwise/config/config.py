@@ -80,8 +80,8 @@ class Config(EnvironmentSettings, AlgorithmSettings):
     @classmethod
     def build(cls, given: Mapping[str, Any], recipe: Mapping[str, Any] | None = None) -> Self:
         """The method's own settings, then the recipe's, then the given ones."""
+        recipe = _without_replaced_split(dotted(cls, recipe or {}), dotted(cls, given))
         given = nested(cls, given)
-        recipe = dotted(cls, recipe or {})
         method = given.get("method", recipe.get("method", "grpo"))
         if method != recipe.get("method", method):
             recipe = cls._without_implied(recipe)
@@ -230,6 +230,16 @@ class _Document(Config):
     base: Config
     arms: dict[str, Config]
     shares: dict[str, float]
+
+
+def _without_replaced_split(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's config.yaml has an `eval.holdout` that nobody may have asked for, so one flag must undo it."""
+    replaced: tuple[str, ...] = ()
+    if recipe.get("eval.holdout") and given.get("eval.data") is not None:
+        replaced = ("eval.holdout",)
+    elif recipe.get("eval.holdout") and "eval.holdout" in given and given["eval.holdout"] is None:
+        replaced = ("eval.", "controls.")
+    return {key: value for key, value in recipe.items() if not key.startswith(replaced)}
 
 
 def to_yaml(plain: Mapping[str, Any]) -> str:

@@ -26,6 +26,10 @@ _POINTS = 3
 _LONGEST_REVISIT = 8  # steps; older answers are further from the policy
 _STEPS_PER_MINUTE = 2
 _COMPUTE_PER_TOKEN = 4  # it is sampled, and goes forward and backward through the learner
+_BEGAN_WITHOUT = (
+    "This run began without held-out problems, and keeps all for training. "
+    "To see whether it learns, give --eval.data, or start anew with another --out."
+)
 
 
 def fitted_defaults(config: Config, parts: Parts, stored: RunFolder | None) -> dict[str, Any]:
@@ -38,13 +42,17 @@ def fitted_defaults(config: Config, parts: Parts, stored: RunFolder | None) -> d
         fitted |= _order(config.with_values(fitted), sum(map(len, parts.values())))
     fitted = {key: value for key, value in fitted.items() if not config.is_given(key)}
     if _leaves_split_open(config) and _asks_for_evaluation(config) and not fitted.get("eval.holdout"):
-        why = "this run began without held-out problems" if stored else "too few problems are there to spare some"
-        raise RollwiseError(f"Since {why}, {NOTHING_TO_EVALUATE}")
+        too_few = f"Since too few problems are there to spare some, {NOTHING_TO_EVALUATE}"
+        raise RollwiseError(_BEGAN_WITHOUT if stored else too_few)
     return fitted
 
 
-def remarks_on(given: Config, fitted: Config, problems: Sequence[Problem]) -> Iterator[str]:
-    """What the user did not ask for, and how to change it."""
+def remarks_on(given: Config, fitted: Config, problems: Sequence[Problem], *, has_begun: bool) -> Iterator[str]:
+    """What the user did not ask for, and how to change it. A run that has begun can change neither split nor order."""
+    if has_begun:
+        if _leaves_split_open(given) and not fitted.eval.holdout and not given.supervised:
+            yield _BEGAN_WITHOUT
+        return
     if _leaves_split_open(given) and fitted.eval.holdout:
         yield "The held-out problems will show whether the model learns. --eval.holdout null trains on them too."
     elif _leaves_split_open(given) and not given.supervised:

@@ -120,7 +120,8 @@ class Job:
 def prepare(given: Config) -> Iterator[Job]:
     _check_settings(given)
     read = read_parts(given)
-    config = given.with_values(fitted_defaults(given, read, stored_run(given)))
+    stored = stored_run(given)
+    config = given.with_values(fitted_defaults(given, read, stored))
     warn_of_idle_settings(config)
     split = split_data(config, read)
     evaluated = _as_evaluated(config)
@@ -150,7 +151,7 @@ def prepare(given: Config) -> Iterator[Job]:
         ledger = Ledger()
         method = assemble(Context(AlgorithmSettings.part_of(config), task, curriculum, ledger))
         budget = Budget.of(config, curriculum)
-        remarks = list(remarks_on(given, config, split.training))
+        remarks = list(remarks_on(given, config, split.training, has_begun=stored is not None))
         yield Job(config, model_config, task, held_out, curriculum, budget, method, ledger, split, remarks)
 
 
