@@ -29,7 +29,7 @@ CASES = {
     "grpo": f"--loss.kl 0.1 --optim.mini-batches 2 --engine.batch-tokens 30 --eval.holdout 2 --lr null {COLD}",
     "one tree": "--prompts 1 --samples 3 --steps 6 --lr null",
     "dapo": "--method dapo",
-    "repo": "--method repo --prompts 5",
+    "repo": "--method repo --prompts 5 --order.revisit null",
     "eframe": "--method eframe --samples 2 --rehearse.every 1",
     "graphpo": f"--method graphpo --graph.schedule 6,2 --graph.edge-tokens 1 --graph.state {looping.__file__}:is_digit "
     + COLD,
