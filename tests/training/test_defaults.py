@@ -163,7 +163,7 @@ def test_brief_controls_take_what_is_left_of_a_fifth_for_room_and_then_for_pass_
     Journal(folder.responses(0)).append([cut_off] * 60)
     found = []
     for trained in (10_000, 100_000, 200_000, 1_000_000):
-        job.ledger.restore({"tokens/learner": trained})
+        job.ledger.restore(job.ledger.totals() | {"tokens/learner": trained})
         settings = affordable(job, folder, full_room=64)
         found.append((settings.max_tokens, settings.samples))
     assert found[0] == (8, 0) and 16 < found[1][0] < 64 and found[2:] == [(64, 0), (64, 8)]
