@@ -98,8 +98,11 @@ def sample(card, policy, args):
     bursts = []
     with mock.patch.object(decode, "plan_reads", attention.plan_reads), sampler.session():
         length = args.tokens - args.prompt_tokens
-        answers = [sampler.submit(root, Request(1, length)) for root in roots for _ in range(SAMPLES)]
+        # Fake draws all agree, so only their temperatures keep the answers from sharing a row.
+        requests = [Request(1 + place / 100, length) for place in range(SAMPLES)]
+        answers = [sampler.submit(root, request) for root in roots for request in requests]
         waits = card.counts["waits"]
+        sampler._queue()
         sampler._admit()
         for done in range(0, length, sampler.stride):
             steps = min(sampler.stride, length - done)
@@ -125,6 +128,8 @@ def sample(card, policy, args):
 
 def learn(card, policy, answers, args):
     """Autograd refuses CUDA tensors without a GPU. So one forward pass is on those, and the update on CPU ones."""
+    for place, answer in enumerate(answers):
+        answer.tokens[0] = place  # or the learner would merge them
     terms = [Term(answer, (-1) ** place, 1) for place, answer in enumerate(answers)]
     budget = batch_tokens(policy.settings, policy.model.config, Machine.here(policy.settings))
     Pass(next(micro_batches(terms, budget)), policy.device, Truncation(), Ledger()).logprobs(policy)
