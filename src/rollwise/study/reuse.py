@@ -21,7 +21,7 @@ from rollwise.runs.folder import RunFolder
 from rollwise.runs.identity import READ_ANEW, differences, same_held_out
 from rollwise.settings.keys import dotted
 from rollwise.storage.records import read_record, write_json
-from rollwise.storage.rows import is_evaluation
+from rollwise.storage.rows import Row, is_evaluation
 from rollwise.study.runner import Run
 from rollwise.study.settings import Study
 from rollwise.training.job import Job, prepare
@@ -86,6 +86,8 @@ class Reuse:
             self._allow_if_finished(run, "it was evaluated with its arm's own settings, and not as the other arms")
         if then.get("graded_otherwise"):
             self._allow_if_finished(run, "its reward paid for answers that were cut off")
+        if run.config.stop.compute and any(map(_predates_merging, RunFolder(run.path).metrics)):
+            self._allow_if_finished(run, "its budget of compute paid for each copy of an answer")
         if changes:
             self._allow_if_finished(run, READ_ANEW)
         elif not same_held_out(then, now):
@@ -120,6 +122,10 @@ class Reuse:
 def _expectation(job: Job) -> tuple[Record, Reading, int]:
     """With the number of held-out problems that the run has trained on."""
     return record_of(job), reading_of(job), job.split.seen
+
+
+def _predates_merging(row: Row) -> bool:
+    return not is_evaluation(row) and "tokens/decoded" not in row
 
 
 def note_maker(model: Path, maker: str) -> None:
