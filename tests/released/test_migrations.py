@@ -204,6 +204,17 @@ def test_a_study_on_data_that_is_read_anew_is_summed_up_and_not_added_to(enter, 
     assert main([*compare, "--seeds", "0,1"]) == 2 and "does not compare with new runs" in capsys.readouterr().err
 
 
+def test_a_study_whose_compute_paid_for_equal_answers_is_summed_up_and_not_added_to(enter, capsys):
+    enter("format-1")
+    edit("study.yaml", "tokens: 150", "compute: 150")
+    for record in Path("study/runs").glob("*/seed-0/run.json"):
+        edit(record, '"stop.tokens": 150', '"stop.tokens": null')
+        edit(record, '"stop.compute": null', '"stop.compute": 150')
+    compare = ["compare", "study.yaml", "--out", "study", "--dry-run"]
+    assert main(compare) == 0 and "each copy of an answer" in capsys.readouterr().err
+    assert main([*compare, "--seeds", "0,1"]) == 2 and "does not compare with new runs" in capsys.readouterr().err
+
+
 def test_a_study_whose_arm_was_evaluated_in_its_own_way_is_summed_up(enter, capsys):
     enter("format-1-ee1cb20")
     edit("shares.yaml", "    method: auto\n", "    method: auto\n    max_tokens: 6\n")
