@@ -174,12 +174,15 @@ class TreeSampler(Sampler):
 
     def _write(self, row: _Row, draws: Sequence[Sequence[Drawn]]) -> None:
         """Keep the draws of each sequence up to where one of them ends, or differs from the others."""
+        first = row.sequences[0]
         read = []
         for step in zip(*draws, strict=True):
-            read.append(row.sequences[0].last)
+            read.append(first.last)
+            is_over = False
             for sequence, drawn in zip(row.sequences, step, strict=True):
                 self._append(sequence, *drawn)
-            if any(sequence.segment.finish or sequence.last != step[0][0] for sequence in row.sequences):
+                is_over |= sequence.segment.finish is not None or sequence.last != first.last
+            if is_over:
                 break
         row.entry.inputs = np.concatenate([row.entry.inputs, read], dtype=np.int32)
 
