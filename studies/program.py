@@ -3,14 +3,15 @@
     rollwise train recipes/sft-ships.yaml
     python studies/program.py --out DIR
 
-Both arms have the same seeds and take turns. A step's time is in CPU seconds of the whole process, the program's and
-the server's included, which other work on the machine changes little.
+Both arms have the same seeds and take turns. CPU seconds are those of the whole process, the program's and the
+server's included. `--time STEPS` only times steps: the weights stand still, so both arms draw from one distribution.
 """
 
 import argparse
 import functools
 import re
 import statistics
+import tempfile
 import time
 from pathlib import Path
 
@@ -25,6 +26,7 @@ RECIPE = read_recipe(Path(__file__).parents[1] / "recipes/grpo-ships.yaml")
 RUNNING_TEXT = "{% for message in messages %}{{ message.content }}{% endfor %}"
 REMINDER = "\nThat was neither a search nor an answer. Write <search> a query </search> or <answer> it </answer>.\n"
 INDEX = Bm25("generated:ships", top_k=1)
+COSTS = ("seconds/sample", "seconds/learn", "tokens/generated", "tokens/decoded", "tokens/prefilled", "tokens/learner")
 SHARED = openai.DefaultHttpxClient()
 
 
@@ -59,12 +61,41 @@ ARMS = {
 class Clock(transformers.TrainerCallback):
     def __init__(self):
         self.steps = []
+        self.elapsed = []
 
     def on_step_begin(self, *_, **__):
         self.began = time.process_time()
+        self.began_at = time.perf_counter()
 
     def on_step_end(self, *_, **__):
         self.steps.append(time.process_time() - self.began)
+        self.elapsed.append(time.perf_counter() - self.began_at)
+
+
+def timed(arm, seed, model, out, steps):
+    """The means for a step, after a first one that warms up."""
+    clock = Clock()
+    recipe = {key: value for key, value in ARMS[arm].items() if key not in ("eval", "stop")}
+    own = {"model": model, "seed": seed, "lr": 1e-12, "eval": {"holdout": None}, "log": {"quiet": True}}
+    with tempfile.TemporaryDirectory(dir=out) as folder:
+        trainer = Trainer(**recipe | own, steps=steps + 1, out=Path(folder, "run"), callbacks=[clock])
+        first, *_, last = trainer.train().metrics
+    seconds = {"seconds": statistics.fmean(clock.elapsed[1:]), "CPU seconds": statistics.fmean(clock.steps[1:])}
+    return seconds | {name: (last[name] - first[name]) / steps for name in COSTS}
+
+
+def compare_times(arms, seeds, model, out, steps):
+    out.mkdir(parents=True, exist_ok=True)
+    runs = {arm: [] for arm in arms}
+    for index, seed in enumerate(seeds):
+        for arm in reversed(arms) if index % 2 else arms:
+            runs[arm].append(timed(arm, seed, model, out, steps))
+            print(f"{arm}, seed {seed}:", {name: round(mean, 2) for name, mean in runs[arm][-1].items()}, flush=True)
+    first, *others = arms
+    for arm in others:
+        for name in ("seconds", "CPU seconds", "seconds/sample"):
+            ratio = sum(each[name] for each in runs[arm]) / sum(each[name] for each in runs[first])
+            print(f"{arm} / {first}, {name}: {ratio:.2f}")
 
 
 def run(arm, seed, model, out):
@@ -88,7 +119,11 @@ if __name__ == "__main__":
     parser.add_argument("--model", default=RECIPE["model"])
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     parser.add_argument("--seeds", type=int, nargs="+", default=[2, 3])
+    parser.add_argument("--time", type=int, metavar="STEPS")
     args = parser.parse_args()
-    for seed in args.seeds:
-        for arm in args.arms:
-            run(arm, seed, args.model, args.out)
+    if args.time:
+        compare_times(args.arms, args.seeds, args.model, args.out, args.time)
+    else:
+        for seed in args.seeds:
+            for arm in args.arms:
+                run(arm, seed, args.model, args.out)

@@ -113,6 +113,24 @@ def test_the_order_in_which_calls_arrive_changes_nothing(train, updates):
     assert runs[0].metrics[0]["grad_norm"] == pytest.approx(runs[1].metrics[0]["grad_norm"], rel=1e-4)
 
 
+def test_episodes_that_agree_are_computed_once_though_their_calls_come_apart(train, updates, monkeypatch):
+    monkeypatch.setattr("rollwise.rollout.writers._GATHER_SECONDS", 60)
+    delays = itertools.count()
+
+    def program(base_url, api_key, prompt):
+        delay = next(delays) / 20
+        messages = []
+        for text in (prompt, "=?"):
+            time.sleep(delay)
+            messages.append(user(text))
+            messages.append(post(base_url, api_key, messages, max_tokens=2).json()["choices"][0]["message"])
+        return delay
+
+    (row,) = train(program, prompts=1, **{"sampling.top_p": 1e-6}).metrics
+    assert row["tokens/decoded"] == row["tokens/generated"] / 4 == 4
+    assert row["tokens/learner"] == max(term.segment.end for term in updates[0]) - 1
+
+
 def test_a_program_that_fails_costs_its_own_episode_and_its_key_is_written_nowhere(train, updates, caplog):
     places, keys = itertools.count(), []
 

@@ -37,6 +37,10 @@ class Session:
         self._last_waited = 0.0
         self._lock = threading.Lock()
 
+    @property
+    def next_call(self) -> Future[PolicyCall | None]:
+        return self._arrivals[-1]
+
     def last_waited(self) -> float:
         """When the program last had to wait for the policy, which may be now."""
         is_waiting = any(call.listeners for call in self.calls)

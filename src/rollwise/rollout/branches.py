@@ -62,6 +62,11 @@ class Branches:
         self._replies: list[_Reply] = []
         self._asked: Counter[int] = Counter()
 
+    @property
+    def latest(self) -> bytes:
+        """The tokens of its latest reply, and all before them."""
+        return self._replies[-1].turn.sequence().tobytes() if self._replies else b""
+
     async def complete(self, call: PolicyCall) -> Completion | ApiError:
         asked = call.request
         try:

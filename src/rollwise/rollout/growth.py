@@ -99,7 +99,7 @@ class _Scheduler:
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
         self._writing: dict[Segment, _Job] = {}
-        self._waiting: dict[Future[Any], _Job] = {}
+        self._waiting: dict[_Job, Future[Any]] = {}
         self._calls: dict[_Job, _Batched] = {}
         self.started: list[GrowthCoroutine[Any]] = []
 
@@ -112,11 +112,13 @@ class _Scheduler:
                 for segment in self._sampler.step():
                     self._arrived(self._writing.pop(segment))
             elif self._waiting:
-                wait(self._waiting, return_when=FIRST_COMPLETED)
+                wait(self._waiting.values(), return_when=FIRST_COMPLETED)
             else:
                 self._call()
-            for future in [future for future in self._waiting if future.done()]:
-                self._resume(self._waiting.pop(future), None)
+            while ready := [job for job, future in self._waiting.items() if future.done()]:
+                for job in ready:
+                    del self._waiting[job]
+                    self._resume(job, None)
         return main.returned.result()
 
     def _resume(self, job: _Job, value: Any) -> None:
@@ -145,7 +147,7 @@ class _Scheduler:
             case _Batched():
                 self._calls[job] = awaited
             case _:
-                self._waiting[awaited] = job
+                self._waiting[job] = awaited
         return None
 
     def _return(self, job: _Job, result: Any) -> None:

@@ -1,9 +1,11 @@
 """How an answer gets written: in one go, in an agent's turns, or in a program's calls."""
 
+import functools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
-from typing import Generic
+from typing import Any, Generic
 
 import numpy as np
 
@@ -18,6 +20,8 @@ from rollwise.rollout.branches import Branches, Contexts
 from rollwise.rollout.growth import beside, extend, together
 from rollwise.rollout.task import Task
 from rollwise.tree import Author, Finish, Observation, ProgramEpisode, Segment, Tree, stream
+
+_GATHER_SECONDS = 0.25
 
 
 class Writer:
@@ -153,8 +157,26 @@ class StatefulAgent(Agent[StatefulEpisode]):
         return episode
 
 
+class _Peers:
+    """A tree's episodes that have had the same reply, or none yet, so that their next calls may well be equal.
+
+    The sampler merges only answers that it gets together, so the first of these calls waits briefly for the others.
+    """
+
+    def __init__(self) -> None:
+        self.next_calls: list[Future[PolicyCall | None]] = []
+
+    async def gather(self) -> None:
+        if len(self.next_calls) > 1:
+            await waited(self._gathered)
+
+    @functools.cached_property
+    def _gathered(self) -> Future[Any]:
+        return ThreadPoolExecutor(1, "rollwise-gather").submit(wait, self.next_calls, _GATHER_SECONDS)
+
+
 class ProgramAgent(Writer):
-    """The program has the loop. Each call is sampled as it arrives, and an episode's last reply is its leaf."""
+    """The program has the loop. Its calls are sampled as they arrive, and an episode's last reply is its leaf."""
 
     def __init__(self, task: Task, program: Program, ledger: Ledger) -> None:
         self._task = task
@@ -168,16 +190,23 @@ class ProgramAgent(Writer):
         contexts: Contexts = {(None, root.tokens.tobytes()): root for root in roots}
         keys = [stream(tree.root.key, len(tree.episodes) + index) for index in range(len(parents))]
         branches = [Branches(self._task, self._ledger, request, key, contexts) for key in keys]
-        episodes = await together([self._episode(tree, each, request) for each in branches])
+        peers: Mapping[bytes, _Peers] = defaultdict(_Peers)
+        episodes = await together([self._episode(tree, each, peers, request) for each in branches])
         tree.episodes += episodes
         return [episode.turns[-1] for episode in episodes]
 
-    async def _episode(self, tree: Tree, branches: Branches, request: Request) -> ProgramEpisode:
+    async def _episode(
+        self, tree: Tree, branches: Branches, peers: Mapping[bytes, _Peers], request: Request
+    ) -> ProgramEpisode:
         with self._program.running(self._task.problems[tree.problem]) as (session, ended):
 
             async def answer(call: PolicyCall) -> None:
-                session.settle(call, await branches.complete(call))
+                await peers[branches.latest].gather()
+                result = await branches.complete(call)
+                peers[branches.latest].next_calls.append(session.next_call)
+                session.settle(call, result)
 
+            peers[branches.latest].next_calls.append(session.next_call)
             answers: list[Future[None]] = []
             while call := await session.arrival(len(answers)):
                 answers.append(await beside(answer(call)))
