@@ -133,7 +133,11 @@ def _train(
 ) -> Result:
     """Only the first rank enters `files`."""
     if process_group:
-        process_group.worker = PendingWorker(WorkerSettings.part_of(config), config.objective, process_group)
+        process_group.worker = PendingWorker(
+            WorkerSettings.part_of(config),
+            lambda limit: config.with_values({"max_tokens": limit}).objective,
+            process_group,
+        )
     if process_group and process_group.rank:
         if (result := process_group.serve()) is None:
             raise RollwiseError("Rank 0 has stopped the run. Its output says why.")

@@ -30,9 +30,9 @@ from rollwise.tree import Segment, Term
 
 class Driver:
     def __init__(
-        self, process_group: ProcessGroup, pictures: Pictures, ledger: Ledger, taught: Collection[int] = ()
+        self, process_group: ProcessGroup, pictures: Pictures, ledger: Ledger, taught: Collection[int], max_tokens: int
     ) -> None:
-        process_group.call_all("load", pictures, taught)
+        process_group.call_all("load", pictures, taught, max_tokens)
         self._process_group = process_group
         self.ledger = ledger
         self._own: ReplicatedWorker = process_group.worker
@@ -106,11 +106,15 @@ class Driver:
 class PendingWorker:
     """A rank until rank 0 has checked the run, and has it load the model."""
 
-    def __init__(self, config: WorkerSettings, objective: Objective, process_group: ProcessGroup) -> None:
-        self._objective = objective
+    def __init__(
+        self, config: WorkerSettings, objective_at: Callable[[int], Objective], process_group: ProcessGroup
+    ) -> None:
+        """`objective_at` takes the run's `max_tokens`, whose default only rank 0 fits to the model."""
+        self._objective_at = objective_at
         self._config = config
         self._process_group = process_group
 
-    def load(self, pictures: Pictures, taught: Collection[int]) -> None:
+    def load(self, pictures: Pictures, taught: Collection[int], max_tokens: int) -> None:
         kind = ShardedWorker if self._config.engine.shard else ReplicatedWorker
-        self._process_group.worker = kind(self._config, self._objective, pictures, self._process_group, taught)
+        objective = self._objective_at(max_tokens)
+        self._process_group.worker = kind(self._config, objective, pictures, self._process_group, taught)

@@ -103,7 +103,7 @@ def started(job: Job, process_group: ProcessGroup | None, run: Path) -> Iterator
         ledger = Ledger() if vllm.ahead else job.ledger
         taught = _taught_tokens(job.task)
         if process_group:
-            engine: Engine = Driver(process_group, job.pictures, ledger, taught)
+            engine: Engine = Driver(process_group, job.pictures, ledger, taught, config.max_tokens)
         else:
             engine = LocalEngine(WorkerSettings.part_of(config), config.objective, job.pictures, ledger, taught)
         async_engine = AsyncEngine(engine, job.ledger) if vllm.ahead else None
