@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+import looping
 import numpy as np
 import pytest
 import ranks
@@ -69,6 +70,21 @@ def test_ranks_take_an_own_loss_and_advantages_for_each_token(model_folder, tmp_
     assert main([*command, f"{tmp_path}/one"]) == 0
     one, two = (weights(tmp_path / name / "model") - weights(model_folder()) for name in ("one", "two"))
     assert tiny.relative_error(two, one) < 1e-2
+
+
+class KnowsItsLimit(GRPO):
+    @staticmethod
+    def loss(tokens, config):
+        assert config.max_tokens == 20
+        return GRPO.loss(tokens, config)
+
+
+def test_an_own_loss_sees_the_fitted_length_limit_on_every_rank(tmp_path):
+    model = tiny.save_model("llama", tmp_path / "model", max_position_embeddings=40)
+    given = ["--model", model, "--data", write_rows(tmp_path / "rows.jsonl"), "--out", f"{tmp_path}/run"]
+    given += ["--reward", f"{looping.__file__}:starts_in_hex", "--method", f"{__file__}:KnowsItsLimit", "--steps", "1"]
+    ranks.run(2, [["train", *given]], tmp_path)
+    assert not torch.equal(weights(tmp_path / "run" / "model"), weights(model))
 
 
 def test_a_study_compares_an_own_algorithm(model_folder, tmp_path):
