@@ -1,4 +1,4 @@
-"""The rate that rollwise sets against the best of three fixed rates, which fall in the same way.
+"""The rate that rollwise sets against the best of a few fixed rates, which fall in the same way.
 
     python studies/rates.py runs/rates [TASK...]    # MAWPS needs mawps.jsonl in that folder
 
@@ -78,8 +78,8 @@ TASKS = {
     "sorting": (bed("sorting", beds.rows, 300_000), (1.5e-4, 3e-4, 6e-4)),
     "dates": (dates, (1.5e-5, 3e-5, 6e-5, 1.2e-4)),
     "digits": (digits, (1e-5, 2e-5, 4e-5)),
-    "demo": (demo, (2.5e-5, 5e-5, 1e-4)),
-    "mawps": (mawps, (3e-5, 6e-5, 1.2e-4)),
+    "demo": (demo, (1.25e-5, 2.5e-5, 5e-5)),
+    "mawps": (mawps, (1.5e-5, 3e-5, 6e-5)),
 }
 
 
