@@ -123,6 +123,11 @@ def random_tree(rng, depth, longest=40):
     return root
 
 
+def trie_size(segments):
+    """The inputs of all their paths, counted once in each tree."""
+    return len({(s.path()[0], *s.sequence()[:end].tolist()) for s in segments for end in range(1, s.end)})
+
+
 def flat_logprobs(model, segment):
     """A segment's log-probs from its whole sequence, through the stock model."""
     ids = torch.from_numpy(segment.sequence()).long()

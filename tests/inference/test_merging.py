@@ -58,11 +58,6 @@ def sample(policy, requests, prompts, truncation=None, **engine):
     return [s for root in roots for s in root.walk() if s.author is Author.POLICY], sampler.ledger
 
 
-def trie_size(segments):
-    """The inputs of all their paths, counted once in each tree."""
-    return len({(s.path()[0], *s.sequence()[:end]) for s in segments for end in range(1, s.end)})
-
-
 @pytest.mark.parametrize("seed", range(18))
 def test_samples_and_gradient_are_those_of_separate_answers(policies, seed):
     rng = np.random.default_rng(seed)
@@ -105,10 +100,10 @@ def test_no_input_is_computed_twice(policies, edge):
     policy = policies[0]
     segments, ledger = sample(policy, [Request(COLD, 12, edge=edge)] * 8, [[7, 8, 9], [20] * 5])
     Learner(policy, LossSettings(), OptimSettings(), Truncation(), ledger).accumulate([Term(s, 1, 1) for s in segments])
-    assert ledger["tokens/learner"] == trie_size(segments)
+    assert ledger["tokens/learner"] == tiny.trie_size(segments)
     assert ledger["tokens/decoded"] < ledger["tokens/generated"]
     if edge is None:  # observations that only begin alike are prefilled apart
-        assert ledger["tokens/decoded"] + ledger["tokens/prefilled"] == trie_size(segments)
+        assert ledger["tokens/decoded"] + ledger["tokens/prefilled"] == tiny.trie_size(segments)
 
 
 def test_the_turns_of_equal_episodes_are_one_row(policies):

@@ -134,8 +134,7 @@ def test_a_tree_that_fits_is_packed_with_each_position_once(model_folder):
     terms = [Term(t.segment, 1.0, 1.0) for t in random_terms(tiny.stock_model(model_folder()), seed=6)]
     learner = make_learner(model_folder())
     learner.accumulate(terms)
-    segments = {segment for term in terms for segment in term.segment.path()}
-    assert learner._ledger["tokens/learner"] == sum(len(s.tokens) for s in segments) - 3  # three prompts
+    assert learner._ledger["tokens/learner"] == tiny.trie_size([term.segment for term in terms])
 
 
 def test_attention_work_grows_linearly_with_the_group():
@@ -198,7 +197,7 @@ def test_running_out_of_memory_retries_with_a_smaller_budget(model_folder, monke
 
     def cramped(self, *given):
         backward(self, *given)  # so that a partial gradient is left behind
-        if sum(len(segment.inputs) for segment in self._inputs.layout) > room:
+        if tiny.trie_size(self.segments) > room:
             raise torch.OutOfMemoryError("CUDA out of memory")
 
     monkeypatch.setattr(Pass, "backward", cramped)

@@ -86,7 +86,7 @@ def test_attention_over_pages_equals_attention_over_each_path(monkeypatch, dtype
     paths = list(forest(cache, nested))
     for pool in cache.layers[0]:
         pool.fill_(torch.nan)  # no slot outside a path may count
-        for slots in (slots_of(entry) for path in paths for entry in path):
+        for slots in (slots_of(path[-1]) for path in paths):
             pool[slots // PAGE, :, slots % PAGE] = randn(len(slots), shape.heads, pool.shape[3], dtype=dtype)
     counts = [min(2, path[-1].length) for path in paths]  # some cross a page, and some end after one step
     rows = len(paths) + 1
@@ -101,7 +101,7 @@ def test_attention_over_pages_equals_attention_over_each_path(monkeypatch, dtype
         out = inputs.step(rows).attend(query, *new, layer)
         assert not out[-1].any()
         for row in (row for row, count in enumerate(counts) if step < count):
-            slots = np.concatenate([*map(slots_of, paths[row])])
+            slots = slots_of(paths[row][-1])
             slots = slots[: len(slots) - counts[row] + step + 1]
             for pool, own in zip(expected, new, strict=True):
                 pool[slots[-1] // PAGE, :, slots[-1] % PAGE] = own[row]
