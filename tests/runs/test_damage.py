@@ -145,7 +145,9 @@ def test_damaged_responses_are_sampled_again(caplog):
     whole = path.read_bytes()
     path.write_bytes(whole.replace(b'"index": 0', b'"index": 99', 1).replace(b'"index": 1', b'"ind', 1))
     assert main(storing.EVALUATION.split()) == 0
-    assert path.read_bytes() == whole and "damaged in line 1, and 1 more" in caplog.text
+    assert "damaged in line 1, and 1 more" in caplog.text
+    for stored, rewritten in zip(whole.splitlines(), path.read_bytes().splitlines(), strict=True):
+        assert json.loads(stored).items() <= json.loads(rewritten).items()  # a row may gain keys
 
 
 def test_a_journal_is_read_and_rewound_a_line_at_a_time(tmp_path):

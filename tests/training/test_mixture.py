@@ -84,6 +84,7 @@ def test_a_recipe_resumes_exactly_after_its_files_have_moved(model_folder, tmp_p
     (tmp_path / "here/recipe.yaml").write_text(f"""
         model: {model_folder()}
         reward: looping:starts_in_hex
+        order: {{revisit: null}}  # its default would follow the length that a run begins with
         mixture:
           sums: sums.jsonl
           more-words:

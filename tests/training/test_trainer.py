@@ -280,4 +280,4 @@ def test_the_real_model_takes_the_tuned_path_and_agrees_with_itself(tmp_path):
     tolerance = {"fused-int16": 0.01, "fused-bfloat16": 0.1}.get(kernels, 1e-4)
     assert kernels.startswith("fused")
     assert all(row["sampling/sampling_logp_difference/mean"] < tolerance and row["updates/taken"] for row in rows)
-    assert rows[-1]["tokens/learner"] == rows[-1]["tokens/prefilled"] + rows[-1]["tokens/generated"]
+    assert rows[-1]["tokens/learner"] == rows[-1]["tokens/prefilled"] + rows[-1]["tokens/decoded"]
