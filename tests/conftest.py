@@ -116,3 +116,13 @@ def model_folder(tmp_path_factory):
 @pytest.fixture
 def library():
     return compiled([KVShape(2, 8, 8)]) or pytest.skip("there is no C compiler with OpenMP")
+
+
+@pytest.fixture
+def updates(monkeypatch):
+    """The terms of every update."""
+    from rollwise.learner.learner import Learner
+
+    seen, accumulate = [], Learner.accumulate
+    monkeypatch.setattr(Learner, "accumulate", lambda self, terms: seen.append(terms) or accumulate(self, terms))
+    return seen

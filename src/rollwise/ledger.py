@@ -23,6 +23,8 @@ Cost = Literal[
     "evictions",
 ]
 
+COMPUTE_PER_TOKEN = 4  # what `compute` counts for one that is sampled, and goes forward and backward in the learner
+
 
 def generated(totals: Mapping[str, float]) -> float:
     """What a budget of tokens counts."""

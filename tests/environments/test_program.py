@@ -19,7 +19,6 @@ import torch
 from programs import post, rewriting, user
 
 from rollwise import RollwiseError, evaluate
-from rollwise.learner.learner import Learner
 from rollwise.tree import Author, Origin
 
 pytestmark = pytest.mark.usefixtures("loopback_only", "no_report")
@@ -36,13 +35,6 @@ def train(model_folder, tmp_path):
         return looping.train(model_folder(), tmp_path / name, reward, data, **usual | settings)
 
     return run
-
-
-@pytest.fixture
-def updates(monkeypatch):
-    seen, accumulate = [], Learner.accumulate
-    monkeypatch.setattr(Learner, "accumulate", lambda self, terms: seen.append(terms) or accumulate(self, terms))
-    return seen
 
 
 def samples(result):

@@ -21,7 +21,6 @@ from rollwise.data.settings import ChatSettings
 from rollwise.environments.choice import open_environment
 from rollwise.environments.messages import Messenger
 from rollwise.environments.settings import AgentSettings, EnvironmentSettings
-from rollwise.learner.learner import Learner
 from rollwise.tree import Author, Origin
 
 METHODS = {
@@ -66,13 +65,6 @@ def game():
             self.closed += 1
 
     return Game
-
-
-@pytest.fixture
-def updates(monkeypatch):
-    seen, accumulate = [], Learner.accumulate
-    monkeypatch.setattr(Learner, "accumulate", lambda self, terms: seen.append(terms) or accumulate(self, terms))
-    return seen
 
 
 @pytest.fixture(autouse=True)

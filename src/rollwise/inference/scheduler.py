@@ -101,9 +101,10 @@ class TreeSampler(Sampler):
         expected = len(self._running)
         while self._queued and expected < self.policy.settings.max_rows:
             row = self._queued[0]
-            if self._running and self._pages_to_start(row) + expected + len(row.sequences) - 1 > cache.available:
+            needed = self._pages_to_start(row)
+            if self._running and needed + expected + len(row.sequences) - 1 > cache.available:
                 break
-            if self._pages_to_start(row) > cache.available:
+            if needed > cache.available:
                 self._join_path(row)
             path = row.entry.path()
             for entry in path:  # all first, lest one evict another

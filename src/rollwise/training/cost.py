@@ -14,6 +14,7 @@ import torch
 
 from rollwise.config.config import Config
 from rollwise.evaluation.measure import subset
+from rollwise.ledger import COMPUTE_PER_TOKEN
 from rollwise.models.loading import outline
 from rollwise.models.memory import GIB, choose_device, choose_dtype
 from rollwise.models.settings import EngineSettings
@@ -116,7 +117,7 @@ class Cost:
         budget = self._job.budget
         prompts = self._config.problems_per_step
         sampled = self._sampled(length)
-        compute = 4 * (self._prefilled(prompts) + sampled)  # sampled, and forward and backward in the learner
+        compute = COMPUTE_PER_TOKEN * (self._prefilled(prompts) + sampled)
         by_tokens = budget.tokens / sampled if sampled else math.inf
         return max(min(budget.most_steps(prompts) or math.inf, by_tokens, budget.compute / compute), 1)
 

@@ -9,6 +9,7 @@ from rollwise.data.problem import Problem
 from rollwise.data.sets import duplicates
 from rollwise.errors import RollwiseError
 from rollwise.evaluation.settings import NOTHING_TO_EVALUATE
+from rollwise.ledger import COMPUTE_PER_TOKEN
 from rollwise.models.sources import load_config
 from rollwise.rollout.assembly import context_length
 from rollwise.runs.folder import RunFolder
@@ -25,7 +26,6 @@ _ANSWERS_PER_HELD_OUT = 40  # evaluations and controls answer each about 8 times
 _POINTS = 3
 _LONGEST_REVISIT = 8  # steps; older answers are further from the policy
 _STEPS_PER_MINUTE = 2
-_COMPUTE_PER_TOKEN = 4  # it is sampled, and goes forward and backward through the learner
 _BEGAN_WITHOUT = (
     "This run began without held-out problems, and keeps all for training. "
     "To see whether it learns, give --eval.data, or start anew with another --out."
@@ -130,7 +130,7 @@ def _usual_steps(config: Config, size: int) -> float:
         config.steps,
         stop.epochs and stop.epochs * sweep,
         stop.tokens and stop.tokens / tokens,
-        stop.compute and stop.compute / (_COMPUTE_PER_TOKEN * tokens),
+        stop.compute and stop.compute / (COMPUTE_PER_TOKEN * tokens),
         stop.minutes and stop.minutes * _STEPS_PER_MINUTE,
     ]
     return min(filter(None, limits), default=sweep)
