@@ -14,7 +14,7 @@ from rollwise.backends.base import Balance, PassInputs, Policy, Prefix
 from rollwise.backends.memory import Extent
 from rollwise.backends.sampling import Draft
 from rollwise.backends.stock.recomputing import recomputing
-from rollwise.backends.tolerances import BFLOAT16, FLOAT32, Tolerance
+from rollwise.backends.tolerances import BY_DTYPE, Tolerance
 from rollwise.models.head import Loss
 from rollwise.models.vision import stock_inputs
 from rollwise.tree import Segment, Tokens
@@ -51,7 +51,7 @@ class Flat:
         """It samples by `generate`."""
 
     def tolerance(self, policy: Policy) -> Tolerance:
-        return FLOAT32 if policy.dtype == torch.float32 else BFLOAT16
+        return BY_DTYPE[policy.dtype]
 
     def finer(self, policy: Policy) -> None:
         """It is the reference, and has no fault to find."""

@@ -1,10 +1,12 @@
 """How far rounding parts two computations of the same log-probs, as a mean absolute difference.
 
-The figures for bfloat16 come from `benchmarks/rounding.py`, and docs/architecture.md sets them beside what it measures.
+The figures for 16 bits come from `benchmarks/rounding.py`, and docs/architecture.md sets them beside what it measures.
 """
 
 from dataclasses import dataclass, replace
 from typing import Self
+
+import torch
 
 from rollwise.backends.base import Backend
 from rollwise.models.settings import EngineSettings
@@ -44,3 +46,5 @@ class Tolerance:
 FLOAT32 = Tolerance(1e-3, 1e-3, backward=0.01, sampled=0.01)
 TF32 = Tolerance(0.01, 0.01, backward=0.05, sampled=0.01)  # products in float32 may take that shortcut
 BFLOAT16 = Tolerance(0.2, 0.25, backward=None, sampled=None)
+FLOAT16 = Tolerance(0.1, 0.1, backward=None, sampled=None)
+BY_DTYPE = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}

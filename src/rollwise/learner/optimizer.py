@@ -8,7 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from rollwise.errors import import_extra
+from rollwise.learner.loss_scale import LossScale
 from rollwise.learner.settings import OptimSettings
+
+_SCALE = "loss scale"  # in the state, in the place of a weight's name
 
 
 def lr_factor(settings: OptimSettings, step: int, before: float, after: float) -> float:
@@ -32,8 +35,14 @@ def has_8bit_moments(name: str, weight: Tensor) -> bool:
 
 class Optimizer:
     def __init__(
-        self, weights: Mapping[str, nn.Parameter], settings: OptimSettings, boosted: Collection[nn.Parameter] = ()
+        self,
+        weights: Mapping[str, nn.Parameter],
+        settings: OptimSettings,
+        boosted: Collection[nn.Parameter] = (),
+        dtype: torch.dtype = torch.float32,
     ) -> None:
+        """`dtype` is the precision of arithmetic."""
+        self._scale = LossScale() if dtype == torch.float16 else None
         self._weights = dict(weights)
         self._max_norm = settings.max_grad_norm
         self._offloaded = settings.state == "offloaded"
@@ -52,14 +61,25 @@ class Optimizer:
         self._adams = [_adam(group, settings.betas) for group in steps]
         self._adam_of = {weight: adam for adam in self._adams for weight in adam.param_groups[0]["params"]}
 
+    def scaled(self, loss: Tensor) -> Tensor:
+        """What a gradient is taken of."""
+        return loss * self._scale.value if self._scale else loss
+
+    def unscale(self) -> bool:
+        """Make it the gradient of the loss itself. False if it overflowed, and is to be taken again.
+
+        The norm is that of all ranks' gradient, so they decide alike.
+        """
+        if self._scale is None:
+            return True
+        self._multiply(1 / self._scale.value)
+        return self._scale.accept(math.isfinite(self._norm()))
+
     def clip(self) -> float:
         """Clip the gradient, and return the norm that it had."""
-        groups = [[w.grad for w in group["params"] if w.grad is not None] for group in self._groups]
-        norms = [nn.utils.get_total_norm(gradients) for gradients in groups]
-        norm = math.hypot(*(float(own.full_tensor() if hasattr(own, "full_tensor") else own) for own in norms))
+        norm = self._norm()
         if self._max_norm and norm > self._max_norm:
-            for gradients in filter(None, groups):
-                torch._foreach_mul_(gradients, self._max_norm / (norm + 1e-6))
+            self._multiply(self._max_norm / (norm + 1e-6))
         return norm
 
     def step(self, lr: float) -> None:
@@ -78,23 +98,41 @@ class Optimizer:
             weight.grad = None
 
     def state(self) -> dict[str, Tensor]:
-        return {
+        moments = {
             f"{name}/{key}": value.clone() if key.startswith("qmap") else torch.as_tensor(value)  # tables are shared
             for name, weight in self._weights.items()
             for key, value in self._adam_of[weight].state.get(weight, {}).items()
         }
+        scale = self._scale.state() if self._scale else {}
+        return moments | {f"{_SCALE}/{key}": value for key, value in scale.items()}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         for adam in self._adams:
             adam.state.clear()
         for stored, tensor in state.items():
             name, _, key = stored.rpartition("/")
+            if name == _SCALE:
+                if self._scale:
+                    self._scale.restore(key, tensor)
+                continue
             weight = self._weights[name]
             adam = self._adam_of[weight]
             if key == "step" and adam.param_groups[0]["8bit"]:
                 adam.state[weight][key] = int(tensor)
             else:
                 adam.state[weight][key] = tensor.to("cpu" if self._offloaded else weight.device, copy=True)
+
+    def _gradients(self) -> list[list[Tensor]]:
+        groups = [[w.grad for w in group["params"] if w.grad is not None] for group in self._groups]
+        return [gradients for gradients in groups if gradients]
+
+    def _norm(self) -> float:
+        norms = [nn.utils.get_total_norm(gradients) for gradients in self._gradients()]
+        return math.hypot(*(float(own.full_tensor() if hasattr(own, "full_tensor") else own) for own in norms))
+
+    def _multiply(self, factor: float) -> None:
+        for gradients in self._gradients():
+            torch._foreach_mul_(gradients, factor)
 
 
 def _adam(group: dict[str, Any], betas: tuple[float, float]) -> Any:

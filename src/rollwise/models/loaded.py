@@ -104,7 +104,7 @@ class LoadedModel:
             self.attend_by(current)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def flat_logits(
         self, tokens: Tensor, last: int, root: Segment | None = None, routers: list[Tensor] | None = None

@@ -17,8 +17,8 @@ class EngineSettings(Settings):
 
     device: Annotated[str, OnResume.UNCOMPARED, Describes.MACHINE] = Field("auto", pattern=_DEVICE)
     """auto, cpu, mps, cuda or cuda:N."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The precision of arithmetic. On CUDA auto is bfloat16; on a CPU it allows kernels with 16-bit matmuls."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The precision of arithmetic. On CUDA auto is bfloat16, or else float16; on a CPU it allows 16-bit matmuls."""
     kernels: Annotated[
         Literal[
             "auto",

@@ -76,7 +76,8 @@ AttentionInterface.register(IMPLEMENTATION, _attention)
 
 def bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
     """A mask to add to scores. It is finite, so that a query that sees nothing yields no NaN."""
-    return torch.zeros(visible.shape, dtype=dtype, device=visible.device).masked_fill_(~visible, -1e30)
+    lowest = max(-1e30, torch.finfo(dtype).min)
+    return torch.zeros(visible.shape, dtype=dtype, device=visible.device).masked_fill_(~visible, lowest)
 
 
 def within(window: int | None, query_positions: Tensor, key_positions: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from rollwise.backends.stock.distinct import Distinct
 from rollwise.backends.stock.packed import Packed
 from rollwise.backends.stock.recomputing import forwards, recomputing
 from rollwise.backends.stock.runner import StockRunner
-from rollwise.backends.tolerances import BFLOAT16, FLOAT32, TF32, Tolerance
+from rollwise.backends.tolerances import BY_DTYPE, FLOAT32, TF32, Tolerance
 from rollwise.models.head import Head, Loss
 from rollwise.tree import Segment
 
@@ -82,7 +82,7 @@ class Stock:
         return StockRunner(self, policy)
 
     def tolerance(self, policy: Policy) -> Tolerance:
-        return FLOAT32 if policy.dtype == torch.float32 else BFLOAT16.or_given(policy.settings)
+        return FLOAT32 if policy.dtype == torch.float32 else BY_DTYPE[policy.dtype].or_given(policy.settings)
 
     def finer(self, policy: Policy) -> tuple[Policy, Tolerance] | None:
         if policy.dtype == torch.float32 or any(weight.dtype != torch.float32 for weight in policy.model.parameters()):
