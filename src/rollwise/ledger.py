@@ -16,6 +16,8 @@ Cost = Literal[
     "tokens/replayed",  # the part of those that came from a buffer
     "tokens/learner",  # passed through the learner or the reference, what is shared once
     "tokens/backward",  # the part of those that had a backward pass too
+    "tokens/teacher",  # passed through a teacher, what is shared once
+    "compute/teacher",  # the same, times the teacher's size over the policy's
     "tokens/observed",  # appended by an agent's environment
     "calls/verifier",
     "calls/tool",  # searches too
@@ -38,7 +40,8 @@ def decoded(totals: Mapping[str, float]) -> float:
 
 def compute(totals: Mapping[str, float]) -> float:
     """What a budget of compute counts: tokens through the model, where a backward pass is two more."""
-    return decoded(totals) + totals["tokens/prefilled"] + totals["tokens/learner"] + 2 * totals["tokens/backward"]
+    own = decoded(totals) + totals["tokens/prefilled"] + totals["tokens/learner"] + 2 * totals["tokens/backward"]
+    return own + totals.get("compute/teacher", 0)
 
 
 def merged_share(totals: Mapping[str, float]) -> float:
@@ -55,6 +58,7 @@ def spending(totals: Mapping[str, float]) -> dict[str, float]:
         "prefilled": totals["tokens/prefilled"],
         "trained, fresh": totals["tokens/trained"] - totals["tokens/replayed"],
         "trained, replayed": totals["tokens/replayed"],
+        "read by a teacher": totals.get("tokens/teacher", 0),
     }
 
 

@@ -139,6 +139,11 @@ class Segment:
         return self.failure is not None and self.reward is None
 
     @property
+    def is_judged(self) -> bool:
+        """Whether `correct` says anything: a reward was asked, and it was not left out."""
+        return (bool(self.parts) or self.reward is not None) and not self.left_out
+
+    @property
     def above(self) -> Segment | None:
         """Its parent; or, after an observation, the turn which that answered."""
         parent = self.parent

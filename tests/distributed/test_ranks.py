@@ -39,6 +39,7 @@ CASES = {
     "--max-tokens 40 --loss.clip-low 0.9 --loss.clip-high 9",
     "program": f"--method gspo --prompts 1 --steps 2 --optim.passes 2 --agent.program {programs.__file__}:rewriting "
     "--loss.clip-low 0.9 --loss.clip-high 9",
+    "distill": "--method distill --distill.teacher TEACHER --prompts 1 --steps 2",
     "sft": "--method sft --samples 1 --dataset.completion answer --chat.template none",
     "pictures": "--prompts 2 --lr null",
     "lora": "--lora.rank 2 --lora.tokens 7 --lora.tokens 8 --loss.kl 0.1 --lr null",
@@ -68,7 +69,8 @@ class Bench:
         model, data = self.model_and_data(case)
         usual = f"--reward {looping.__file__}:starts_in_hex --prompts 3 --samples 6 --max-tokens 8 --lr 1e-3 --steps 4"
         where = ["--model", model, "--data", data, "--out", str(self.root / name), "--engine.device", "cpu"]
-        return ["train", *where, "--resume", "--log.quiet", *usual.split(), *CASES[case].split(), *more]
+        own = [self.experts if word == "TEACHER" else word for word in CASES[case].split()]
+        return ["train", *where, "--resume", "--log.quiet", *usual.split(), *own, *more]
 
     def assert_alike(self, case, name, alone=None):
         alone = alone or f"{case}-alone"
@@ -77,7 +79,7 @@ class Bench:
                 assert main(self.command(case, alone)) == 0
         found, expected = RunFolder(self.root / name), RunFolder(self.root / alone)
         keys = ["step", "reward", "grad_norm", "kl", "updates/taken", "eval/accuracy", "replay/ratio", "entropy"]
-        keys += ["learning_rate", "updates/kl"]
+        keys += ["learning_rate", "updates/kl", "distill/kl"]
         keys += [f"tokens/{kind}" for kind in ("generated", "trained", "replayed", "discarded", "observed")]
         for row, other in zip(found.metrics.read(), expected.metrics.read(), strict=True):
             assert {k: row[k] or 0 for k in keys & row.keys()} == pytest.approx(

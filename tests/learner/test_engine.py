@@ -3,7 +3,6 @@
 import pytest
 import tiny
 
-from rollwise import RollwiseError
 from rollwise.config.config import Config
 from rollwise.distributed.async_engine import AsyncEngine
 from rollwise.learner.engine import LocalEngine
@@ -18,20 +17,14 @@ def engine(model_folder):
     return LocalEngine(WorkerSettings.part_of(config), config.objective, "none", Ledger())
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma2", "lfm2"])  # the fused, the stock and the flat backend
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "lfm2"])
 def test_a_frozen_models_logprobs_equal_the_stock_models(engine, model_folder, family):
     tiny.assert_scores_as_stock(engine, model_folder(family))
-    assert not engine.load_frozen(model_folder(family)).trainable()
+    assert not engine.load_frozen(model_folder(family)).policy.trainable()
 
 
 def test_one_step_ahead_their_cost_is_on_the_runs_ledger(engine, model_folder):
     ahead = AsyncEngine(engine, Ledger())
     engine.ledger.take_counts()
     tiny.assert_scores_as_stock(ahead, model_folder("qwen3"))
-    assert ahead.ledger["tokens/learner"] > 0 == engine.ledger["tokens/learner"]
-
-
-def test_a_model_with_other_tokens_is_refused(engine, tmp_path, monkeypatch):
-    monkeypatch.setattr(tiny, "VOCABULARY", tiny.SPECIAL + tiny.VOCABULARY[len(tiny.SPECIAL) :][::-1])
-    with pytest.raises(RollwiseError, match="its tokenizer has other tokens"):
-        engine.frozen_logprobs(tiny.save_model("llama", tmp_path), [])
+    assert ahead.ledger["tokens/teacher"] > 0 == engine.ledger["tokens/teacher"]

@@ -12,7 +12,7 @@ from rollwise.algorithms.batch import Batch, ScoredGroup, Updates
 from rollwise.algorithms.checks import check_groups, checked_problems
 from rollwise.algorithms.grpo import GRPO
 from rollwise.algorithms.own import StateWatch
-from rollwise.algorithms.stages import Growth, Part, Stage
+from rollwise.algorithms.stages import FrozenLogprobs, Growth, Part, Stage
 from rollwise.errors import RollwiseError
 from rollwise.rollout.growth import grow
 from rollwise.rollout.judge import ScoreLeaves
@@ -57,7 +57,8 @@ class Method:
             return
         with self._ledger.timed("sample"):
             grow(sampler, [self._grow_one(tree, score) for tree in trees])
-        if not any(leaf.parts or leaf.reward is not None for tree in trees for leaf in tree.leaves()):
+        is_scored = any(leaf.parts or leaf.reward is not None for tree in trees for leaf in tree.leaves())
+        if not (is_scored or self._config.teacher_only):
             raise RollwiseError("grow scored no answer. End it with `await score(tree, answers)`.")
 
     def credit(self, batch: Batch, trees: Sequence[Tree]) -> None:
@@ -88,6 +89,11 @@ class Method:
         check_groups(batch.groups, self.growth.trained_span)
         self._ledger.add("tokens/discarded", self.growth.discarded_tokens(batch))
         batch.metrics = self.growth.describe(batch)
+
+    def consult(self, batch: Batch, frozen_logprobs: FrozenLogprobs) -> None:
+        """It comes last, so that filters and buffers go by the reward alone."""
+        for stage in self.stages:
+            stage.consult(batch, frozen_logprobs)
 
     def updates(self, batch: Batch, step: int) -> Updates:
         """The terms of each optimiser step."""

@@ -8,6 +8,7 @@ from pydantic import SecretStr
 from rollwise.algorithms.auto import AdaptiveGroups, Auto, Review
 from rollwise.algorithms.cispo import CISPO
 from rollwise.algorithms.dapo import DAPO, Resampling
+from rollwise.algorithms.distill import Distill, Distillation, UnscoredGroup
 from rollwise.algorithms.eframe import EFRame, Exploration, Filter, Monitor, Rehearsal
 from rollwise.algorithms.graphpo.algorithm import Graph, GraphPO, UnmergedTree
 from rollwise.algorithms.grpo import GRPO, Context
@@ -37,6 +38,7 @@ METHODS: dict[str, type[GRPO]] = {
     "graphpo": GraphPO,
     "tree": UnmergedTree,
     "auto": Auto,
+    "distill": Distill,
     "sft": SFT,
 }
 
@@ -70,7 +72,9 @@ def own_settings(method: Any, *layers: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_combination(config: AlgorithmSettings) -> None:
-    """Raise where a stage or a growth would undo a user's own algorithm."""
+    """Raise where a stage lacks what it needs, or where it or a growth would undo a user's own algorithm."""
+    if config.distill.enabled and not config.distill.teacher:
+        raise RollwiseError("Distillation needs a teacher. Give --distill.teacher MODEL.")
     own = find(config.method)
     growth = _growth(config)
     if lost := [hook for hook in growth.replaces if hook in overridden(own)]:
@@ -103,12 +107,16 @@ def assemble(context: Context) -> Method:
         stages.append(Review(algorithm))
     if config.resample.enabled:
         stages.append(Resampling(algorithm))
+    if config.distill.enabled:
+        stages.append(Distillation(algorithm, growth))
     return Method(algorithm, growth, stages)
 
 
 def _growth(config: AlgorithmSettings) -> type[Growth]:
     if config.supervised:
         return Demonstrations
+    if config.teacher_only:
+        return UnscoredGroup
     if config.graph.enabled:
         return Graph
     return AdaptiveGroups if config.adaptive.enabled else Growth

@@ -49,7 +49,7 @@ class Switchable(Settings):
 class CreditSettings(Settings):
     """From rewards to advantages, and how the loss is averaged."""
 
-    rule: Annotated[Function, _named_or_own(*RULES), IdleWith("method", "sft")] = "standard"
+    rule: Annotated[Function, _named_or_own(*RULES), IdleWith("method", "sft", "distill")] = "standard"
     """From a group's rewards to advantages: standard (z-score), centred, leave-one-out, relative (centred, over
     the mean), or FILE.py:FUNCTION."""
     average: Literal["sequence", "token", "constant", "sum"] = "sequence"
@@ -137,6 +137,15 @@ class ReviewSettings(Switchable):
     """Review less while the reward falls on problems that were never reviewed. One in eight is kept for that."""
 
 
+class DistillSettings(Switchable):
+    """On-policy distillation from a teacher."""
+
+    teacher: Annotated[Place | None, ByContent("the teacher's files")] = None
+    """A frozen model with the policy's tokens: a Hub name, a folder, a run or an adapter."""
+    weight: Annotated[float, Limit(AMOUNT)] = Field(1, gt=0)
+    """Each token's advantage gains this times the teacher's log-prob less the policy's."""
+
+
 class EntropySettings(Settings):
     """A controller that holds the policy's entropy."""
 
@@ -202,7 +211,7 @@ class AlgorithmSettings(Settings):
     """All that a method reads. The run's configuration extends it."""
 
     method: Function = "grpo"
-    """The algorithm: grpo, dr-grpo, dapo, gspo, cispo, rloo, maxrl, repo, eframe, graphpo, tree, auto, sft, or
+    """The algorithm: grpo, dr-grpo, dapo, gspo, cispo, rloo, maxrl, repo, eframe, graphpo, tree, auto, distill, sft, or
     your own as FILE.py:CLASS."""
     algorithm: dict[str, Any] = Field({})
     """The settings that your own method declares, each given as algorithm.NAME."""
@@ -227,6 +236,7 @@ class AlgorithmSettings(Settings):
     imitate: ImitateSettings = ImitateSettings()
     adaptive: AdaptiveSettings = AdaptiveSettings()
     review: ReviewSettings = ReviewSettings()
+    distill: DistillSettings = DistillSettings()
     entropy: Annotated[EntropySettings, Needs("entropy.target")] = EntropySettings()
     graph: GraphSettings = GraphSettings()
 
@@ -234,6 +244,11 @@ class AlgorithmSettings(Settings):
     def supervised(self) -> bool:
         """Whether the answers come with the data, so that a step samples and scores none."""
         return self.method == "sft"
+
+    @property
+    def teacher_only(self) -> bool:
+        """Whether a teacher gives all advantages, so that a step asks no reward."""
+        return self.method == "distill"
 
     @property
     def problems_per_step(self) -> int:
@@ -266,6 +281,8 @@ class AlgorithmSettings(Settings):
         conflicts = list(self._conflicts())
         if self.supervised:
             conflicts += self._conflicts_with_sft()
+        if self.teacher_only:
+            conflicts += self._conflicts_with_distill()
         if self.graph.enabled:
             conflicts += self._conflicts_with_graphs()
         if conflicts:
@@ -286,8 +303,20 @@ class AlgorithmSettings(Settings):
         if self.entropy.target and not (self.explore.enabled or self.rehearse.enabled):
             yield "entropy.target needs explore.enabled or rehearse.enabled, which are its only levers."
 
+    def _enabled_stages(self) -> list[str]:
+        return [name for name, stage in self if isinstance(stage, Switchable) and stage.enabled]
+
+    def _conflicts_with_distill(self) -> Iterator[str]:
+        if not self.distill.enabled:
+            yield "distill learns only from its teacher, so distill.enabled cannot be false. Choose another method."
+        if stages := [name for name in self._enabled_stages() if name != "distill"]:
+            yield (
+                f"distill asks no reward for {' and '.join(stages)} to go by. "
+                "Choose another method, and add the teacher to it with distill.enabled."
+            )
+
     def _conflicts_with_sft(self) -> Iterator[str]:
-        if stages := [name for name, stage in self if isinstance(stage, Switchable) and stage.enabled]:
+        if stages := self._enabled_stages():
             yield f"sft samples no answers for {' and '.join(stages)} to work on. Unset that."
         if self.sampling.top_k or self.sampling.top_p < 1:
             yield "sft learns its rows' likelihood, which sampling.top_k and sampling.top_p would bend. Unset them."

@@ -1,7 +1,10 @@
 """The two kinds of part that a method has besides its algorithm: one growth, and any number of stages."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from rollwise.algorithms.batch import Advantages, Batch, ScoredGroup, Updates, weighted_terms
 from rollwise.algorithms.buffer import Buffer
@@ -11,6 +14,8 @@ from rollwise.algorithms.metrics import answer_metrics, signal_metrics
 from rollwise.errors import RollwiseError
 from rollwise.rollout.judge import ScoreLeaves
 from rollwise.tree import Origin, Segment, Term, Tree
+
+FrozenLogprobs = Callable[[str, Sequence[Segment]], list[NDArray[np.float32]]]  # the engine's, by a model's name
 
 
 class Part:
@@ -89,6 +94,9 @@ class Stage(Part):
 
     def keep(self, advantages: Advantages) -> Advantages:
         return advantages
+
+    def consult(self, batch: Batch, frozen_logprobs: FrozenLogprobs) -> None:
+        """Change the advantages of the answers that are kept, by what another model makes of them."""
 
     def more_terms(self, update: int) -> list[Term]:
         """For the optimiser step of this index."""

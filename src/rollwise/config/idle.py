@@ -25,7 +25,8 @@ def warn_of_idle_settings(config: Config) -> None:
     replaced = [key for key in given if key in ("reward", "rewards.weights", "rewards.correct_by")]
     if replaced and config.mixture and all(part.reward for part in config.mixture.values()):
         log.warning("%s will have no effect, since each part of the mixture has its own reward.", ", ".join(replaced))
-    if config.samples == 1 and config.method in METHODS and not (config.supervised or config.adaptive.enabled):
+    compares_answers = not (config.supervised or config.teacher_only or config.adaptive.enabled)
+    if config.samples == 1 and config.method in METHODS and compares_answers:
         log.warning("With samples 1 a group has nothing to compare, so its advantage is 0. Raise samples.")
     stored = config.replay.enabled or config.rehearse.enabled
     if config.method in ("gspo", "cispo") and config.optim.mini_batches * config.optim.passes == 1 and not stored:

@@ -182,6 +182,9 @@ class _Controls:
         if task.environment:
             self._notes.append("There is no control with examples, since an agent's episodes cannot be shown as such.")
             return []
+        is_judged = task.scorer.has_rewards
+        if not is_judged:
+            self._notes.append("The examples may be wrong, since no reward judges this run's training problems.")
         right: dict[str, Example] = {}
         wrong: dict[str, tuple[float, Example]] = {}
         decoding = replace(self._greedy, max_tokens=self._job.config.max_tokens)
@@ -190,11 +193,11 @@ class _Controls:
             tried = replace(task, problems=problems)
             self._evaluate(evaluator, "training", tried, decoding)
             for row in self._journal("training").read():
-                if row["truncated"] or row["reward"] is None:
+                if row["truncated"] or (is_judged and row["reward"] is None):
                     continue
                 response = replace(tried.empty_response(row["index"]), text=row["response"])
                 example = Example(response.problem, response.text, response.message)
-                if row["correct"]:
+                if row["correct"] or not is_judged:
                     right[response.problem.identity] = example
                 else:
                     wrong[response.problem.identity] = row["reward"], example

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollwise.backends.base import Policy
-from rollwise.backends.memory import batch_tokens
 from rollwise.errors import RollwiseError
 from rollwise.inference.sampler import Sampler
 from rollwise.inference.startup import load_policy, sampler_for
@@ -18,13 +17,11 @@ from rollwise.inference.vllm.check import text_logits
 from rollwise.learner.checkpoints import Checkpoint
 from rollwise.learner.learner import Learner
 from rollwise.learner.objective import Objective
-from rollwise.learner.packing import micro_batches
-from rollwise.learner.passes import Pass
 from rollwise.learner.rate import Rate
 from rollwise.learner.settings import WorkerSettings
+from rollwise.learner.teacher import Teacher
 from rollwise.ledger import Ledger
 from rollwise.models.loading import Pictures
-from rollwise.models.memory import Machine
 from rollwise.models.saving import save_for_servers, save_model
 from rollwise.models.truncation import Truncation
 from rollwise.tree import Segment, Term
@@ -59,7 +56,7 @@ class Engine(Protocol):
     def frozen_logprobs(self, model: str, segments: Sequence[Segment]) -> list[NDArray[np.float32]]:
         """The log-probs of each segment's tokens after its ancestors', at its temperature and without truncation.
 
-        `model` has the policy's tokens. It is loaded at the first call, and stays.
+        `model` has the policy's tokens, and is loaded at the first call. A `Teacher` says how a stop token counts.
         """
 
     def text_logits(self) -> Tensor:
@@ -90,7 +87,7 @@ class LocalEngine:
         self.ledger = ledger
         self.learner = self._make_learner()
         self.policy = self.learner.policy
-        self._frozen: dict[str, Policy] = {}
+        self._frozen: dict[str, Teacher] = {}
 
     def sampler(self, truncation: Truncation, ledger: Ledger) -> Sampler:
         return sampler_for(self.policy, truncation, ledger)
@@ -105,21 +102,11 @@ class LocalEngine:
         return self.learner.take_metrics()
 
     def frozen_logprobs(self, model: str, segments: Sequence[Segment]) -> list[NDArray[np.float32]]:
-        frozen = self.load_frozen(model)
-        budget = batch_tokens(frozen.settings, frozen.model.config, Machine.here(frozen.settings))
-        found: dict[Segment, Tensor] = {}
-        for batch in micro_batches([Term(segment, 0, 0) for segment in dict.fromkeys(segments)], budget):
-            found |= Pass(batch, frozen.device, Truncation(), self.ledger).by_segment(frozen)
-        return [found[segment].cpu().numpy() for segment in segments]
+        return self.load_frozen(model).logprobs(segments, self.ledger)
 
-    def load_frozen(self, model: str) -> Policy:
+    def load_frozen(self, model: str) -> Teacher:
         if model not in self._frozen:
-            # The kernels that were named for the policy may not serve another family, and it is never sharded.
-            settings = self._config.engine.model_copy(update={"kernels": "auto", "shard": False})
-            frozen = load_policy(model, settings, pictures=self._pictures)
-            if not self.policy.tokenizer.get_vocab().items() <= frozen.tokenizer.get_vocab().items():
-                raise RollwiseError(f"{model} cannot score the policy's text, since its tokenizer has other tokens.")
-            self._frozen[model] = frozen
+            self._frozen[model] = Teacher(model, self.policy, self._config, self._pictures)
         return self._frozen[model]
 
     def save(self, folder: Path) -> Files:

@@ -22,6 +22,7 @@ class MixedScorer:
     """A reward is called with the responses of one part at a time.
 
     A run without a mixture has one part, whose name is empty. It takes all problems, and adds no name to what it says.
+    One that learns from a teacher alone has no part, and judges nothing.
     """
 
     def __init__(self, parts: Mapping[str, Scorer], benchmarks: Mapping[tuple[str, str], Scorer] | None = None) -> None:
@@ -40,6 +41,10 @@ class MixedScorer:
         for _name, scorer in self._scorers:
             scorer.close()
 
+    @property
+    def has_rewards(self) -> bool:
+        return bool(self._parts)
+
     def join_environment(self, has_reward: bool) -> None:
         for _name, scorer in self._scorers:
             scorer.join_environment(has_reward)
@@ -57,6 +62,8 @@ class MixedScorer:
         ]
 
     def score(self, responses: Sequence[Response], state: TrainerState) -> list[Score]:
+        if not self.has_rewards:
+            return [Score(None, False) for _ in responses]
         scores: dict[int, Score] = {}
         extras: list[dict[str, Any]] = [{} for _ in responses]
         with self._lock:

@@ -72,7 +72,8 @@ class Judge:
             return [future.result() for future in started]
 
     def _count(self, answers: list[Answer]) -> None:
-        self._ledger.add("calls/verifier", len(answers))
+        if self._task.scorer.has_rewards:
+            self._ledger.add("calls/verifier", len(answers))
         self.judged += answers
 
 

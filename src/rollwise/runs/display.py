@@ -75,8 +75,7 @@ class Display:
         method = "".join(f"  {each}" for each in _what_the_method_did(row, self._totals))
         self._totals = row
         self._console.print(
-            f"step {row['step']:<4} [bold]reward {row['reward']:6.3f}[/]  "
-            f"signal {row['effective/prompts']:4.0%}  {row['tokens_per_second']:4.0f} tok/s  {left} left  "
+            f"step {row['step']:<4} {_what_drove_the_step(row)}  {row['tokens_per_second']:4.0f} tok/s  {left} left  "
             f"[dim]length {row['completions/mean_length']:.0f}, {row['completions/clipped_ratio']:.0%} cut[/]{method}"
         )
 
@@ -91,6 +90,14 @@ class Display:
         for name in sets:
             accuracy = row.get(f"eval/{name}/accuracy")
             self.say(f"          {name} " + ("has too many failed rewards" if accuracy is None else f"{accuracy:.1%}"))
+
+
+def _what_drove_the_step(row: Mapping[str, Any]) -> str:
+    reward = f"[bold]reward {row['reward']:6.3f}[/]"
+    if "distill/kl" not in row:
+        return f"{reward}  signal {row['effective/prompts']:4.0%}"
+    teacher = f"KL to teacher {row['distill/kl']:6.3f}"
+    return f"{reward}  {teacher}" if row["calls/verifier"] else f"[bold]{teacher}[/]"
 
 
 def _what_the_method_did(row: Mapping[str, Any], before: Mapping[str, Any]) -> Iterator[str]:

@@ -15,6 +15,7 @@ from rollwise.data.load import source_rows
 from rollwise.data.problem import Problem
 from rollwise.data.sets import fingerprint
 from rollwise.data.settings import DataSettings
+from rollwise.models.sources import lineage
 
 _MODEL_FILES = (".safetensors", ".bin", ".json", ".txt", ".model", ".jinja")
 _BLOCK = 2**12
@@ -63,6 +64,8 @@ def named_fingerprints(config: Config) -> dict[str, str]:
             found[key] = " ".join(own)
     if config.lora.start:
         found["lora.start"] = _model_fingerprint(config.lora.start)
+    if config.distill.enabled and config.distill.teacher:
+        found["distill.teacher"] = " ".join(map(_model_fingerprint, lineage(config.distill.teacher)))
     graph = config.graph
     if graph.enabled and graph.state in ("path", "summary"):
         found["graph.embedder"] = _model_fingerprint(graph.embedder)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Self
+from typing import Self
 
 import torch
 
@@ -18,6 +18,7 @@ from rollwise.ledger import COMPUTE_PER_TOKEN
 from rollwise.models.loading import outline
 from rollwise.models.memory import GIB, choose_device, choose_dtype
 from rollwise.models.settings import EngineSettings
+from rollwise.models.size import active_weights
 from rollwise.rollout.demonstrations import SupervisedTask
 from rollwise.training.footprint import stored_bytes
 from rollwise.training.job import Job
@@ -70,7 +71,8 @@ class Cost:
         self._config = job.config
         model = outline(job.model_config, job.pictures != "none", job.config.engine.trust_remote_code)
         self._text = model.config.get_text_config()
-        self._active = _active_weights(model)
+        self._active = active_weights(model)
+        self._teacher_size = active_weights(job.teacher) / self._active if job.teacher else 0
         self._prompt, self._shared = _prompt_tokens(job)
         self.checkpoint, self._model = stored_bytes(job.config, model)
 
@@ -82,7 +84,7 @@ class Cost:
         sampled = self._sampled(length)
         trained = self._prefilled(prompts) + (2 * sampled if config.replay.enabled else sampled)
         backward = 1 if config.lora.rank else 2  # frozen weights need no gradient
-        passes = config.optim.passes * (1 + backward) + bool(config.loss.kl)
+        passes = config.optim.passes * (1 + backward) + bool(config.loss.kl) + self._teacher_size
         updates = config.optim.passes * config.optim.mini_batches
         step = passes * self._forward(speed, trained, length)
         step += updates * _OPTIMISER_TRAFFIC * self.checkpoint / speed.bandwidth
@@ -117,7 +119,7 @@ class Cost:
         budget = self._job.budget
         prompts = self._config.problems_per_step
         sampled = self._sampled(length)
-        compute = COMPUTE_PER_TOKEN * (self._prefilled(prompts) + sampled)
+        compute = (COMPUTE_PER_TOKEN + self._teacher_size) * (self._prefilled(prompts) + sampled)
         by_tokens = budget.tokens / sampled if sampled else math.inf
         return max(min(budget.most_steps(prompts) or math.inf, by_tokens, budget.compute / compute), 1)
 
@@ -185,16 +187,6 @@ def _duration(seconds: float) -> str:
 
 def _size(size: float) -> str:
     return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{math.ceil(size / 2**20):,} MiB"
-
-
-def _active_weights(model: Any) -> float:
-    """Those that a token is multiplied with. Experts are stacked in one tensor, and a token visits only some."""
-    looked_up = model.get_input_embeddings().weight
-    matrices = [weight for weight in model.parameters() if weight.ndim == 2 and weight is not looked_up]
-    dense = sum(weight.numel() for weight in {*matrices, model.get_output_embeddings().weight})
-    visited = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 0
-    experts = sum(visited * weight[0].numel() for weight in model.parameters() if weight.ndim == 3)
-    return float(dense + experts)
 
 
 def _prompt_tokens(job: Job) -> tuple[float, int]:

@@ -11,6 +11,7 @@ from rollwise.errors import RollwiseError
 from rollwise.evaluation.settings import NOTHING_TO_EVALUATE
 from rollwise.ledger import COMPUTE_PER_TOKEN
 from rollwise.models.sources import load_config
+from rollwise.rewards.base import golds
 from rollwise.rollout.assembly import context_length
 from rollwise.runs.folder import RunFolder
 from rollwise.training.outlook import USUAL_LENGTH, replayed_visit, replays_in_order
@@ -55,6 +56,8 @@ def remarks_on(given: Config, fitted: Config, problems: Sequence[Problem], *, ha
         return
     if _leaves_split_open(given) and fitted.eval.holdout:
         yield "The held-out problems will show whether the model learns. --eval.holdout null trains on them too."
+    elif _leaves_split_open(given) and _lacks_judge(given, problems):
+        yield "Nothing is held out, since no reward can judge the problems. See --reward, or --eval.data with answers."
     elif _leaves_split_open(given) and not given.supervised:
         why = "has few problems" if _HELD_OUT_SHARE * _distinct(problems) < _FEWEST_HELD_OUT else "is short"
         yield f"Nothing is held out, since the run {why}. To see whether it learns, give --eval.holdout or --eval.data."
@@ -97,6 +100,8 @@ def _evaluation(config: Config, parts: Parts) -> dict[str, Any]:
 
 def _holdout(config: Config, parts: Parts) -> float | None:
     """A count; or for a mixture, a share of each part. Whoever asks for an evaluation gets one in a short run too."""
+    if any(_lacks_judge(config, problems) for problems in parts.values()) and not _asks_for_evaluation(config):
+        return None
     rows = sum(map(len, parts.values()))
     distinct = [_distinct(problems) for problems in parts.values()]
     fewest = math.ceil(_FEWEST_HELD_OUT * rows / sum(distinct))  # the copies of a problem go with it
@@ -134,6 +139,12 @@ def _usual_steps(config: Config, size: int) -> float:
         stop.minutes and stop.minutes * _STEPS_PER_MINUTE,
     ]
     return min(filter(None, limits), default=sweep)
+
+
+def _lacks_judge(config: Config, problems: Sequence[Problem]) -> bool:
+    """A teacher alone needs no golds, and a default reward may be of no use without them."""
+    has_default_reward = any(reward in ("math", "environment") for reward in config.all_rewards)
+    return config.teacher_only and has_default_reward and not all(map(golds, problems))
 
 
 def _distinct(problems: Sequence[Problem]) -> int:

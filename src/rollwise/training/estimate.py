@@ -61,7 +61,9 @@ class Estimate:
 
 def estimate_memory(job: Job, machine: Machine, ranks: int = 1) -> Estimate:
     model = outline(job.model_config, job.pictures != "none", job.config.engine.trust_remote_code)
-    return estimate(job.config, model, job.task.longest_prompt, machine, ranks, _other_models(job.config, machine))
+    teacher = job.teacher.num_parameters() * machine.dtype.itemsize if job.teacher else 0  # whole, on every rank
+    others = teacher + _other_models(job.config, machine)
+    return estimate(job.config, model, job.task.longest_prompt, machine, ranks, others)
 
 
 def other_precision(job: Job, machine: Machine, ranks: int) -> str | None:

@@ -42,6 +42,7 @@ from rollwise.training.defaults import fitted_defaults, remarks_on
 from rollwise.training.held_out import Split, read_parts, split_data, stored_run
 from rollwise.training.outlook import replay_outlook
 from rollwise.training.progress import Budget
+from rollwise.training.teacher import checked_teacher, teacher_in_words
 from rollwise.tree import stream
 
 
@@ -59,6 +60,8 @@ class Job:
     split: Split
     remarks: Sequence[str]
     """On those defaults, where the summary would not show why the run is as it is."""
+    teacher: Any = None
+    """The outline of the model that it distils, if any."""
 
     @property
     def protocol(self) -> dict[str, Any]:
@@ -112,6 +115,8 @@ class Job:
                 yield f"{name}: {sizes[name]:,} problems, which make {float(share):.0%} of the prompts."
         if statement := self.task.scorer.statement():
             yield statement
+        if self.teacher:
+            yield teacher_in_words(config)
         yield from self.remarks
         yield from replay_outlook(config, self.curriculum, self.budget)
 
@@ -125,7 +130,8 @@ def prepare(given: Config) -> Iterator[Job]:
     warn_of_idle_settings(config)
     split = split_data(config, read)
     evaluated = _as_evaluated(config)
-    with _scorer(config) as scorer, _scorer(evaluated, split.held_out) as held_scorer, ExitStack() as stack:
+    scorer = MixedScorer({}) if config.teacher_only else _scorer(config)
+    with scorer, _scorer(evaluated, split.held_out) as held_scorer, ExitStack() as stack:
         if not (config.supervised or config.may_need_no_reward):
             check_golds(scorer, split.training)
         if split.held_out and not evaluated.may_need_no_reward:
@@ -147,12 +153,13 @@ def prepare(given: Config) -> Iterator[Job]:
         held_out = held_task_of(split.held_out, held_scorer, evaluated.max_tokens) if split.held_out else None
         if held_out:
             check_tools(held_out)
+        teacher = checked_teacher(config, task)
         curriculum = _curriculum(config, task.problems)
         ledger = Ledger()
         method = assemble(Context(AlgorithmSettings.part_of(config), task, curriculum, ledger))
         budget = Budget.of(config, curriculum)
         remarks = list(remarks_on(given, config, split.training, has_begun=stored is not None))
-        yield Job(config, model_config, task, held_out, curriculum, budget, method, ledger, split, remarks)
+        yield Job(config, model_config, task, held_out, curriculum, budget, method, ledger, split, remarks, teacher)
 
 
 def _check_settings(config: Config) -> None:

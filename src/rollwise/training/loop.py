@@ -57,4 +57,5 @@ def roll_out(method: Method, state: State) -> Batch:
     method.revise(batch)  # the algorithm may change advantages in view of the whole batch
     method.replay(batch)  # stored answers join their groups
     method.filter(batch)  # fresh answers that are not to be trained leave theirs
+    method.consult(batch, state.engine.frozen_logprobs)  # a teacher grades the tokens of those that stay
     return batch

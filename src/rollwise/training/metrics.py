@@ -41,6 +41,7 @@ METRICS: dict[str, dict[str, str]] = {
         "loss": "The mean over the step's updates. On fresh samples it is near 0 by construction. "
         "Under `sft` it is the cross-entropy.",
         "grad_norm": "Before clipping.",
+        "distill/kl": "The reverse KL divergence from a teacher, in nats a token, estimated on the trained answers.",
         "aux_loss": "The router's load-balancing loss, where `loss.router_aux` adds it.",
         "kl": "From the initial model, for a trained token, under `loss.kl`.",
         "clip_ratio/region_mean": "The share of trained tokens that GRPO's loss clips, even under another loss.",
@@ -59,12 +60,15 @@ METRICS: dict[str, dict[str, str]] = {
         "tokens/replayed": "The part of those that came from a buffer.",
         "tokens/learner": "Passed through the learner or the reference model, once where prompts or answers agree.",
         "tokens/backward": "The part of those that had a backward pass too.",
+        "tokens/teacher": "Passed through a teacher, once where prompts or answers agree.",
+        "compute/teacher": "The same, times the teacher's active weights over the policy's. It is part of compute.",
         "tokens/observed": "Appended by an agent's environment.",
         "calls/verifier": "Answers scored.",
         "calls/tool": "Calls of tools, and searches.",
         "calls/tool_failed": "Those that failed.",
         "evictions": "Segments and sequences that had to leave the KV cache.",
-        "seconds/*": "Wall time by stage: sample, score, credit (the algorithm's own work), learn, embed, summarise.",
+        "seconds/*": "Wall time by stage: sample, score, credit (the algorithm's own work), teacher, learn, embed, "
+        "summarise.",
     },
     "Replay": {
         "*/records": "In the buffer of `replay`, `rehearse`, `imitate` or `review`.",

@@ -112,7 +112,7 @@ class Recorder:
                 **labels(response.problem),
                 "response": task.transcript(leaf),
                 "reward": leaf.reward,
-                "correct": leaf.correct,
+                "correct": leaf.correct if task.scorer.has_rewards else None,
                 "parts": leaf.parts,
                 "failure": leaf.failure,
                 "truncated": response.truncated,
@@ -124,7 +124,7 @@ class Recorder:
         """Of all problems that the step drew, also those whose groups were not trained on."""
         leaves: dict[int, list[Segment]] = defaultdict(list)
         for tree, leaf in self._state.judge.judged:
-            if not leaf.left_out:
+            if leaf.is_judged:
                 leaves[tree.problem].append(leaf)
         for problem, own in leaves.items():
             yield attempt(self._run.job.task, self._state.progress.step, problem, own)

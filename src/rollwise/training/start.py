@@ -106,6 +106,8 @@ def started(job: Job, process_group: ProcessGroup | None, run: Path) -> Iterator
             engine: Engine = Driver(process_group, job.pictures, ledger, taught, config.max_tokens)
         else:
             engine = LocalEngine(WorkerSettings.part_of(config), config.objective, job.pictures, ledger, taught)
+        if config.distill.enabled and config.distill.teacher:  # it loads now, so that a fault in it costs no step
+            engine.frozen_logprobs(config.distill.teacher, [])
         async_engine = AsyncEngine(engine, job.ledger) if vllm.ahead else None
         samplers: Samplers = engine.sampler
         if vllm.used:

@@ -61,7 +61,7 @@ def inspect_run(folder: RunFolder) -> Findings:
     config = Config.read(folder.stored_record()["config"])
     last_step = folder.last_step()
     first_step = last_step - int(_RECENT * last_step)
-    logged = read_samples(folder.samples, first_step)
+    logged = [] if config.teacher_only else read_samples(folder.samples, first_step)
     step, held_out = _latest_evaluation(folder)
     before = _first_evaluation(folder) if step else {}
     answers = held_out or dict(enumerate(logged))
@@ -70,7 +70,7 @@ def inspect_run(folder: RunFolder) -> Findings:
     training = read_attempts(folder.attempts)
 
     source: Literal["held-out", "training"] | None = None
-    summary = "There are no answers to look at."
+    summary = f"There are no {'judged ' if config.teacher_only else ''}answers to look at."
     if held_out:
         source = "held-out"
         summary = f"At step {step:,}, {_wrong_among(held_out)} held-out problems are answered wrongly."
@@ -181,6 +181,8 @@ def _missing_answers(answers: Sequence[Answer], is_held_out: bool, has_before: b
 def _missing(config: Config, training: Training | None) -> Iterator[str]:
     if config.supervised:
         yield "Supervised training samples no answers, so no training problem is known to be unsolved."
+    elif config.teacher_only:
+        yield "No reward judges the training answers of distill, so no training problem is known to be unsolved."
     elif not config.log.samples:
         yield "With log.samples at 0, no answers to training problems are stored."
     elif training is None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rollwise.algorithms.batch import ScoredGroup, has_signal
+from rollwise.algorithms.batch import ScoredGroup, has_signal, token_mean
 from rollwise.tree import Segment
 
 _EDGE_CHARACTERS = 200
@@ -25,7 +25,7 @@ def describe(group: ScoredGroup, decode: Callable[[list[int]], str]) -> list[dic
             "parent": index.get(edge.above, -1),
             "state": index[members[0]] if len(members := tree.classes.get(edge, [])) > 1 else None,
             "text": decode(edge.tokens.tolist())[:_EDGE_CHARACTERS],
-            "advantage": group.fresh.get(edge, 0),
+            "advantage": token_mean(group.fresh.get(edge, 0)),
             "correct": None if edge.children else edge.correct,
         }
         for edge in tree.edges()

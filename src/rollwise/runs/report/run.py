@@ -30,6 +30,7 @@ _BY_STEP = {
     "Reward": {"reward": "reward"},
     _EACH_REWARD: {},
     "Loss": {},
+    "KL divergence to the teacher": {"nats a token": "distill/kl"},
     "Share of prompts with signal": {"with replay": "effective/prompts", "fresh": "effective/prompts_fresh"},
     "Answer length": {"tokens": "completions/mean_length"},
     "Share cut off": {"answers that reached the length limit": "completions/clipped_ratio"},
