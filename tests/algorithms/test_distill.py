@@ -49,8 +49,27 @@ def log_ratio(student, teacher, segment):
 
 
 @pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize("with_reward", [False, True])
+def test_many_samples_give_the_exact_gradient(model_folder, teacher, tmp_path, monkeypatch, batches, with_reward):
+    """That of the reverse KL over the whole vocabulary, less the expected reward, for answers of one token."""
+    gradients = looping.watch_gradients(monkeypatch)
+    weight = 0.1
+    settings = {"prompts": 1, "samples": 1000, "max_tokens": 1, "sampling.temperature": 0.5, "distill.weight": weight}
+    rewarded = {"method": "rloo", "distill.enabled": True, "reward": looping.starts_in_hex} if with_reward else {}
+    distil(model_folder(), teacher, tmp_path, **settings | rewarded)
+
+    prompt = torch.from_numpy(batches[0].trees[0].root.tokens).long()[None]
+    student = tiny.stock_model(model_folder())
+    own = (student(prompt).logits[0, -1] / 0.5).log_softmax(-1)
+    teachers = (tiny.stock_model(teacher)(prompt).logits[0, -1] / 0.5).log_softmax(-1)[: len(own)].detach()
+    rewards = torch.tensor(looping.starts_in_hex(tiny.VOCABULARY)) * with_reward
+    (own.exp() @ (weight * (own - teachers) - rewards)).backward()
+    assert tiny.relative_error(gradients[0], tiny.gradient(student)) < 0.1
+
+
+@pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize("settings", [{"sampling.temperature": 0.7, "engine.batch_tokens": 20}, AGENT])
-def test_alone_the_gradient_is_that_of_the_reverse_kl(model_folder, teacher, tmp_path, monkeypatch, batches, settings):
+def test_every_written_token_gets_its_own_log_ratio(model_folder, teacher, tmp_path, monkeypatch, batches, settings):
     gradients = looping.watch_gradients(monkeypatch)
     (row,) = distil(model_folder(), teacher, tmp_path, **settings).metrics
     student, stock = tiny.stock_model(model_folder()), tiny.stock_model(teacher)
@@ -133,10 +152,11 @@ def test_a_run_and_its_adapter_teach_alike_and_the_reward_judges_held_out_proble
     assert main(["export", str(run), "--adapter", "--out", str(tmp_path / "adapter")]) == 0
     judged = {"reward": looping.starts_in_hex, "eval.holdout": 4, "max_tokens": 40, "sampling.stop": list("0123456789")}
     by_run = distil(model_folder(), run, tmp_path / "a", **judged, controls={"enabled": True, "samples": 0})
-    by_adapter = distil(model_folder(), tmp_path / "adapter", tmp_path / "b", **judged)
+    by_adapter = distil(model_folder(), tmp_path / "adapter", tmp_path / "b", **judged, lora={"rank": 2})
     before, step, after = by_run.metrics
     assert 0.01 < step["distill/kl"] == pytest.approx(by_adapter.metrics[1]["distill/kl"], abs=1e-4)
     assert before["eval/problems"] == after["eval/problems"] == 4
+    assert by_adapter.metrics[1]["grad_norm"] > 0
     assert by_run.controls["examples"]
 
 
@@ -184,6 +204,13 @@ def test_tokens_that_the_policy_never_writes_may_differ(model_folder, tmp_path):
     assert job_of(model_folder(), thinking).teacher
     with pytest.raises(RollwiseError, match="first '<think>'"):
         job_of(thinking, model_folder())
+
+
+def test_a_teacher_with_another_chat_template_gets_a_warning(model_folder, teacher, caplog):
+    job_of(model_folder(), teacher)
+    assert "chat template" not in caplog.text
+    job_of(model_folder(), teacher, chat={"template": "{{ messages[-1].content }}=?"})
+    assert "where '=?' opens an answer" in caplog.text
 
 
 def test_without_golds_nothing_is_held_out_and_estimates_count_the_teacher(model_folder, teacher):

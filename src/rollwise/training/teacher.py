@@ -1,17 +1,21 @@
 """Whether a teacher can read what the policy will write, which is known before either of them loads."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from rollwise.config.config import Config
+from rollwise.data.chat import ChatTemplate, own_template
 from rollwise.errors import RollwiseError, blamed
 from rollwise.models.loading import outline
 from rollwise.models.sources import load_config, model_in
 from rollwise.models.tokenizers import load_processor, load_tokenizer
 from rollwise.rollout.assembly import context_length
 from rollwise.rollout.task import Task
+
+log = logging.getLogger(__name__)
 
 
 def checked_teacher(config: Config, task: Task) -> Any:
@@ -25,13 +29,15 @@ def checked_teacher(config: Config, task: Task) -> Any:
         shape = load_config(name, trusted)
         if config.teacher_only and not config.lora.start and _place(name) == _place(config.model):
             raise RollwiseError(f"{name} is the model itself, which has nothing to teach it. Give a stronger one.")
-        _check_tokens(name, load_tokenizer(name, trusted), task.tokenizer)
+        tokenizer = load_tokenizer(name, trusted)
+        _check_tokens(name, tokenizer, task.tokenizer)
         _check_context(name, context_length(shape), task.longest_prompt + config.max_tokens + config.observed_tokens)
         if has_pictures and _way_of_seeing(name, trusted) != _way_of_seeing(config.model, trusted):
             raise RollwiseError(
                 f"the problems have pictures, and {name} does not read them as the model does. "
                 "Choose a teacher of the model's family, with the same image processor."
             )
+    _warn_of_another_template(name, own_template(tokenizer), task.prompter.template)
     return outline(shape, has_pictures, trusted)
 
 
@@ -65,6 +71,18 @@ def _check_context(name: str, context: int | None, longest: int) -> None:
         raise RollwiseError(
             f"{name} reads at most {context:,} tokens, and a prompt with its answer may have {longest:,}. "
             "Lower --max-tokens or --dataset.max-prompt-tokens."
+        )
+
+
+def _warn_of_another_template(name: str, teachers: ChatTemplate | None, used: ChatTemplate | None) -> None:
+    """It goes by what follows a question, so that templates with other system prompts or tools pass."""
+    if teachers and used and teachers.closing != used.closing:
+        log.warning(
+            "%s reads the prompts as the model does, where %r opens an answer, but its own chat template has %r. "
+            "It may grade worse for that. To train in its template, give that as --chat.template.",
+            name,
+            used.closing,
+            teachers.closing,
         )
 
 
