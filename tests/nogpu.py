@@ -13,18 +13,20 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16  # Triton's interpreter cannot multiply bfloat16
 
 
-def _flash(query, key, value, query_starts, key_starts, causal, scale, left, right):
-    """The mask is aligned to the last key, and a window of `left` keys comes on top of the query's own."""
+def _scores(query, key, query_starts, key_starts, causal, scale, left, right):
+    """[heads, queries, keys]. The mask is aligned to a sequence's last key, and a window of `left` keys comes on top
+    of the query's own."""
     right = 0 if causal else right
-    outs = []
-    queries, keys = query_starts.diff().tolist(), key_starts.diff().tolist()
-    for q, k, v in zip(query.split(queries), key.split(keys), value.split(keys), strict=True):
-        k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-        ahead = torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None]
-        hidden = ((ahead > right) & (right >= 0)) | ((-ahead > left) & (left >= 0))
-        scores = torch.einsum("qhd,khd->hqk", q.float(), k).mul(scale).masked_fill(hidden, -torch.inf)
-        outs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
-    return torch.cat(outs).to(query.dtype)
+    blocks = []
+    for queries, keys in zip(query_starts.diff().tolist(), key_starts.diff().tolist(), strict=True):
+        ahead = torch.arange(keys) - torch.arange(keys - queries, keys)[:, None]
+        blocks.append(~(((ahead > right) & (right >= 0)) | ((-ahead > left) & (left >= 0))))
+    scores = torch.einsum("qhd,khd->hqk", query.float(), _for_each_head(key, query))
+    return scores.mul(scale).masked_fill(~torch.block_diag(*blocks), -torch.inf)
+
+
+def _for_each_head(x, query):
+    return x.float().repeat_interleave(query.shape[1] // x.shape[1], dim=1)
 
 
 def _require(query, key, value, query_starts, key_starts, longest_query, longest_key, dtypes):
@@ -41,25 +43,31 @@ def _require(query, key, value, query_starts, key_starts, longest_query, longest
 
 @contextmanager
 def flash_attention(dtypes=(torch.float16, torch.bfloat16)):
-    """Gives PyTorch's two operators a CPU form. Their arguments and the link between them stay PyTorch's own."""
+    """Gives PyTorch's two operators a CPU form. As in the kernel, the backward pass trusts the output and the sums."""
     calls = []
 
-    def forward(*given, scale, window_size_left, window_size_right):
-        *tensors, longest_query, longest_key, dropout, causal, debug = given
-        _require(*tensors, longest_query, longest_key, dtypes)
+    @torch.autocast("cpu", enabled=False)
+    def forward(query, key, value, *given, scale, window_size_left, window_size_right):
+        *starts, longest_query, longest_key, dropout, causal, debug = given
+        _require(query, key, value, *starts, longest_query, longest_key, dtypes)
         assert not dropout and not debug
-        calls.append(len(tensors[1]))
-        with torch.autocast("cpu", enabled=False):
-            out = _flash(*tensors, causal, scale, window_size_left, window_size_right)
-        return out, *(torch.empty(0) for _ in range(4))
+        calls.append(len(key))
+        scores = _scores(query, key, *starts, causal, scale, window_size_left, window_size_right)
+        out = torch.einsum("hqk,khd->qhd", scores.softmax(-1), _for_each_head(value, query))
+        return out.to(query.dtype).contiguous(), scores.logsumexp(-1), *(torch.empty(0) for _ in range(3))
 
-    def backward(gradient, query, key, value, _out, _sums, *given, scale, window_size_left, window_size_right):
-        query_starts, key_starts, _, _, _, causal, _, _ = given
-        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):
-            inputs = [x.detach().requires_grad_() for x in (query, key, value)]
-            with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-                out = _flash(*inputs, query_starts, key_starts, causal, scale, window_size_left, window_size_right)
-            return torch.autograd.grad(out, inputs, gradient)
+    @torch.autocast("cpu", enabled=False)
+    def backward(d_out, query, key, value, out, log_sums, *given, scale, window_size_left, window_size_right):
+        *starts, _, _, _, causal, _, _ = given
+        assert d_out.dtype == out.dtype == query.dtype and log_sums.is_contiguous() and log_sums.dtype == torch.float32
+        scores = _scores(query, key, *starts, causal, scale, window_size_left, window_size_right)
+        weights = (scores - log_sums[:, :, None]).exp()
+        d_weights = torch.einsum("qhd,khd->hqk", d_out.float(), _for_each_head(value, query))
+        d_scores = scale * weights * (d_weights - (d_out.float() * out).sum(2).T[:, :, None])
+        d_query = torch.einsum("hqk,khd->qhd", d_scores, _for_each_head(key, query))
+        pairs = (d_scores, query), (weights, d_out)
+        shared = [torch.einsum("hqk,qhd->khd", a, b.float()).unflatten(1, (key.shape[1], -1)).sum(2) for a, b in pairs]
+        return tuple(x.to(query.dtype) for x in (d_query, *shared))
 
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", forward, "CPU")

@@ -14,6 +14,15 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
     "{% if add_generation_prompt %}<bot>{% if enable_thinking %}think:{% endif %}{% endif %}"
 )
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+DELTA_RULE = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 8,
+}
 FAMILIES = {
     "llama": {},
     "qwen2": {},
@@ -27,7 +36,7 @@ FAMILIES = {
     },
     "granite": {"logits_scaling": 2.0, "attention_multiplier": 0.3},
     "phi": {},  # a bias in the head, and partial rotary embeddings
-    "qwen3_moe": {"head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "qwen3_moe": {"head_dim": 16, **EXPERTS},
     "gemma4_text": {  # heads of two sizes, and a last layer that reads another's keys and values
         "num_hidden_layers": 3,
         "layer_types": ["sliding_attention", "full_attention", "full_attention"],
@@ -39,21 +48,21 @@ FAMILIES = {
         "hidden_size_per_layer_input": 4,
     },
     "gpt_oss": {"head_dim": 8, "sliding_window": 5, "num_local_experts": 4, "num_experts_per_tok": 2},  # sinks
-    "lfm2": {"layer_types": ["conv", "full_attention"]},  # hybrid
-    "mamba": {"state_size": 4},  # recurrent
+    "lfm2": {"layer_types": ["conv", "full_attention"], "conv_bias": True},
+    "qwen3_5_text": DELTA_RULE,
+    "qwen3_next": DELTA_RULE | EXPERTS | {"shared_expert_intermediate_size": 16},
+    "granitemoehybrid": {  # Mamba 2
+        "layer_types": ["linear_attention", "full_attention"],
+        "mamba_n_heads": 8,
+        "mamba_n_groups": 2,
+        "mamba_d_state": 6,
+        "mamba_chunk_size": 16,
+        "num_local_experts": 0,
+        "shared_intermediate_size": 64,
+    },
+    "mamba": {"state_size": 4},  # it has no attention
 }
-TREE_FAMILIES = [
-    "llama",
-    "qwen2",
-    "qwen3",
-    "mistral",
-    "gemma2",
-    "granite",
-    "phi",
-    "qwen3_moe",
-    "gemma4_text",
-    "gpt_oss",
-]
+TREE_FAMILIES = [family for family in FAMILIES if family != "mamba"]
 
 
 def tokenizer():
@@ -87,7 +96,11 @@ def save_model(family, folder, **changes):
     }
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **sizes | FAMILIES[family] | changes)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # as it starts out, a recurrent layer forgets nearly all at each token
+            weight.data.uniform_(-4, 0)
+    model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)
 

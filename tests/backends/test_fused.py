@@ -25,6 +25,7 @@ MODELS = {
     "llama": {"attention_bias": True, "mlp_bias": True, "pad_token_id": 9},
     "qwen2": {"tie_word_embeddings": True, "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
     "qwen3": {"head_dim": 8, "num_attention_heads": 6},
+    "qwen3_5_text": {"head_dim": 16, "linear_value_head_dim": 136},
 }
 
 
@@ -107,10 +108,18 @@ def test_without_a_compiler_the_decoder_is_still_fused(folders, monkeypatch, fam
 
 
 @pytest.mark.parametrize("checkpointing", ["always", "never"])
-@pytest.mark.parametrize(("kernels", "modules"), [("fused", None), ("fused-int16", None), ("fused", ["q_proj"])])
-def test_lora_equals_pefts(library, folders, kernels, modules, checkpointing):
-    learner = make_learner(folders["qwen2"], 4, modules, kernels=kernels, batch_tokens=200, checkpointing=checkpointing)
-    stock = make_learner(folders["qwen2"], 4, modules, flat=True).policy
+@pytest.mark.parametrize(
+    ("family", "kernels", "modules"),
+    [
+        ("qwen2", "fused", None),
+        ("qwen2", "fused-int16", None),
+        ("qwen2", "fused", ["q_proj"]),
+        ("qwen3_5_text", "fused", None),
+    ],
+)
+def test_lora_equals_pefts(library, folders, family, kernels, modules, checkpointing):
+    learner = make_learner(folders[family], 4, modules, kernels=kernels, batch_tokens=200, checkpointing=checkpointing)
+    stock = make_learner(folders[family], 4, modules, flat=True).policy
     weights = {name: 0.05 * torch.randn_like(weight) for name, weight in stock.trainable().items()}
     stock.set_weights(weights)
     learner.policy.set_weights(weights)

@@ -1,6 +1,5 @@
 """Tree attention on FlashAttention. The kernel has no CPU form, so without a GPU its contract stands in for it."""
 
-from contextlib import nullcontext
 from unittest import mock
 
 import looping
@@ -46,6 +45,7 @@ def compare(segments, layer, heads=6, kv_heads=2, dim=16):
     for plan, dtype in ((varlen.VarlenTree(packed, packed.positions), nogpu.HALF), (packed, torch.float32)):
         own = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
         out = plan.attend(*own, layer)
+        own += [] if layer.sinks is None else [layer.sinks]
         results.append([out.detach(), *torch.autograd.grad(out, own, cotangent.to(dtype))])
     for found, expected in zip(*results, strict=True):
         assert (found - expected).norm() <= 3 * torch.finfo(nogpu.HALF).eps * max(expected.norm(), cotangent.norm() / 9)
@@ -58,7 +58,9 @@ def test_output_and_gradients_equal_masked_attentions(calls, monkeypatch, seed, 
         monkeypatch.setattr(varlen, "_MOST_KEYS", 100)
     rng = np.random.default_rng(seed)
     roots = [tiny.random_tree(rng, depth, longest=(3, 40, 40)[seed % 3]) for depth in (1, 3, 2)]
-    compare([segment for root in roots for segment in root.walk()], Layer(0.3, window, None))
+    sinks = torch.linspace(-1, 4, 6, device=DEVICE, requires_grad=True) if seed >= 3 else None
+    compare([segment for root in roots for segment in root.walk()], Layer(0.3, window, None, sinks=sinks))
+    assert calls or DEVICE.type == "cuda"
 
 
 def group(prompt, answers):
@@ -94,7 +96,7 @@ def test_the_backward_pass_keeps_at_most_two_copies_of_the_keys(calls, prompt, a
     assert len(packed.tokens) <= max(kept)[0] <= 2 * len(packed.tokens)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "mistral"])
+@pytest.mark.parametrize("family", ["qwen3", "mistral", "gpt_oss"])
 def test_prefill_fills_the_cache_as_the_masked_one_does(calls, model_folder, family):
     policy = load_policy(model_folder(family), HALF)
     assert policy.backend.flash
@@ -127,6 +129,16 @@ def test_a_step_of_the_loop_has_the_masked_paths_gradient(calls, model_folder, t
     assert 0 < tiny.relative_error(*gradients) < 0.05
 
 
+def test_only_the_layers_that_it_cannot_serve_take_masked_attention(calls, tmp_path, monkeypatch):
+    """Gemma 4's global heads have 512 channels."""
+    folder = tiny.save_model("gemma4_text", tmp_path, global_head_dim=264, initializer_range=0.05)
+    policy = load_policy(folder, HALF, LoraSettings())
+    widths, attend = [], varlen.Varlen.attend
+    monkeypatch.setattr(varlen.Varlen, "attend", lambda *given: widths.append(given[1].shape[2]) or attend(*given))
+    policy.backend.logits(policy, Segment(np.arange(9, dtype=np.int32)))
+    assert policy.backend.flash and widths == [8]
+
+
 def keys_of_the_chain_alone():
     chains = varlen.chains_of
     cut = lambda positions: [varlen.Chain(c.queries, c.keys[-c.queries :]) for c in chains(positions)]  # noqa: E731
@@ -143,7 +155,6 @@ def no_gradient_for_keys_and_values():
     [
         ("llama", keys_of_the_chain_alone, "on a tree differ"),
         ("llama", no_gradient_for_keys_and_values, "gradient differs"),
-        ("gemma2", nullcontext, "no softcap"),
     ],
 )
 def test_at_start_up_a_fault_leads_to_masked_attention(calls, model_folder, caplog, family, fault, cause):

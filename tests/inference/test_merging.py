@@ -13,6 +13,7 @@ from unmerged import unmerged
 
 from rollwise.backends.kv_cache import PAGE, KVCache, pages_for
 from rollwise.backends.sampling import scores, tempered
+from rollwise.backends.state_cache import FEWEST_SLOTS, StateCache
 from rollwise.backends.stock.paged_attention import slots_of
 from rollwise.inference.request import Edge, Request
 from rollwise.inference.scheduler import TreeSampler
@@ -31,7 +32,8 @@ COLD = 0.12  # at which a random model's answers agree for a few tokens
 
 @pytest.fixture(scope="module")
 def policies(model_folder):
-    families = {"llama": "fused", "mistral": "torch", "gemma2": "auto"}
+    families = {"llama": "fused", "mistral": "torch", "gemma2": "auto", "qwen3_5_text": "fused"}
+    families |= {"granitemoehybrid": "native", "qwen3_next": "torch"}
     return [
         load_policy(model_folder(name), EngineSettings(device="cpu", kernels=own), LoraSettings())
         for name, own in families.items()
@@ -61,14 +63,14 @@ def sample(policy, requests, prompts, truncation=None, **engine):
 @pytest.mark.parametrize("seed", range(18))
 def test_samples_and_gradient_are_those_of_separate_answers(policies, seed):
     rng = np.random.default_rng(seed)
-    policy = policies[seed % 3]
+    policy = policies[seed % 6]
     edge = [None, Edge(5), Edge(7, ("a", "3"))][rng.integers(3)]
     usual = Request(COLD, 14 if edge else 45, stop=("7", "b c")[: rng.integers(3)], edge=edge)
     other = [Request(0, 9), Request(2 * COLD, 9, scored_at=COLD), dataclasses.replace(usual, max_tokens=3)]
     requests = [usual] * 5 + other * 2
     prompts = [tiny.random_tokens(rng, length) for length in rng.choice([1, 5, 40], 2)]
-    truncation = [Truncation(), Truncation(top_k=3)][seed // 3 % 2]
-    engine = [{}, {"max_rows": 3}, {"cache_gb": 5 * PAGE_GB}][seed // 6]
+    truncation = [Truncation(), Truncation(top_k=3)][(seed + seed // 6) % 2]
+    engine = [{}, {"max_rows": 3}, {"cache_gb": 5 * PAGE_GB}][seed // 6]  # a hybrid has half the keys, in half of it
     budget = int(rng.choice([30, 10**6]))
     results = []
     for merging in (contextlib.nullcontext(), unmerged()):
@@ -96,8 +98,9 @@ def test_samples_and_gradient_are_those_of_separate_answers(policies, seed):
 
 
 @pytest.mark.parametrize("edge", [None, Edge(4)])
-def test_no_input_is_computed_twice(policies, edge):
-    policy = policies[0]
+@pytest.mark.parametrize("model", [0, 3])
+def test_no_input_is_computed_twice(policies, model, edge):
+    policy = policies[model]
     segments, ledger = sample(policy, [Request(COLD, 12, edge=edge)] * 8, [[7, 8, 9], [20] * 5])
     Learner(policy, LossSettings(), OptimSettings(), Truncation(), ledger).accumulate([Term(s, 1, 1) for s in segments])
     assert ledger["tokens/learner"] == tiny.trie_size(segments)
@@ -122,13 +125,17 @@ def test_pages_that_no_answer_needs_are_free_again(policies):
 
 
 class Hashing:
-    """A runner whose cache holds the inputs themselves, and whose draws follow from all that a row reads."""
+    """A runner whose cache holds the inputs themselves, and whose draws follow from all that a row reads.
 
-    prefill_tokens = 100
+    With `slots`, it also has a recurrent state: the path's inputs, and their number.
+    """
 
-    def __init__(self, stride, pages):
+    prefill_tokens = 30
+
+    def __init__(self, stride, pages, slots):
         self.stride = stride
-        self.cache = KVCache([(torch.zeros(pages), torch.zeros(pages))], Ledger())
+        self.states = StateCache([torch.full((slots, 300), -1)]) if slots else None
+        self.cache = KVCache([(torch.zeros(pages), torch.zeros(pages))], Ledger(), self.states)
         self.held = np.full(pages * PAGE, -1)
 
     @staticmethod
@@ -143,6 +150,16 @@ class Hashing:
     def prefill(self, spans):
         for span in spans:
             self.held[slots_of(span.entry)[span.position :][: len(span.tokens)]] = span.tokens
+            if self.states:
+                source = self.states.slot(span.entry.parent if span.position == span.entry.start else span.entry)
+                self.scan(source, self.states.slot(span.entry), span.tokens.tolist())
+
+    def scan(self, source, target, tokens):
+        (pool,) = self.states.pools
+        read = [*pool[source, : pool[source, -1]].tolist(), *tokens]
+        pool[target, : len(read)] = torch.tensor(read)
+        pool[target, -1] = len(read)
+        return read
 
     def advance(self, rows, pages, counts, truncation):
         draws = {draft: [] for row in rows for draft in row}
@@ -152,6 +169,9 @@ class Hashing:
             slots = np.concatenate([page * PAGE + np.arange(fill) for page, fill in zip(path, fills, strict=True)])
             for step, end in enumerate(range(len(slots) - count, len(slots))):
                 self.held[slots[end]] = draws[row[0]][-1][0] if step else row[0].last
+                if self.states:
+                    (slot,) = self.cache.state_slots([path])
+                    assert self.scan(slot, slot, [self.held[slots[end]]]) == self.held[slots[: end + 1]].tolist()
                 for draft in row:
                     token = self.token(
                         self.held[slots[: end + 1]].tolist(), draft.segment.key, len(draft.tokens) + step
@@ -160,12 +180,13 @@ class Hashing:
         return list(draws.values())
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(30))
 def test_rows_read_their_own_paths_in_bursts_and_a_cache_that_barely_fits(policies, seed):
     """Requests come late and out of order, as an agent's do. The smallest cache holds just the longest path."""
     rng = np.random.default_rng(seed)
     max_rows = int(rng.choice([1, 3, 50]))
-    runner = Hashing([1, 16][seed % 2], pages_for(40 + 2 * 44) + int(rng.choice([0, 1, 4, 200])))
+    slots = [0, 0, FEWEST_SLOTS, 8, 200][seed // 6]
+    runner = Hashing([1, 16][seed % 2], pages_for(40 + 2 * 44) + int(rng.choice([0, 1, 4, 200])), slots)
     settings = policies[0].settings.model_copy(update={"max_rows": max_rows})
     backend = types.SimpleNamespace(runner=lambda _: runner)
     policy = dataclasses.replace(policies[0], backend=backend, settings=settings, stop_ids=frozenset([0]))

@@ -115,8 +115,10 @@ class ToyTree:
         """
         runner = self._runner
         with runner.session(Ledger(), _PAGES):
-            stems = self._prefill()
+            stems = {stem: Entry(stem, None, stem.inputs) for stem in self._stems}  # the root has no inputs
+            self._make_room(list(stems.values()), [len(stem.inputs) for stem in self._stems])
             entries = [Entry(leaf, stems[leaf.path()[-2]]) for leaf in self._decoded]
+            self._start(entries, list(stems.values()))
             steps = []
             for step in range(_STEPS):
                 tokens = [int(leaf.inputs[step]) for leaf in self._decoded]
@@ -181,11 +183,9 @@ class ToyTree:
                 logprobs.append(policy.flat_logits(tokens, len(segment.tokens)).float().log_softmax(-1))
         return logprobs
 
-    def _prefill(self) -> dict[Segment, Entry]:
-        entries = {stem: Entry(stem, None, stem.inputs) for stem in self._stems}  # the root has no inputs
-        self._make_room(list(entries.values()), [len(stem.inputs) for stem in self._stems])
-        self._runner.prefill([span for entry in entries.values() for span in spans_of(entry)])
-        return entries
+    def _start(self, rows: Sequence[Entry], unread: list[Entry]) -> None:
+        for entries in self._runner.cache.to_prefill(rows, unread):
+            self._runner.prefill([span for entry in entries for span in spans_of(entry)])
 
     def _make_room(self, entries: Sequence[Entry], counts: Sequence[int]) -> PageTables:
         for entry, count in zip(entries, counts, strict=True):
@@ -196,7 +196,9 @@ class ToyTree:
         """New leaves on the long path, with the tokens and log-probs that the runner drew for them."""
         leaves = [Segment(np.empty(0, np.int32), stem.segment) for _ in _BURST]
         rows = [[Draft(leaf, int(stem.segment.tokens[-1]), temperature=1)] for leaf in leaves]
-        pages = self._make_room([Entry(leaf, stem) for leaf in leaves], _BURST)
+        entries = [Entry(leaf, stem) for leaf in leaves]
+        self._start(entries, [])
+        pages = self._make_room(entries, _BURST)
         draws = self._runner.advance(rows, pages, _BURST, Truncation())
         for leaf, drawn in zip(leaves, draws, strict=True):
             leaf.tokens = np.array([token for token, _, _ in drawn], np.int32)

@@ -84,7 +84,7 @@ def _take_trees(policy: Policy) -> str | None:
 
     policy.backend = Stock(layers)
     flash_fault = None
-    if cuda.flash_serves(policy, layers):
+    if cuda.flash_serves(policy):
         flash = cuda.Cuda(layers, flash=True)
         flash_fault = find_fault(dataclasses.replace(policy, backend=flash))
         if not flash_fault:

@@ -1,16 +1,17 @@
-"""Each layer's state in the sampler: keys and values in a pool of pages, in which each input is held once."""
+"""The sampler's cache: keys and values in a pool of pages, in which each input is held once."""
 
 from __future__ import annotations
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rollwise.backends.state_cache import StateCache
 from rollwise.ledger import Ledger
 from rollwise.tree import Segment, Tokens
 
@@ -28,6 +29,8 @@ class KVShape:
     heads: int
     key_dim: int
     value_dim: int
+    shared_with: int | None = None
+    """The earlier layer whose keys and values these are."""
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,17 @@ class Layers:
 
     shapes: tuple[KVShape, ...]
     has_sinks: bool = False
-    """Whether attention has sinks, which only the kernels on plain PyTorch know."""
+    """Whether attention has sinks, which the kernels in C do not know."""
+    states: tuple[tuple[int, ...], ...] = ()
+    """The shape of each convolution's and each recurrence's, however long the path."""
 
     def bytes_per_token(self, dtype: torch.dtype) -> int:
-        return sum(shape.heads * (shape.key_dim + shape.value_dim) for shape in self.shapes) * dtype.itemsize
+        own = [shape for shape in self.shapes if shape.shared_with is None]
+        return sum(shape.heads * (shape.key_dim + shape.value_dim) for shape in own) * dtype.itemsize
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(map(math.prod, self.states)) * torch.float32.itemsize
 
 
 def new_pools(layers: Layers, pages: int, dtype: torch.dtype, device: torch.device) -> Pools:
@@ -48,7 +58,13 @@ def new_pools(layers: Layers, pages: int, dtype: torch.dtype, device: torch.devi
     def pool(heads: int, dim: int) -> Tensor:
         return torch.empty(pages, heads, PAGE, dim, dtype=dtype, device=device)
 
-    return [(pool(shape.heads, shape.key_dim), pool(shape.heads, shape.value_dim)) for shape in layers.shapes]
+    pools: list[tuple[Tensor, Tensor]] = []
+    for shape in layers.shapes:
+        if shape.shared_with is None:
+            pools.append((pool(shape.heads, shape.key_dim), pool(shape.heads, shape.value_dim)))
+        else:
+            pools.append(pools[shape.shared_with])
+    return pools
 
 
 def pages_for(tokens: int) -> int:
@@ -101,16 +117,18 @@ def spans_of(entry: Entry, size: int = _SPAN) -> list[Span]:
 class KVCache:
     """An entry that no running answer reads stays, for later forks, until its pages are needed."""
 
-    def __init__(self, pools: Pools, ledger: Ledger) -> None:
+    def __init__(self, pools: Pools, ledger: Ledger, states: StateCache | None = None) -> None:
         keys, _ = pools[0]
         pages = len(keys)
         self.layers = pools
+        self.states = states
         self.device = keys.device
         self.capacity = pages
         self.available = pages
         """Pages that are free, or could be made so by evicting."""
         self.page_start = np.empty(pages, np.int64)
         self.page_fill = np.empty(pages, np.int64)
+        self._owners: dict[int, Entry] = {}
         self._idle: dict[Entry, None] = {}  # longest idle first
         self._free: list[int] = []  # a heap: taking the lowest page keeps the used ones together
         self._cleared = 0
@@ -140,6 +158,7 @@ class KVCache:
             fill = entry.length % PAGE
             if not fill:
                 entry.pages.append(self._take())
+                self._owners[entry.pages[-1]] = entry
                 self.page_start[entry.pages[-1]] = entry.start + entry.length
             added = min(count, PAGE - fill)
             self.page_fill[entry.pages[-1]] = fill + added
@@ -159,6 +178,15 @@ class KVCache:
         last = np.array([path[-1] for path in paths])
         offsets = self.page_fill[last] - 1
         return last * PAGE + offsets, self.page_start[last] + offsets
+
+    def to_prefill(self, rows: Sequence[Entry], unread: list[Entry]) -> Iterator[list[Entry]]:
+        """What must be computed, list after list, before these rows decode. `unread` entries have just got pages."""
+        return filter(None, self.states.restore(rows, unread) if self.states else [unread])
+
+    def state_slots(self, paths: Sequence[Sequence[int]]) -> list[int]:
+        """Where the state at the end of each path of pages is."""
+        assert self.states is not None
+        return [self.states.slot(self._owners[path[-1]]) for path in paths]
 
     def _drop(self, entry: Entry) -> None:
         del self._idle[entry]

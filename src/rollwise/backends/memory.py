@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import torch
 
+from rollwise.backends.state_cache import FEWEST_SLOTS
 from rollwise.models.host_memory import address_space_left
 from rollwise.models.memory import GIB, Machine
 from rollwise.models.settings import EngineSettings
@@ -19,6 +20,11 @@ def cache_bytes(settings: EngineSettings, machine: Machine, taken: float) -> int
         return int(0.7 * max(machine.total - taken, 0))
     share = machine.total // (4 if machine.kind == "cpu" else 8)
     return int(min(share, address_space_left() / 2))
+
+
+def state_slots(settings: EngineSettings, cache: float, state_bytes: int) -> int:
+    """Recurrent states take up to half of the `cache`'s bytes, and keys and values the rest."""
+    return max(min(4 * settings.max_rows, int(cache / 2 / state_bytes)), FEWEST_SLOTS) if state_bytes else 0
 
 
 def activation_bytes(config: Any, dtype: torch.dtype) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rollwise.backends.base import Policy, Runner
-from rollwise.backends.kv_cache import PAGE, Entry, Span, pages_for, spans_of
+from rollwise.backends.kv_cache import PAGE, Entry, pages_for, spans_of
 from rollwise.backends.sampling import Drawn
 from rollwise.errors import RollwiseError
 from rollwise.inference.prefix_tree import PrefixTree
@@ -73,9 +73,14 @@ class TreeSampler(Sampler):
             self._write(row, [next(draws) for _ in row.sequences])
             finished += [sequence.segment for sequence in row.sequences if sequence.segment.finish]
             self._running += self._successors(row)
-        while len(self._running) > self.policy.settings.max_rows:
+        while len(self._running) > self._most_rows:
             self._suspend_youngest()
         return finished
+
+    @property
+    def _most_rows(self) -> int:
+        states = self._runner.cache.states
+        return min(self.width, states.most_rows) if states else self.width
 
     def _queue(self) -> None:
         """Put each new sequence into a row."""
@@ -97,9 +102,9 @@ class TreeSampler(Sampler):
         A row that starts counts once for each of its sequences, since they may part at once.
         """
         cache = self._runner.cache
-        spans: list[Span] = []
+        unread: list[Entry] = []
         expected = len(self._running)
-        while self._queued and expected < self.policy.settings.max_rows:
+        while self._queued and expected < self._most_rows:
             row = self._queued[0]
             needed = self._pages_to_start(row)
             if self._running and needed + expected + len(row.sequences) - 1 > cache.available:
@@ -113,12 +118,13 @@ class TreeSampler(Sampler):
             for entry in path:
                 if entry.length < len(entry.inputs):
                     cache.append(entry, len(entry.inputs))
-                    spans += spans_of(entry)
+                    unread.append(entry)
             row.pages = [page for entry in path for page in entry.pages]
             self._running.append(self._queued.popleft())
             self._unstarted.pop((row.entry.parent, _next_read(row.sequences[0])), None)
             expected += len(row.sequences)
-        self._prefill(spans)
+        for entries in cache.to_prefill([row.entry for row in self._running], unread):
+            self._prefill(entries)
 
     def _pages_to_start(self, row: _Row) -> int:
         *above, own = row.entry.path()
@@ -135,7 +141,8 @@ class TreeSampler(Sampler):
                 f"more than that. Raise engine.cache_gb, or lower max_tokens."
             )
 
-    def _prefill(self, spans: Sequence[Span]) -> None:
+    def _prefill(self, entries: Sequence[Entry]) -> None:
+        spans = [span for entry in entries for span in spans_of(entry)]
         start = count = 0
         for end, span in enumerate(spans, 1):
             count += len(span.tokens)
@@ -196,6 +203,8 @@ class TreeSampler(Sampler):
             held = len(entry.pages)
             cache.take_back(entry, lost)
             row.pages[-held:] = entry.pages
+            if cache.states:  # it has read those tokens too
+                cache.states.forget(entry)
         groups: dict[Hashable, list[SampledSequence]] = {}
         is_forked = False
         for sequence in row.sequences:

@@ -84,6 +84,7 @@ def assert_samples_as_plain(policy, *given, **named):
 
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1, "layers": 2}
+HYBRID = {"layers": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
 
 
 @pytest.mark.parametrize(
@@ -94,6 +95,10 @@ SLIDING = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers":
         ("triton", "qwen3", SLIDING),
         ("captured", "gemma2", {"layers": 2}),
         ("paged", "phi", {"head_dim": 16}),
+        ("paged", "gpt_oss", {}),
+        ("captured", "qwen3_5_text", {**HYBRID, "rank": 2}),
+        ("captured", "lfm2", {"layers": 2}),
+        ("paged", "granitemoehybrid", {"layers": 2, "mamba_n_heads": 2, "mamba_n_groups": 1}),
     ],
 )
 def test_each_runner_draws_the_plain_runners_tokens(load, name, family, changes):
@@ -124,6 +129,13 @@ def test_answers_that_agree_share_a_row_and_part_within_a_burst(load):
     segments, ledger = assert_samples_as_plain(policy, [Request(0.1, 9)] * 4 + [Request(0, 9)] * 2)
     assert len({tuple(s.tokens) for s in segments}) > 2
     assert ledger["tokens/decoded"] < ledger["tokens/generated"]
+
+
+def test_a_state_that_ran_past_a_split_or_a_fork_is_computed_again(load):
+    policy = on(load("qwen3_5_text", **HYBRID), "paged", stop_ids=frozenset())
+    requests = [Request(0.1, 6)] * 3 + [Request(1, 5, edge=Edge(2))]
+    _, ledger = assert_samples_as_plain(policy, requests)
+    assert ledger["tokens/prefilled"] > 29
 
 
 def test_prompts_share_the_pages_of_their_prefix(load):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,6 +13,7 @@ from rollwise.backends.base import Policy, Prefix
 from rollwise.backends.cpu.fused.decoder import FusedDecoder, fused_decoder, is_fusable
 from rollwise.backends.cpu.fused.matmuls import native_few_rows, onednn_few_rows
 from rollwise.backends.cpu.native import library
+from rollwise.backends.cpu.native.runs import NativeRuns
 from rollwise.backends.cpu.runners import FewRowsRunner, FusedRunner, Matmul
 from rollwise.backends.cpu.shared_prefix import SharedPrefix
 from rollwise.backends.kv_cache import Layers
@@ -20,6 +21,7 @@ from rollwise.backends.memory import Extent
 from rollwise.backends.stock.attention import Plan
 from rollwise.backends.stock.backend import OnHidden, Stock
 from rollwise.backends.stock.packed import Packed
+from rollwise.backends.stock.runs import Runs
 from rollwise.backends.tolerances import BFLOAT16, FLOAT32, Tolerance
 from rollwise.models.head import Head
 from rollwise.tree import Segment
@@ -33,9 +35,19 @@ _ROUNDED = {
 }
 
 
+class _WithC(Stock):
+    def runs(self, policy: Policy, lengths: Sequence[int], sources: Sequence[int], targets: Sequence[int]) -> Runs:
+        if built := self._library():
+            return NativeRuns(lengths, sources, targets, built)
+        return super().runs(policy, lengths, sources, targets)
+
+    def _library(self) -> library.Library | None:
+        return None if self.name == "onednn" else library.compiled(self.layers.shapes)
+
+
 @dataclasses.dataclass(frozen=True)
-class FewRows(Stock):
-    """`onednn` has other matmuls for the few rows of a decode step. `native` has those and attention in C."""
+class FewRows(_WithC):
+    """`onednn` has other matmuls for the few rows of a decode step. `native` has those, attention and scans in C."""
 
     def matmul(self) -> Matmul:
         built = self._library()
@@ -44,12 +56,9 @@ class FewRows(Stock):
     def runner(self, policy: Policy) -> FewRowsRunner:
         return FewRowsRunner(self, policy, self._library(), self.matmul())
 
-    def _library(self) -> library.Library | None:
-        return library.compiled(self.layers.shapes) if self.name == "native" else None
-
 
 @dataclasses.dataclass(frozen=True)
-class Fused(Stock):
+class Fused(_WithC):
     """Its name says which matmuls the decoder has."""
 
     computes_weight_gradients = True
@@ -81,7 +90,7 @@ class Fused(Stock):
     def head(self, policy: Policy) -> Head:
         return self.decoder(policy).head
 
-    def plan(self, policy: Policy, packed: Packed) -> Plan:
+    def attention(self, policy: Policy, packed: Packed) -> Plan:
         return self.decoder(policy).planned(packed)
 
     def forward(

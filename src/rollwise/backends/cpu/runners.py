@@ -13,7 +13,7 @@ from rollwise.backends.cpu.fused.decoder import FusedDecoder
 from rollwise.backends.cpu.fused.matmuls import FEW_ROWS, SMALLEST
 from rollwise.backends.cpu.native.library import Library
 from rollwise.backends.kv_cache import PAGE, KVCache, PageTables, Pools
-from rollwise.backends.stock.attention import Layer
+from rollwise.backends.stock.attention import Layer, Plan
 from rollwise.backends.stock.backend import Stock
 from rollwise.backends.stock.linears import TwinLayer, decode_model
 from rollwise.backends.stock.runner import StockRunner
@@ -29,11 +29,11 @@ class _CpuRunner(StockRunner):
         super().__init__(backend, policy)
         self._library = library
 
-    def decode(self, tokens: Sequence[int], segments: Sequence[Segment], pages: PageTables) -> Tensor:
+    def _decode_attention(self, segments: Sequence[Segment], pages: PageTables) -> tuple[Plan, Tensor]:
         if self._library is None:
-            return super().decode(tokens, segments, pages)
+            return super()._decode_attention(segments, pages)
         plan = NativeDecode(self._library, self.cache, segments, pages)
-        return self._forward(torch.tensor(tokens), plan.positions, plan)
+        return plan, plan.positions
 
 
 class FewRowsRunner(_CpuRunner):
@@ -66,6 +66,9 @@ class FusedRunner(_CpuRunner):
         (shape,) = set(shapes)
         block = self._decoder.arena.empty(pages, len(shapes), 2, shape.heads, PAGE, shape.key_dim)
         return [(layer[:, 0], layer[:, 1]) for layer in block.unbind(1)]
+
+    def _state_pool(self, *shape: int) -> Tensor:
+        return self._decoder.arena.empty(*shape)
 
 
 class FewRowsLinear(TwinLayer):

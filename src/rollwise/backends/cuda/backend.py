@@ -26,7 +26,7 @@ class Cuda(Stock):
 
     flash: bool = False
 
-    def plan(self, policy: Policy, packed: Packed) -> Plan:
+    def attention(self, policy: Policy, packed: Packed) -> Plan:
         return VarlenTree(packed, packed.positions) if self.flash else packed
 
     def runner(self, policy: Policy) -> StockRunner:
@@ -43,15 +43,15 @@ class Cuda(Stock):
         return super().finer(dataclasses.replace(policy, backend=dataclasses.replace(self, flash=False)))
 
 
-def flash_serves(policy: Policy, layers: Layers) -> bool:
-    is_served = policy.device.type == "cuda" and policy.dtype == torch.bfloat16 and not layers.has_sinks
+def flash_serves(policy: Policy) -> bool:
+    is_served = policy.device.type == "cuda" and policy.dtype == torch.bfloat16
     return is_served and policy.settings.kernels != "torch"
 
 
 def available(policy: Policy, layers: Layers, flash: bool) -> list[Stock]:
     """The best first."""
     is_interpreted = os.environ.get("TRITON_INTERPRET") == "1" and policy.settings.kernels in _RUNNERS
-    if layers.has_sinks or not (policy.device.type == "cuda" or is_interpreted):
+    if not (policy.device.type == "cuda" or is_interpreted):
         return []
     config = policy.model.config
     # Under capture, transformers would copy an expert's weights for each token.

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from rollwise.backends.cuda.kernels.sampling import draw
-from rollwise.backends.cuda.transfer import upload
 from rollwise.backends.sampling import Drawn, Row, members, require_finite, scores, seeds, tempered
+from rollwise.backends.transfer import upload
 from rollwise.models.truncation import Truncation
 
 

@@ -3,29 +3,23 @@
 import itertools
 from collections.abc import Sequence
 
-import numpy as np
 from torch import Tensor
 
-from rollwise.backends.cuda.transfer import upload
-from rollwise.backends.cuda.varlen import Chain, Varlen
+from rollwise.backends.cuda.varlen import Chain, Varlen, flash_attends
 from rollwise.backends.kv_cache import PAGE, KVCache, Span
 from rollwise.backends.stock.attention import Layer
-from rollwise.backends.stock.paged_attention import Writer, slots_of
-from rollwise.tree import Segment
+from rollwise.backends.stock.paged_attention import Prefill, slots_of
 
 
-class VarlenPrefill:
+class VarlenPrefill(Prefill):
     def __init__(self, cache: KVCache, spans: Sequence[Span]) -> None:
-        self.runs: Sequence[tuple[Segment, int]] = [(span.entry.segment, len(span.tokens)) for span in spans]
+        super().__init__(cache, spans)
         chains = [_chain(list(own)) for _, own in itertools.groupby(spans, lambda span: span.entry)]
-        positions = [np.arange(span.position, span.position + len(span.tokens)) for span in spans]
-        self.positions = upload(np.concatenate(positions), cache.device)
-        self.tokens = upload(np.concatenate([span.tokens for span in spans], dtype=np.int64), cache.device)
-        self._writer = Writer(cache, upload(np.concatenate([c.keys[-c.queries :] for c in chains]), cache.device))
         self._varlen = Varlen(chains, cache.device, _from_pages)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        return self._varlen.attend(query, *self._writer.write(key, value), layer)
+    def _read(self, query: Tensor, keys: Tensor, values: Tensor, layer: Layer) -> Tensor:
+        read = self._varlen.attend if flash_attends(keys, values, layer) else super()._read
+        return read(query, keys, values, layer)
 
 
 def _chain(spans: Sequence[Span]) -> Chain:

@@ -19,11 +19,13 @@ from rollwise.backends.base import Policy
 from rollwise.backends.cuda import graphs
 from rollwise.backends.cuda.prefill import VarlenPrefill
 from rollwise.backends.cuda.reads import RUN
-from rollwise.backends.cuda.transfer import upload
 from rollwise.backends.kv_cache import PAGE, PageTables, Span
 from rollwise.backends.sampling import Drawn, Row, members
 from rollwise.backends.stock.backend import Stock
+from rollwise.backends.stock.paged_attention import Prefill
 from rollwise.backends.stock.runner import StockRunner
+from rollwise.backends.stock.scans import Hybrid
+from rollwise.backends.transfer import upload
 from rollwise.ledger import Ledger
 from rollwise.models.truncation import Truncation
 from rollwise.tree import Segment
@@ -51,13 +53,6 @@ class PagedRunner(StockRunner):
             yield
         torch.cuda.empty_cache()  # or the optimiser's state would settle in the cache's blocks, and pin them
 
-    def prefill(self, spans: Sequence[Span]) -> None:
-        if not self._flash:
-            super().prefill(spans)
-            return
-        plan = VarlenPrefill(self.cache, spans)
-        self._forward(plan.tokens, plan.positions, plan, head=lambda hidden: hidden)
-
     def decode(self, tokens: Sequence[int], segments: Sequence[Segment], pages: PageTables) -> Tensor:
         return self._steps(tokens, segments, pages, [1] * len(tokens), lambda logits: logits)
 
@@ -73,6 +68,9 @@ class PagedRunner(StockRunner):
         self._steps([row[0].last for row in rows], [row[0].segment for row in rows], pages, counts, draws.next)
         _, places = members(rows)
         return [drawn[: counts[place]] for drawn, place in zip(draws.fetch(), places, strict=True)]
+
+    def _prefill_attention(self, spans: Sequence[Span]) -> Prefill:
+        return (VarlenPrefill if self._flash else Prefill)(self.cache, spans)
 
     def _draws(self, rows: Sequence[Row], steps: int, truncation: Truncation) -> Draws:
         from rollwise.backends.cuda.draws import Draws
@@ -107,7 +105,7 @@ class PagedRunner(StockRunner):
 
     def _step(self, inputs: StepInputs, rows: int, segments: Sequence[Segment] = ()) -> Tensor:
         plan = inputs.step(rows, segments)
-        return self._forward(plan.tokens, plan.positions, plan)
+        return self._forward(plan.tokens, plan.positions, Hybrid(plan, plan))
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ a copy of its path's keys with no mask of ours, every query is computed once, an
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,12 +16,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from rollwise.backends.cuda.transfer import upload
 from rollwise.backends.stock.attention import Layer, Plan
+from rollwise.backends.transfer import upload
 
 Gather = Callable[[Tensor, Tensor], Tensor]  # the [indices, kv_heads, dim] keys or values at some indices
 
 _MOST_KEYS = 2**16  # that are copied at once, unless one path has more
+_WIDEST = 256  # channels of a head
 _KEPT_COPIES = 2  # keys for each query; with more, the backward pass copies them again
 
 
@@ -31,13 +33,18 @@ class Chain:
     """The indices of its whole path, which ends in its own tokens."""
 
 
+def flash_attends(keys: Tensor, values: Tensor, layer: Layer) -> bool:
+    """Any other layer takes masked attention, by itself."""
+    width = keys.shape[-1]
+    return layer.softcap is None and width == values.shape[-1] and width <= _WIDEST and width % 8 == 0
+
+
 class Varlen:
     def __init__(self, chains: Sequence[Chain], device: torch.device, gather: Gather) -> None:
         self._batches = [_Batch(batch, device, gather) for batch in _batched(chains)]
         self._recomputed = sum(len(c.keys) for c in chains) > _KEPT_COPIES * sum(c.queries for c in chains)
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, layer: Layer) -> Tensor:
-        layer.refuse("PyTorch's FlashAttention", "softcap", "sinks")
         if len(self._batches) == 1:
             return self._attend(self._batches[0], query, keys, values, layer)
         parts = zip(self._batches, query.split([batch.queries for batch in self._batches]), strict=True)
@@ -57,10 +64,11 @@ class VarlenTree:
 
     def __init__(self, packed: Plan, positions: Tensor) -> None:
         self.runs = packed.runs
+        self._masked = packed
         self._varlen = Varlen(list(chains_of(positions.cpu().numpy())), positions.device, _from_row)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        return self._varlen.attend(query, key, value, layer)
+        return (self._varlen if flash_attends(key, value, layer) else self._masked).attend(query, key, value, layer)
 
 
 def chains_of(positions: NDArray[np.int64]) -> Iterator[Chain]:
@@ -103,18 +111,41 @@ class _Batch:
         self._gather = gather
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, layer: Layer) -> Tensor:
-        """This is the call that `torch.nn.attention.varlen` makes, whose own arguments differ between releases."""
-        out: Tensor = torch.ops.aten._flash_attention_forward(
-            query.contiguous(),
-            self._gather(keys, self._keys),
-            self._gather(values, self._keys),
-            *self._starts,
-            *self._longest,
-            dropout_p=0.0,
-            is_causal=layer.window is None,
-            return_debug_mask=False,
-            scale=layer.scale,
-            window_size_left=-1 if layer.window is None else layer.window - 1,
-            window_size_right=0,
-        )[0]
+        keys, values = (self._gather(x, self._keys) for x in (keys, values))
+        out: Tensor = _Flash.apply(query.contiguous(), keys, values, layer.sinks, layer, *self._starts, *self._longest)
         return out
+
+
+class _Flash(torch.autograd.Function):
+    """The calls that `torch.nn.attention.varlen` makes, whose own arguments differ between releases.
+
+    A sink adds to the softmax's sum. The backward kernel takes the weights from that sum, so it serves unchanged.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None, layer: Layer, *chains: Any
+    ) -> Tensor:
+        ctx.chains = *chains, 0.0, layer.window is None  # and no dropout, and whether it is causal
+        left = -1 if layer.window is None else layer.window - 1
+        ctx.options = {"scale": layer.scale, "window_size_left": left, "window_size_right": 0}
+        flash = torch.ops.aten._flash_attention_forward
+        out, log_sums, *ctx.random, _ = flash(query, keys, values, *ctx.chains, False, **ctx.options)
+        if sinks is not None:
+            with_sinks = torch.logaddexp(log_sums, sinks.float()[:, None])  # [heads, queries]
+            out = out.mul_((log_sums - with_sinks).exp().T[:, :, None])
+            log_sums = with_sinks
+        ctx.save_for_backward(query, keys, values, out, log_sums, sinks)
+        return out  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, out, log_sums, sinks = ctx.saved_tensors
+        d_out = outer[0].contiguous()
+        flash = torch.ops.aten._flash_attention_backward
+        gradients = flash(d_out, *inputs, out, log_sums, *ctx.chains, *ctx.random, **ctx.options)
+        d_sinks = None
+        if sinks is not None:
+            shares = (sinks.float()[:, None] - log_sums).exp()
+            d_sinks = -(shares.T * (d_out.float() * out).sum(2)).sum(0).to(sinks.dtype)
+        return *gradients, d_sinks, *[None] * 5

@@ -1,7 +1,7 @@
 """The stock model on packed trees. Others replace its plan of attention, its runner or its whole forward pass."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -16,6 +16,8 @@ from rollwise.backends.stock.distinct import Distinct
 from rollwise.backends.stock.packed import Packed
 from rollwise.backends.stock.recomputing import forwards, recomputing
 from rollwise.backends.stock.runner import StockRunner
+from rollwise.backends.stock.runs import Runs, TreeScans, runs_in
+from rollwise.backends.stock.scans import Hybrid
 from rollwise.backends.tolerances import BY_DTYPE, FLOAT32, TF32, Tolerance
 from rollwise.models.head import Head, Loss
 from rollwise.tree import Segment
@@ -93,8 +95,18 @@ class Stock:
         return policy.head
 
     def plan(self, policy: Policy, packed: Packed) -> Plan:
+        attention = self.attention(policy, packed)
+        if not self.layers.states:
+            return attention
+        return Hybrid(attention, TreeScans(self.runs(policy, *runs_in(packed.subtree_ends))))
+
+    def attention(self, policy: Policy, packed: Packed) -> Plan:
         """How it attends over a packed row."""
         return packed
+
+    def runs(self, policy: Policy, lengths: Sequence[int], sources: Sequence[int], targets: Sequence[int]) -> Runs:
+        """How it scans a row, in the sampler too."""
+        return Runs(lengths, sources, targets, policy.device)
 
     def forward(
         self,

@@ -51,6 +51,8 @@ class Packed:
         self.key_positions = torch.from_numpy(positions).to(device)
         self.positions = self.key_positions[known:]
         self.horizon = torch.from_numpy(horizon).to(device)
+        self.subtree_ends = horizon[known:] - known
+        """The same for `tokens`, on the host."""
         blocks = list(_blocks(positions, horizon, known, _SMALLEST_BLOCK[device.type]))
         self._query_counts = [count for count, _ in blocks]
         self._key_counts = [len(keys) for _, keys in blocks]

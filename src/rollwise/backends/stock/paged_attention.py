@@ -1,5 +1,6 @@
 """Attention over the cache's pages: prefilling runs of tokens, and decoding one token for each answer."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from rollwise.backends.kv_cache import PAGE, Entry, KVCache, PageTables, Span
 from rollwise.backends.stock.attention import Layer, bias, masked_attention, scores, within
+from rollwise.backends.transfer import upload
 from rollwise.tree import Segment
 
 Indices = NDArray[np.int64]
@@ -33,30 +35,39 @@ class Writer:
 
 class Prefill:
     def __init__(self, cache: KVCache, spans: Sequence[Span]) -> None:
-        self._counts = [len(span.tokens) for span in spans]
         self.runs: Sequence[tuple[Segment, int]] = [(span.entry.segment, len(span.tokens)) for span in spans]
-        paths = [slots_of(span.entry)[: span.position + len(span.tokens)] for span in spans]
-        self._writer = Writer(cache, np.concatenate([p[-n:] for p, n in zip(paths, self._counts, strict=True)]))
-        self._paths = [torch.from_numpy(np.stack(np.divmod(p, PAGE))).to(cache.device) for p in paths]
+        self._device = cache.device
+        self._counts = [len(span.tokens) for span in spans]
+        self._paths = [slots_of(span.entry)[: span.position + len(span.tokens)] for span in spans]
+        own = [np.arange(span.position, len(path)) for span, path in zip(spans, self._paths, strict=True)]
+        slots = [path[positions] for path, positions in zip(self._paths, own, strict=True)]
+        self._writer = Writer(cache, upload(np.concatenate(slots), cache.device))
+        self.positions = upload(np.concatenate(own), cache.device)
+        self.tokens = upload(np.concatenate([span.tokens for span in spans], dtype=np.int64), cache.device)
         self._masks: dict[int | None, list[Tensor]] = {}
-        self._positions = [torch.arange(len(path), device=cache.device) for path in paths]
-        self.positions = torch.cat([p[-n:] for p, n in zip(self._positions, self._counts, strict=True)])
-        self.tokens = torch.from_numpy(np.concatenate([span.tokens for span in spans])).long().to(cache.device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        keys, values = self._writer.write(key, value)
+        return self._read(query, *self._writer.write(key, value), layer)
+
+    def _read(self, query: Tensor, keys: Tensor, values: Tensor, layer: Layer) -> Tensor:
         if layer.window not in self._masks:
+            paths = [torch.arange(len(path), device=self._device) for path in self._paths]
             self._masks[layer.window] = [
                 bias(within(layer.window, path[-count:, None], path), query.dtype)
-                for path, count in zip(self._positions, self._counts, strict=True)
+                for path, count in zip(paths, self._counts, strict=True)
             ]
-        spans = zip(query.split(self._counts), self._paths, self._masks[layer.window], strict=True)
+        spans = zip(query.split(self._counts), self._places, self._masks[layer.window], strict=True)
         return torch.cat(
             [
                 masked_attention(queries, keys[pages, :, offsets], values[pages, :, offsets], mask, layer)
                 for queries, (pages, offsets), mask in spans
             ]
         )
+
+    @functools.cached_property
+    def _places(self) -> list[Tensor]:
+        """Each span's pages and offsets."""
+        return [upload(np.stack(np.divmod(path, PAGE)), self._device) for path in self._paths]
 
 
 def slots_of(entry: Entry) -> Indices:

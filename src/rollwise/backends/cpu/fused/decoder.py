@@ -13,15 +13,16 @@ from torch.utils.checkpoint import checkpoint
 from rollwise.backends.cpu.arena import Arena
 from rollwise.backends.cpu.fused.elementwise import Elementwise, NativeElementwise
 from rollwise.backends.cpu.fused.head import FusedHead
-from rollwise.backends.cpu.fused.matmuls import MATMULS, Blas
+from rollwise.backends.cpu.fused.layers import FusedLayer, Norm, linear_groups
+from rollwise.backends.cpu.fused.matmuls import MATMULS
 from rollwise.backends.cpu.fused.projection import Projection, base_layer, gradient_of
 from rollwise.backends.cpu.native.attention import NativePacked
 from rollwise.backends.cpu.native.library import compiled
 from rollwise.backends.kv_cache import KVShape
-from rollwise.backends.stock.attention import Layer, Plan
+from rollwise.backends.stock.attention import Plan
 from rollwise.backends.stock.packed import Packed
 
-FAMILIES = ("llama", "qwen2", "qwen3")
+FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_5_text")
 
 
 def is_fusable(model: Any) -> bool:
@@ -31,53 +32,17 @@ def is_fusable(model: Any) -> bool:
     if family not in FAMILIES or not type(decoder).__module__.startswith("transformers.models."):
         return False
     head = model.get_output_embeddings()
-    groups = [[*map(base_layer, group)] for layer in decoder.layers for group in _linears(layer)] + [[head]]
+    groups = [[*map(base_layer, group)] for layer in decoder.layers for group in linear_groups(layer)] + [[head]]
     norms = [module for name, module in decoder.named_modules() if name.endswith("norm")]
     return (
         decoder.config.hidden_act == "silu"
         and type(decoder.embed_tokens) is nn.Embedding
+        and not any(hasattr(module.conv1d, "lora_A") for module in decoder.modules() if hasattr(module, "conv1d"))
         and all(type(linear) is nn.Linear for group in groups for linear in group)
         and not any(module._forward_hooks or module._forward_pre_hooks for module in decoder.modules())
-        and all(type(norm).__name__.endswith("RMSNorm") for norm in norms)
+        and all(type(norm).__name__.endswith(("RMSNorm", "RMSNormGated")) for norm in norms)
         and all(type(w) is nn.Parameter and w.dtype == torch.float32 and w.is_cpu for w in model.parameters())
     )
-
-
-def _linears(layer: Any) -> list[list[nn.Module]]:
-    attention = layer.self_attn
-    return [
-        [attention.q_proj, attention.k_proj, attention.v_proj],
-        [attention.o_proj],
-        [layer.mlp.gate_proj, layer.mlp.up_proj],
-        [layer.mlp.down_proj],
-    ]
-
-
-class FusedLayer:
-    def __init__(self, stock: Any, matmul: Blas, elementwise: Elementwise) -> None:
-        attention = stock.self_attn
-        self.projections = [Projection(group, matmul) for group in _linears(stock)]
-        self._elementwise = elementwise
-        self._norms = stock.input_layernorm.weight, stock.post_attention_layernorm.weight
-        self._head_norms = (attention.q_norm.weight, attention.k_norm.weight) if hasattr(attention, "q_norm") else ()
-        self._epsilon = stock.input_layernorm.variance_epsilon
-        self._dim = attention.head_dim
-        self._heads = [attention.config.num_attention_heads, *[attention.config.num_key_value_heads] * 2]
-        self._layer = Layer(attention.scaling, getattr(attention, "sliding_window", None), None, attention.layer_idx)
-
-    def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, plan: Plan) -> Tensor:
-        to_heads, from_heads, up, down = self.projections
-        norm = self._elementwise.norm
-        heads = to_heads(norm(x, self._norms[0], self._epsilon)).view(x.shape[0], -1, self._dim)
-        if self._head_norms:
-            query, key, value = heads.split(self._heads, dim=1)
-            query = norm(query, self._head_norms[0], self._epsilon)
-            key = norm(key, self._head_norms[1], self._epsilon)
-            heads = torch.cat([query, key, value], dim=1)
-        heads = self._elementwise.rotate(heads, cos, sin, self._heads[0] + self._heads[1])
-        query, key, value = heads.split_with_sizes(self._heads, dim=1)
-        x = from_heads(plan.attend(query, key, value, self._layer).flatten(1), residual=x)
-        return down(self._elementwise.gate(up(norm(x, self._norms[1], self._epsilon))), residual=x)
 
 
 class FusedDecoder:
@@ -88,11 +53,11 @@ class FusedDecoder:
         self._recomputes = False
         stock = model.get_decoder()
         matmul = MATMULS[kernels](self.arena, self.library)
-        self._elementwise = NativeElementwise(self.library, self.arena) if self.library else Elementwise()
+        elementwise = NativeElementwise(self.library, self.arena) if self.library else Elementwise()
         self._embedding = stock.embed_tokens
         self._rotary = stock.rotary_emb
-        self._norm = stock.norm
-        self.layers = [FusedLayer(layer, matmul, self._elementwise) for layer in stock.layers]
+        self._norm = Norm(stock.norm, elementwise)
+        self.layers = [FusedLayer(layer, matmul, elementwise) for layer in stock.layers]
         head = model.get_output_embeddings()
         self.head = FusedHead(head, projection=Projection([head], matmul))
         self._projections = [each for layer in self.layers for each in layer.projections] + [self.head.projection]
@@ -127,12 +92,9 @@ class FusedDecoder:
         """From [tokens, hidden] embeddings to the states that the head reads."""
         cos, sin = (table[0].contiguous() for table in self._rotary(x, positions[None]))
         for layer in self.layers:
-            x = (
-                checkpoint(layer, x, cos, sin, plan, use_reentrant=False)
-                if self._recomputes
-                else layer(x, cos, sin, plan)
-            )
-        return self._elementwise.norm(x, self._norm.weight, self._norm.variance_epsilon)
+            inputs = x, (cos, sin), plan
+            x = checkpoint(layer, *inputs, use_reentrant=False) if self._recomputes else layer(*inputs)
+        return self._norm(x)
 
 
 class _Embed(torch.autograd.Function):

@@ -21,10 +21,12 @@ class Elementwise:
         return F.silu(gate) * up
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, turned: int) -> Tensor:
-        """The rotary embedding of the first `turned` heads of [tokens, heads, dim]."""
-        first, rest = x.split([turned, x.shape[1] - turned], dim=1)
+        """The rotary embedding of the first `turned` heads of [tokens, heads, dim], in the channels that `cos` has."""
+        first = x[:, :turned, : cos.shape[1]]
         low, high = first.chunk(2, dim=2)
-        return torch.cat([torch.addcmul(first * cos[:, None], torch.cat([-high, low], dim=2), sin[:, None]), rest], 1)
+        y = x.clone()
+        y[:, :turned, : cos.shape[1]] = torch.addcmul(first * cos[:, None], torch.cat([-high, low], 2), sin[:, None])
+        return y
 
 
 class NativeElementwise(Elementwise):
@@ -103,7 +105,8 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def compute(native: NativeElementwise, x: Tensor, cos: Tensor, sin: Tensor, turned: int, sense: int) -> Tensor:
         y = native.arena.empty(*x.shape)
-        native.library.rotate(*addresses(x, cos, sin, y), *x.shape[:2], turned, torch.get_num_threads(), sense)
+        sizes = *x.shape[:2], turned, cos.shape[1]
+        native.library.rotate(*addresses(x, cos, sin, y), *sizes, torch.get_num_threads(), sense)
         return y
 
     @staticmethod

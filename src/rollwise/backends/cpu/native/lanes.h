@@ -50,6 +50,11 @@ INLINE float decay(float x) {
     return pick(x < -80, 0, series * (word){.bits = (uint32_t)(n + 127) << 23}.value);
 }
 
+INLINE float sigmoid(float x) {
+    const float small = decay(-fabsf(x));
+    return pick(x < 0, small, 1) / (1 + small);
+}
+
 INLINE float dot(const float *a, const float *b, int64_t count) {
     floats sums[4] = {0};
     int64_t i = 0;

@@ -37,11 +37,6 @@ void norm_backward(const float *x, const float *weight, const float *dy, float *
     }
 }
 
-INLINE float sigmoid(float x) {
-    const float small = decay(-fabsf(x));
-    return pick(x < 0, small, 1) / (1 + small);
-}
-
 // y = silu(gate) * up, where each row of x is [gate, up].
 void gate(const float *x, float *y, int64_t rows, int64_t width, int64_t threads) {
 #pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS / 4)
@@ -65,20 +60,21 @@ void gate_backward(const float *x, const float *dy, float *dx, int64_t rows, int
     }
 }
 
-// The rotary embedding of the first `turned` heads of each row; the others are copied. A `sense` of -1 undoes it.
+// The rotary embedding of the first `span` channels of each row's first `turned` heads; all else is copied.
+// A `sense` of -1 undoes it.
 void rotate(const float *x, const float *cos, const float *sin, float *y, int64_t rows, int64_t heads, int64_t turned,
-            int64_t threads, float sense) {
+            int64_t span, int64_t threads, float sense) {
 #pragma omp parallel for num_threads(threads) if (rows * heads * DIM > WORTH_THREADS)
     for (int64_t row = 0; row < rows; row++) {
-        const float *c = cos + row * DIM, *s = sin + row * DIM;
-        const int64_t start = row * heads * DIM, rest = start + turned * DIM;
-        for (int64_t at = start; at < rest; at += DIM)
+        const float *c = cos + row * span, *s = sin + row * span;
+        const int64_t start = row * heads * DIM, half = span / 2;
+        memcpy(y + start, x + start, heads * DIM * sizeof(float));
+        for (int64_t at = start; at < start + turned * DIM; at += DIM)
 #pragma omp simd
-            for (int i = 0; i < DIM / 2; i++) {
-                const float a = x[at + i], b = x[at + DIM / 2 + i];
+            for (int64_t i = 0; i < half; i++) {
+                const float a = x[at + i], b = x[at + half + i];
                 y[at + i] = a * c[i] - b * s[i] * sense;
-                y[at + DIM / 2 + i] = b * c[i] + a * s[i] * sense;
+                y[at + half + i] = b * c[i] + a * s[i] * sense;
             }
-        memcpy(y + rest, x + rest, (heads - turned) * DIM * sizeof(float));
     }
 }

@@ -23,6 +23,8 @@ _SIGNATURES = {  # how many pointers, integers and floats each takes, in this or
     "attend_pages": (10, 8, 2),
     "attend_tree": (7, 6, 1),
     "attend_tree_backward": (11, 7, 1),
+    "convolve": (4, 5, 0),
+    "convolve_backward": (6, 5, 0),
     "gate": (2, 3, 0),
     "gate_backward": (3, 3, 0),
     "int16_lines": (0, 1, 0),
@@ -31,7 +33,9 @@ _SIGNATURES = {  # how many pointers, integers and floats each takes, in this or
     "norm": (3, 3, 1),
     "norm_backward": (5, 3, 1),
     "pack_int16": (2, 6, 0),
-    "rotate": (4, 4, 1),
+    "recur": (9, 6, 0),
+    "recur_backward": (17, 6, 0),
+    "rotate": (4, 5, 1),
 }
 
 Library = ctypes.CDLL

@@ -36,7 +36,8 @@ def attend(
     query = query.contiguous()
     width = _tile(max(key_dim, value_dim))
     # Five stages fetch two pages ahead, since a page's number is loaded first. Wide pages would not fit.
-    stages = 5 if width * query.element_size() <= 256 else 2
+    line = width * query.element_size()
+    stages = 5 if line <= 256 else 2 if line <= 512 else 1
     for kind, most in enumerate((readers, 1)):
         _attend[(kv_heads, max(triton.cdiv(_PROGRAMS[query.device.type], kv_heads), rows // most))](
             query,
@@ -54,9 +55,10 @@ def attend(
             LANES=_tile(most * heads // kv_heads),
             WIDTH=width,
             num_stages=stages,
+            num_warps=4 if width <= 256 else 8,
         )
     out = query.new_empty(rows, heads, value_dim)
-    _merge[(rows, heads)](out, tables, heads, value_dim, _tile(value_dim), num_warps=2)
+    _merge[(rows, heads)](out, tables, layer.sinks, heads, value_dim, _tile(value_dim), num_warps=2)
     return out
 
 
@@ -65,7 +67,7 @@ def _tile(size: int) -> int:
 
 
 @triton.jit
-def _follow(address, dtype: tl.constexpr):
+def follow(address, dtype: tl.constexpr):
     return tl.multiple_of(tl.load(address).to(tl.pointer_type(dtype)), 16)
 
 
@@ -80,7 +82,7 @@ def _store(key, value, slots, pools, HEADS: tl.constexpr, KEY_DIM: tl.constexpr,
 
 @triton.jit
 def _store_row(source, address, slot, HEADS: tl.constexpr, DIM: tl.constexpr):
-    pool = _follow(address, source.dtype.element_ty)
+    pool = follow(address, source.dtype.element_ty)
     head = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
     dim = tl.arange(0, triton.next_power_of_2(DIM))[None, :]
     real = (head < HEADS) & (dim < DIM)
@@ -106,18 +108,18 @@ def _attend(
     WIDTH: tl.constexpr,
 ):
     """One head of keys. Each lane is a query: one of a task's rows, with one of the heads that share the key."""
-    bounds = _follow(tables + BOUNDS, tl.int32) + KIND
+    bounds = follow(tables + BOUNDS, tl.int32) + KIND
     first_task = tl.load(bounds) + tl.program_id(1)
     end_task = tl.load(bounds + 1)
     if first_task >= end_task:
         return
-    keys = _follow(pools, query.dtype.element_ty)
-    values = _follow(pools + 1, query.dtype.element_ty)
-    tasks = _follow(tables + TASKS, tl.int32)
-    pages = _follow(tables + PAGES, tl.int32)
-    readers = _follow(tables + READERS, tl.int32)
-    outputs = _follow(tables + OUTPUTS, tl.float32)
-    sums = _follow(tables + SUMS, tl.float32)
+    keys = follow(pools, query.dtype.element_ty)
+    values = follow(pools + 1, query.dtype.element_ty)
+    tasks = follow(tables + TASKS, tl.int32)
+    pages = follow(tables + PAGES, tl.int32)
+    readers = follow(tables + READERS, tl.int32)
+    outputs = follow(tables + OUTPUTS, tl.float32)
+    sums = follow(tables + SUMS, tl.float32)
 
     kv_head = tl.program_id(0)
     lane = tl.arange(0, LANES)
@@ -130,6 +132,7 @@ def _attend(
         row = tl.load(readers + 2 * reader, real, 0)
         position = tl.load(positions + row).to(tl.int32)[:, None]
         q = tl.load(query + (row * HEADS + head)[:, None] * KEY_DIM + dim, real[:, None] & (dim < KEY_DIM), 0.0)
+        earliest = tl.min(tl.where(real[:, None], position, tl.max(position)))
 
         top = tl.full([LANES], UNSEEN, tl.float32)
         total = tl.full([LANES], 0, tl.float32)
@@ -138,6 +141,8 @@ def _attend(
             page = tl.load(pages + 3 * index).to(tl.int64)
             key_position = (tl.load(pages + 3 * index + 1) + offset)[None, :]
             filled = offset < tl.load(pages + 3 * index + 2)
+            if WINDOW is not None:  # what no reader sees is not fetched
+                filled &= tl.load(pages + 3 * index + 1) + offset > earliest - WINDOW
             token = ((page * KV_HEADS + kv_head) * PAGE + offset)[:, None]
             k = tl.load(keys + token * KEY_DIM + dim, filled[:, None] & (dim < KEY_DIM), 0.0)
             v = tl.load(values + token * VALUE_DIM + dim, filled[:, None] & (dim < VALUE_DIM), 0.0)
@@ -163,17 +168,20 @@ def _attend(
 
 
 @triton.jit
-def _merge(out, tables, HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr):
+def _merge(out, tables, sinks, HEADS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr):
     """One head of one row: the mean of its parts, weighted by their sums. A spare row has none, and gets zeros."""
     row = tl.program_id(0)
     head = tl.program_id(1)
-    parts = _follow(tables + PARTS, tl.int32) + row
-    outputs = _follow(tables + OUTPUTS, tl.float32)
-    sums = _follow(tables + SUMS, tl.float32)
+    parts = follow(tables + PARTS, tl.int32) + row
+    outputs = follow(tables + OUTPUTS, tl.float32)
+    sums = follow(tables + SUMS, tl.float32)
     dim = tl.arange(0, WIDTH)
 
     top = tl.full([], UNSEEN, tl.float32)
     total = tl.full([], 0, tl.float32)
+    if sinks is not None:  # a part whose output is zero
+        top = tl.load(sinks + head).to(tl.float32)
+        total += 1
     mean = tl.full([WIDTH], 0, tl.float32)
     end = tl.load(parts + 1)
     for start in range(tl.load(parts), end, 16):
