@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 from statistics import fmean, median
 
-from workloads import LR, MODEL, ONE_TILE, SAMPLES, WORKLOADS, coin, rows
+from workloads import LR, MODEL, ONE_TILE, SAMPLES, WORKLOADS, coin, rows, save_qwen3_5
 
 STAGES = ("sample", "score", "learn")
 
@@ -30,7 +30,7 @@ def run_rollwise(workload, data, folder, args):
     quietly = {"order.shuffle": False, "engine.device": "cpu", "engine.kernels": args.kernels, "log.quiet": True}
     quietly |= {"eval.holdout": None}
     shape |= {"vision.args": ONE_TILE} if workload.pictures else {}
-    metrics = Trainer(workload.model, data, reward, out=folder, lr=LR, **shape, **quietly).train().metrics
+    metrics = Trainer(args.model or workload.model, data, reward, out=folder, lr=LR, **shape, **quietly).train().metrics
     totals = {stage: f"seconds/{stage}" for stage in STAGES}
     totals |= {name: f"tokens/{name}" for name in ("generated", "decoded", "prefilled", "learner", "trained")}
     return [
@@ -108,7 +108,8 @@ def run_trl(workload, data, folder, args, bf16=False):
         else None
     )
     dataset = datasets.Dataset.from_list(data)
-    trainer = trl.GRPOTrainer(workload.model, reward, config, dataset, processing_class=reader, callbacks=[Clock()])
+    model = args.model or workload.model
+    trainer = trl.GRPOTrainer(model, reward, config, dataset, processing_class=reader, callbacks=[Clock()])
     trainer._generate = timed(trainer._generate, "sample")
     trainer._calculate_rewards = timed(trainer._calculate_rewards, "score")
     trainer.train()
@@ -147,19 +148,19 @@ def matmul_rate():
     return max(rates)
 
 
-def arithmetic(decoded, prefilled, learner=0, trained=0, **_):
+def arithmetic(decoded, prefilled, learner=0, trained=0, model=MODEL, **_):
     """The FLOP of the linear layers for these counts of tokens. Prompts need no head."""
-    layers, head = _flop_per_token()
+    layers, head = _flop_per_token(model)
     return layers * (decoded + prefilled + 3 * learner) + head * (decoded + 3 * trained)
 
 
 @functools.cache
-def _flop_per_token():
+def _flop_per_token(name):
     import torch
     import transformers
 
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(MODEL))
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(name))
     *layers, head = (2 * module.weight.numel() for module in model.modules() if isinstance(module, torch.nn.Linear))
     return sum(layers), head
 
@@ -188,6 +189,8 @@ def main():
     parser.add_argument("gsm8k", help="train.jsonl from github.com/openai/grade-school-math")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--sides", nargs="+", choices=SIDES, help="by default, all that this processor can run")
+    parser.add_argument("--model", help="in place of the workloads' own")
+    parser.add_argument("--qwen3-5", type=int, metavar="LAYERS", help="first save Qwen3.5-0.8B's shape in --model")
     parser.add_argument("--kernels", default="auto", help="our engine.kernels")
     parser.add_argument("--steps", type=int, help="timed steps, in place of the workload's own number")
     parser.add_argument("--trl-micro-batch", type=int, default=8, help="no other that was tried is faster")
@@ -195,6 +198,10 @@ def main():
     args = parser.parse_args()
     if args.worker:
         return work(*args.worker, args)
+    if args.qwen3_5:
+        if not args.model or Path(args.model).exists():
+            parser.error("--qwen3-5 needs a --model folder that does not exist yet")
+        save_qwen3_5(args.model, args.qwen3_5)
 
     for name in args.workloads:
         rate = matmul_rate()
@@ -207,7 +214,7 @@ def main():
                 f"  {side:10}{times}{r['gib']:10.2f}{r['generated']:8.0f}  {r['signal']:4.0%}  {r['steps']}", flush=True
             )
         if (ours := results.get("rollwise")) and not WORKLOADS[name].pictures:
-            limit = arithmetic(**ours) / rate
+            limit = arithmetic(**ours, model=args.model or MODEL) / rate
             print(f"  At {rate / 1e9:.0f} GFLOP/s the limit is {limit:.1f} s, {limit / ours['step']:.0%} of the step.")
         peers = [result for side, result in results.items() if side != "rollwise"]
         if ours and peers:

@@ -81,3 +81,28 @@ def _qwen3(hidden, inner):
 
 
 QWEN3 = {"0.6B": _qwen3(1024, 3072), "1.7B": _qwen3(2048, 6144)}
+
+QWEN3_5 = _qwen(248320, 1024, 3584, 8, 2, tied=True, layers=24) | {
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+"""The language model of Qwen3.5-0.8B, in which three layers of the gated delta rule precede each one of attention."""
+
+
+def save_qwen3_5(folder, layers):
+    """Random weights in that shape, with SmolLM2's tokenizer filled up to its vocabulary."""
+    import torch
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    ends = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
+    config = transformers.Qwen3_5TextConfig(**QWEN3_5 | ends | {"num_hidden_layers": layers})
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    stored = json.loads(Path(folder, "tokenizer.json").read_text("utf-8"))
+    stored["model"]["vocab"] |= {f"Ġfiller{token}": token for token in range(len(tokenizer), config.vocab_size)}
+    Path(folder, "tokenizer.json").write_text(json.dumps(stored), "utf-8")

@@ -102,7 +102,7 @@ def save_model(family, folder, **text_changes):
     changes = {"text_config": given["text_config"] | text_changes} if "text_config" in given else text_changes
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(given | changes)))
     torch.manual_seed(0)
-    model = whole_class(family).from_config(config).bfloat16()
+    model = tiny.remembering(whole_class(family).from_config(config)).bfloat16()
     model.save_pretrained(folder, save_original_format=family == "qwen3_next")  # each expert apart
 
     tensors = {}

@@ -97,12 +97,17 @@ def save_model(family, folder, **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **sizes | FAMILIES[family] | changes)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    for name, weight in model.named_parameters():
-        if name.endswith("A_log"):  # as it starts out, a recurrent layer forgets nearly all at each token
-            weight.data.uniform_(-4, 0)
-    model.save_pretrained(folder)
+    remembering(model).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+def remembering(model):
+    """As it starts out, a recurrent layer forgets nearly all at each token."""
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.data.uniform_(-4, 0)
+    return model
 
 
 def stock_model(folder):

@@ -132,6 +132,10 @@ def test_a_step_of_the_loop_has_the_masked_paths_gradient(calls, model_folder, t
 def test_only_the_layers_that_it_cannot_serve_take_masked_attention(calls, tmp_path, monkeypatch):
     """Gemma 4's global heads have 512 channels."""
     folder = tiny.save_model("gemma4_text", tmp_path, global_head_dim=264, initializer_range=0.05)
+    model = tiny.stock_model(folder)
+    for layer in model.model.layers:
+        layer.self_attn.q_norm.weight.data /= 16  # it scales scores by these alone, and bfloat16 cannot hold sharp ones
+    model.save_pretrained(folder)
     policy = load_policy(folder, HALF, LoraSettings())
     widths, attend = [], varlen.Varlen.attend
     monkeypatch.setattr(varlen.Varlen, "attend", lambda *given: widths.append(given[1].shape[2]) or attend(*given))

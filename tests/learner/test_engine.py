@@ -17,7 +17,7 @@ def engine(model_folder):
     return LocalEngine(WorkerSettings.part_of(config), config.objective, "none", Ledger())
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma2", "lfm2"])
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "mamba"])
 def test_a_frozen_models_logprobs_equal_the_stock_models(engine, model_folder, family):
     tiny.assert_scores_as_stock(engine, model_folder(family))
     assert not engine.load_frozen(model_folder(family)).policy.trainable()

@@ -79,7 +79,8 @@ def test_logprobs_and_gradient_equal_the_stock_models(model_folder, family, seed
 def test_gradient_is_independent_of_budget_chunks_and_checkpointing(
     model_folder, monkeypatch, budget, checkpointing, kernels
 ):
-    monkeypatch.setattr("rollwise.backends.cpu.fused.head.CHUNK_LOGITS", 37 * len(tiny.VOCABULARY))
+    monkeypatch.setattr("rollwise.backends.cpu.fused.head.CHUNK_LOGITS", 0)
+    monkeypatch.setattr("rollwise.backends.cpu.fused.head.FEWEST_ROWS", 37)
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 37 * len(tiny.VOCABULARY))
     stock = tiny.stock_model(model_folder())
     terms = random_terms(stock, seed=2)
@@ -135,6 +136,24 @@ def test_a_tree_that_fits_is_packed_with_each_position_once(model_folder):
     learner = make_learner(model_folder())
     learner.accumulate(terms)
     assert learner._ledger["tokens/learner"] == tiny.trie_size([term.segment for term in terms])
+
+
+@pytest.mark.parametrize("kernels", ["fused", "torch"])
+@pytest.mark.parametrize(("prompt", "is_whole"), [(500, True), (20, False)])
+def test_a_tree_above_the_budget_is_recomputed_where_its_prompt_would_be_copied_at_more_cost(
+    tmp_path, monkeypatch, kernels, prompt, is_whole
+):
+    monkeypatch.setattr("rollwise.backends.memory.GIB", 1)  # the budget is then its least, 512 tokens
+    folder = tiny.save_model("qwen3_5_text", tmp_path, num_hidden_layers=8, layer_types=None)
+    rng = np.random.default_rng(0)
+    roots = [Segment(tiny.random_tokens(rng, prompt)) for _ in range(2)]
+    answers = [Segment(tiny.random_tokens(rng, 100), root, Author.POLICY) for root in roots for _ in range(6)]
+    for answer in answers:
+        answer.logprobs = np.zeros(100, np.float32)
+    terms = [Term(answer, 1.0, rng.random(), imitated=True) for answer in answers]
+    learner, whole = make_learner(folder, kernels=kernels), make_learner(folder, kernels=kernels, batch_tokens=10**6)
+    assert tiny.relative_error(tree_gradient(learner, terms), tree_gradient(whole, terms)) < 1e-4
+    assert (learner._ledger["tokens/learner"] == tiny.trie_size(answers)) == is_whole
 
 
 def test_attention_work_grows_linearly_with_the_group():

@@ -11,7 +11,7 @@ import pytest
 import tiny
 import torch
 
-from rollwise.backends.memory import activation_bytes
+from rollwise.backends.memory import activation_bytes, cached_bytes
 from rollwise.backends.stock.packed import Packed
 from rollwise.cli import main
 from rollwise.config.config import Config
@@ -26,6 +26,7 @@ from rollwise.training.footprint import footprint
 from rollwise.tree import Segment
 
 RECIPES = Path(__file__).parents[2] / "recipes"
+DELTA_HEADS = {"head_dim": 32, "linear_num_key_heads": 4, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
 
 
 def config_of(settings):
@@ -69,6 +70,9 @@ def test_weights_gradients_and_moments_are_counted_as_they_are_held(tmp_path, mo
         ("qwen3", {"head_dim": 26}, 0, torch.bfloat16),
         ("qwen3", {"head_dim": 26}, 2, torch.bfloat16),
         ("qwen3_moe", {"head_dim": 32, "num_experts_per_tok": 8, "num_experts": 16}, 0, torch.float32),
+        ("qwen3_5_text", DELTA_HEADS, 0, torch.bfloat16),
+        ("granitemoehybrid", {"shared_intermediate_size": 512, "mamba_d_head": 32}, 0, torch.bfloat16),
+        ("lfm2", {"block_auto_adjust_ff_dim": False}, 0, torch.bfloat16),
     ],
 )
 def test_activations_under_autocast_are_counted_as_autograd_keeps_them(tmp_path, family, changes, rank, dtype):
@@ -77,12 +81,20 @@ def test_activations_under_autocast_are_counted_as_autograd_keeps_them(tmp_path,
     policy = load_policy(model, EngineSettings(device="cpu", dtype="bfloat16"), LoraSettings(rank=rank))
 
     def kept(tokens):
-        saved, plan = [], Packed([Segment(np.ones(tokens + 1, np.int32))], policy.device)
+        saved, packed = [], Packed([Segment(np.ones(tokens + 1, np.int32))], policy.device)
+        plan = policy.backend.plan(policy, packed)
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.untyped_storage()), lambda _: None):
-            policy.backend.forward(policy, plan.tokens, plan.positions, plan, lambda h: h)
+            policy.backend.forward(policy, packed.tokens, packed.positions, plan, lambda h: h)
         return sum({storage.data_ptr(): storage.nbytes() for storage in saved}.values())
 
     assert activation_bytes(policy.model.config, dtype) == pytest.approx((kept(32) - kept(16)) / 16 / 2, rel=0.15)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma4_text", "lfm2", "qwen3_5_text", "granitemoehybrid"])
+def test_the_cache_is_counted_as_the_layers_fill_it(model_folder, family):
+    layers = load_policy(model_folder(family), EngineSettings(device="cpu")).backend.layers
+    counted = cached_bytes(outline(load_config(model_folder(family)), False), torch.float32)
+    assert counted == (layers.bytes_per_token(torch.float32), layers.state_bytes)
 
 
 def test_what_is_split_or_leaves_the_gpu_is_not_counted():

@@ -39,10 +39,10 @@ def test_a_tiny_model_learns_an_answer_that_depends_on_the_prompt(tmp_path, sett
     assert evaluate(result.model, ECHO, echoes, max_tokens=1)["accuracy"] > 0.9
 
 
-@pytest.mark.parametrize("family", ["lfm2", "mamba"])
-def test_hybrid_and_recurrent_models_train_on_the_flat_path(model_folder, tmp_path, caplog, family):
+@pytest.mark.parametrize("family", ["qwen3_5_text", "mamba"])
+def test_hybrid_and_recurrent_models_learn(model_folder, tmp_path, caplog, family):
     rows = steps(train(model_folder(family), tmp_path, steps=15, samples=8, max_tokens=3, lr=5e-3))
-    assert "takes the flat path" in caplog.text
+    assert ("takes the flat path" in caplog.text) == (family == "mamba")
     assert fmean(row["reward"] for row in rows[-3:]) > fmean(row["reward"] for row in rows[:3]) + 0.3
 
 

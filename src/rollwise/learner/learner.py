@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from rollwise.backends.base import Policy, Prefix
-from rollwise.backends.memory import batch_tokens, extent
+from rollwise.backends.memory import batch_tokens, extent, recomputed_tokens
 from rollwise.errors import RollwiseError
 from rollwise.learner.loss import PolicyLoss
 from rollwise.learner.objective import Objective, clipped_surrogate
 from rollwise.learner.optimizer import Optimizer
-from rollwise.learner.packing import MicroBatch, micro_batches, prefix_length
+from rollwise.learner.packing import MicroBatch, cheapest_split, micro_batches, prefix_length
 from rollwise.learner.passes import Pass
 from rollwise.learner.rate import Movement, Rate, RateControl, token_kl
 from rollwise.learner.ratios import answer_log_ratios, whole_answers
@@ -60,7 +60,9 @@ class Learner:
             log.warning("optim.norm_boost will have no effect: no last norm is trained, as is so with LoRA.")
         self.optimizer = Optimizer(policy.trainable(), optim, boosted)
         self.rate = RateControl(policy)
-        self.budget = batch_tokens(policy.settings, policy.model.config, Machine.here(policy.settings))
+        machine = Machine.here(policy.settings)
+        self.budget = batch_tokens(policy.settings, policy.model.config, machine)
+        self._recomputed_budget = recomputed_tokens(policy.settings, policy.model.config, machine)
         self._loss = loss
         self._router_loss = RouterLoss.of(policy.model, loss.router_aux)
         self._objective = objective or functools.partial(clipped_surrogate, settings=loss)
@@ -187,7 +189,8 @@ class Learner:
     def _batches(self, terms: Sequence[Term], known: int = 0) -> Iterator[MicroBatch]:
         """The activations of a known prefix take their share of the budget, unless they are recomputed."""
         is_kept = 2 * known <= self.budget
-        return micro_batches(terms, self.budget - known if is_kept else self.budget, known)
+        budget = self.budget - known if is_kept else self.budget
+        return iter(cheapest_split(terms, budget, self._recomputed_budget * budget // self.budget, known))
 
     def _passes(self, terms: Sequence[Term], known: int = 0) -> Iterator[tuple[MicroBatch, Pass]]:
         for batch in self._batches(terms, known):
@@ -271,7 +274,7 @@ class Learner:
         if not (compute and terms):
             return None
         length = prefix_length(terms)
-        if not length or len(list(self._batches(terms))) == 1:
+        if not length or len(list(micro_batches(terms, self.budget))) == 1:
             return None
         self._ledger.add("tokens/learner", length)
         self._ledger.add("tokens/backward", length)
@@ -342,5 +345,6 @@ class Learner:
                 "The learner runs out of memory on a single answer. Lower max_tokens, train with lora.rank, "
                 "or leave engine.checkpointing at auto."
             ) from error
+        self._recomputed_budget = 0
         self.budget = max(1, min(self.budget, max(b.size for b in micro_batches(terms, self.budget))) // 2)
         log.warning("The learner ran out of memory, and tries again with engine.batch_tokens %d.", self.budget)

@@ -8,6 +8,7 @@ from rollwise.models.prefixes import alike_together, shared_inputs
 from rollwise.tree import Segment, Term
 
 _WORTH_A_PASS = 64  # tokens
+_RECOMPUTED = 4 / 3  # a backward pass costs two forward ones
 
 
 @dataclass
@@ -24,6 +25,18 @@ class MicroBatch:
         segments = [term.segment for term in (*self.terms[-1:], *terms)]
         shared = sum(itertools.starmap(shared_inputs, itertools.pairwise(segments)))
         return sum(term.segment.end - 1 for term in terms) - shared - (0 if self.terms else self.known)
+
+
+def cheapest_split(terms: Sequence[Term], budget: int, recomputed_budget: int, known: int = 0) -> list[MicroBatch]:
+    """A batch above the budget computes its layers twice, which may cost less than a long prompt in each of many."""
+
+    def work(batches: Sequence[MicroBatch]) -> float:
+        return sum(batch.size * (_RECOMPUTED if batch.size > budget else 1) for batch in batches)
+
+    kept = list(micro_batches(terms, budget, known))
+    if len(kept) == 1 or recomputed_budget <= budget:
+        return kept
+    return min(kept, list(micro_batches(terms, recomputed_budget, known)), key=work)
 
 
 def micro_batches(terms: Sequence[Term], budget: int, known: int = 0) -> Iterator[MicroBatch]:

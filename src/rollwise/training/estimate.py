@@ -8,7 +8,15 @@ import torch
 from transformers import AutoModel
 
 from rollwise.backends.cpu.memory import ACTIVATION_SHARE, rounded_copy_bytes, will_fuse
-from rollwise.backends.memory import activation_bytes, batch_tokens, cache_bytes, extent, layer_configs
+from rollwise.backends.memory import (
+    activation_bytes,
+    batch_tokens,
+    cache_bytes,
+    cached_bytes,
+    extent,
+    kept_bytes,
+    state_slots,
+)
 from rollwise.config.config import Config
 from rollwise.distributed.process_group import ranks_in_shard
 from rollwise.errors import RollwiseError
@@ -100,9 +108,11 @@ def estimate(config: Config, model: Any, prompt: int, machine: Machine, ranks: i
     if config.vllm.used:
         return Estimate(resident, 0, learning, 0, once)
     room = cache_bytes(config.engine, machine, resident)
-    per_token = sum(map(_cached_numbers, layer_configs(model.config))) * machine.dtype.itemsize
-    lacking = 0 if config.engine.flat else path * per_token - room
-    cache = min(tokens * per_token, room) if machine.kind == "cpu" else room  # a GPU's pages are all taken at once
+    per_token, per_row = cached_bytes(model, machine.dtype)
+    slots = state_slots(config.engine, room, per_row)
+    lacking = 0 if config.engine.flat else path * per_token - max(room - slots * per_row, room // 2)
+    used = tokens * per_token + min(config.problems_per_step * (answers + 1), slots) * per_row
+    cache = min(used, room) if machine.kind == "cpu" else room  # a GPU's pages are all taken at once
     return Estimate(resident, cache, learning, lacking, once)
 
 
@@ -122,13 +132,6 @@ def _other_models(config: Config, machine: Machine) -> float:
     return total
 
 
-def _cached_numbers(text: Any) -> int:
-    """In one token's keys and values, in one layer."""
-    heads = getattr(text, "num_attention_heads", 1)
-    width = (getattr(text, "head_dim", None) or text.hidden_size // heads) * getattr(text, "num_key_value_heads", heads)
-    return int(2 * width)
-
-
 def _activations(config: Config, model: Any, path: int, tokens: int, machine: Machine, shards: int) -> float:
     text = model.config.get_text_config()
     head = model.get_output_embeddings()
@@ -140,12 +143,7 @@ def _activations(config: Config, model: Any, path: int, tokens: int, machine: Ma
     )  # an adapter keeps its layer's inputs too
     layer = int(layer * ACTIVATION_SHARE) if is_lean else layer
     batch = max(min(budget, tokens), path)
-    layers = text.num_hidden_layers
-    kept = {
-        "nothing": batch * layers * layer,
-        "cheap": batch * layers * layer * 3 / 4,
-        "all": batch * (2 * layer + layers * text.hidden_size * 4),
-    }[extent(config.engine, machine.kind, batch, budget)]
+    kept = batch * kept_bytes(model.config, layer, extent(config.engine, machine.kind, batch, budget))
     masks = batch * path * machine.dtype.itemsize / 2
     logits = 3 * min(CHUNK_LOGITS[machine.kind], batch * head.out_features)
     has_gradient = _may_train_rows(config) if config.lora.rank else not is_lean

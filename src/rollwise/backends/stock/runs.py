@@ -5,8 +5,9 @@ another, as if the runs took turns. In the sampler the slots are the cache's. In
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -100,9 +101,7 @@ class Runs:
             out = out if bias is None else out + bias
             return (F.silu(out) if layer.has_silu else out).to(rows.dtype)
 
-        if not torch.is_grad_enabled():
-            return weighted_sum(rows, layer.weight, layer.bias)
-        out: Tensor = checkpoint(weighted_sum, rows, layer.weight, layer.bias, use_reentrant=False)  # or keep 4 copies
+        out: Tensor = _keeping_inputs(weighted_sum, rows, layer.weight, layer.bias)
         return out
 
     def _find_windows(self, width: int) -> Indices:
@@ -130,7 +129,7 @@ class Runs:
         for batch, *inputs in zip(batches, *pieces, strict=True):
             states = torch.stack([firsts[run] if run in firsts else ends[self._parents[run]] for run in batch.runs])
             inputs = [x.unflatten(0, (-1, batch.length)) for x in inputs]
-            out, states = layer.chunked(inputs, states, min(_chunk_for(batch.length), _LARGEST_CHUNK))
+            out, states = _keeping_inputs(layer.chunked, min(_chunk_for(batch.length), _LARGEST_CHUNK), states, *inputs)
             outs.append(out.flatten(0, 1))
             ends |= zip(batch.runs, states, strict=True)
         return torch.cat(outs)[places].to(layer.value.dtype), [ends[run] for run in sorted(ends)]
@@ -179,6 +178,13 @@ class CachedScans:
 
     def scan(self, layer: Scan) -> Tensor:
         return self._runs.in_place(layer, next(self._pools))
+
+
+def _keeping_inputs(scan: Callable[..., Any], *inputs: Any) -> Any:
+    """The backward pass repeats it, since a scan on plain PyTorch would keep many times its inputs."""
+    if not torch.is_grad_enabled():
+        return scan(*inputs)
+    return checkpoint(scan, *inputs, use_reentrant=False, preserve_rng_state=False)
 
 
 def _chunk_for(length: int) -> int:

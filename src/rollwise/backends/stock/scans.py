@@ -5,6 +5,7 @@ names, with the arguments of the model's own call. So those names are wrapped, a
 """
 
 import functools
+import logging
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,9 +20,9 @@ from rollwise.tree import Segment
 
 EPSILON = 1e-6  # of the delta rule's norms
 
-# From a recurrence's `inputs` as [runs, tokens, ...], the runs' first states and the size of a chunk: the outputs,
-# and the last states.
-Chunked = Callable[[Sequence[Tensor], Tensor, int], tuple[Tensor, Tensor]]
+# From the size of a chunk, the runs' first states and a recurrence's `inputs` as [runs, tokens, ...]: the outputs, and
+# the last states.
+Chunked = Callable[..., tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,8 @@ class Hybrid:
 
 def route_scans(model: nn.Module) -> None:
     """Wrap the functions that the model's layers call. Without a plan they do what they did."""
+    if not next(model.parameters()).is_cuda:
+        logging.getLogger("transformers.integrations.hub_kernels").addFilter(_is_of_use_without_cuda)
     for file in {sys.modules[type(module).__module__] for module in model.modules()}:
         for name, on_tree in _ON_TREES.items():
             stock = vars(file).get(name)
@@ -121,11 +124,16 @@ def route_scans(model: nn.Module) -> None:
                 setattr(file, name, _Routed(stock, on_tree))
 
 
-def delta_rule_chunked(stock: Callable[..., Any], inputs: Sequence[Tensor], states: Tensor, chunk: int) -> Any:
+def delta_rule_chunked(stock: Callable[..., Any], chunk: int, states: Tensor, *inputs: Tensor) -> Any:
     query, key, value, decay, rate = inputs
     options = {"chunk_size": chunk, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
     query, key = (x.repeat_interleave(value.shape[2] // x.shape[2], dim=2) for x in (query, key))
     return stock(query, key, value, g=decay, beta=rate, initial_state=states, **options)
+
+
+def _is_of_use_without_cuda(record: logging.LogRecord) -> bool:
+    """transformers asks for packages that only a GPU can run."""
+    return "reference PyTorch implementation" not in record.getMessage()
 
 
 class _Routed:
@@ -191,7 +199,7 @@ def _mamba2(
     if z is not None or not dt_softplus:
         raise NotImplementedError("its scan is not that of Mamba 2")
 
-    def chunked(inputs: Sequence[Tensor], states: Tensor, chunk: int) -> tuple[Tensor, Tensor]:
+    def chunked(chunk: int, states: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         query, key, value, _, rate = inputs
         options = {"chunk_size": chunk, "initial_states": states.mT.contiguous(), "return_final_states": True}
         out, states = stock(value, rate, decay_rates, key, query, **options)

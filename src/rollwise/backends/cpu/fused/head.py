@@ -10,6 +10,7 @@ from rollwise.backends.cpu.fused.projection import Projection
 from rollwise.models.head import Head, Loss, Targets, logit_gradient
 
 CHUNK_LOGITS = 2**24
+FEWEST_ROWS = 256  # each chunk reads the head twice and rewrites its gradient, which fewer rows would wait for
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class FusedHead(Head):
         return self.projection.forward(hidden.detach())
 
     def parts(self, hidden: Tensor) -> list[slice]:
-        count = -(-len(hidden) // max(1, CHUNK_LOGITS // self.linear.out_features))
+        count = -(-len(hidden) // max(FEWEST_ROWS, CHUNK_LOGITS // self.linear.out_features))
         return [slice(i * len(hidden) // count, (i + 1) * len(hidden) // count) for i in range(count)]
 
     def loss(self, hidden: Tensor, targets: Targets, loss: Loss) -> Tensor:
