@@ -20,7 +20,7 @@ import torch
 from rollwise import RollwiseError, evaluate
 from rollwise.inference.startup import load_policy
 from rollwise.inference.vllm.connections import within_file_limit
-from rollwise.inference.vllm.nccl import _Cast
+from rollwise.inference.vllm.nccl import _Checkpoint
 from rollwise.inference.vllm.server import Server, Unavailable
 from rollwise.inference.vllm.settings import VllmSettings
 from rollwise.learner.learner import Learner
@@ -251,7 +251,7 @@ def test_weights_are_handed_over_in_the_precision_of_arithmetic(serve, train, mo
     assert sum(route == "/collective_rpc" for route, _ in server.seen) == 3
     assert looping.weights(result.model).dtype == torch.float32
     policy = load_policy(model_folder(), EngineSettings(device="cpu", dtype="bfloat16"), LoraSettings())
-    assert {weight.dtype for _, weight in _Cast(policy).named_parameters()} == {torch.bfloat16}
+    assert {weight.dtype for _, weight in _Checkpoint(policy).named_parameters()} == {torch.bfloat16}
 
 
 def test_a_prefix_cache_that_is_not_emptied_is_never_sampled_from(serve, train):

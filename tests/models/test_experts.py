@@ -35,7 +35,7 @@ def test_it_trains_on_the_tuned_path_and_is_saved_as_it_was_stored(model_folder,
 
 def test_servers_get_each_expert_under_its_stored_name(model_folder, tmp_path):
     model = model_folder("qwen3_moe")
-    save_for_servers(load_policy(model, EngineSettings(device="cpu", dtype="bfloat16"), LoraSettings()), tmp_path, None)
+    save_for_servers(load_policy(model, EngineSettings(device="cpu", dtype="bfloat16"), LoraSettings()), tmp_path)
     stored, served = (load_file(f"{folder}/model.safetensors") for folder in (model, tmp_path))
     torch.testing.assert_close(served, {name: weight.bfloat16() for name, weight in stored.items()}, rtol=0, atol=0)
 

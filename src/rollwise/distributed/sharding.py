@@ -56,7 +56,7 @@ def split(
     for layer in layers:
         fill(layer)
         fully_shard(layer, mesh=mesh, mp_policy=precision, ignored_params=unsplit)
-    if whole.processor:
+    if whole.has_tower:
         unsplit.update(pending)
     fill(model)
     fully_shard(model, mesh=mesh, ignored_params=unsplit)

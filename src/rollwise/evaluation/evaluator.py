@@ -118,6 +118,6 @@ def load_evaluator(
         policy = weights.load(settings.engine, settings.chat, settings.sampling.stop_tokens, pictures)
         samplers: Samplers = functools.partial(sampler_for, policy)
         if settings.vllm.used:
-            save = functools.partial(save_for_servers, policy, template=policy.tokenizer.chat_template)
+            save = functools.partial(save_for_servers, policy)
             samplers = ServerPool(connection, policy, save, functools.partial(text_logits, policy)).sampler
         yield Evaluator(policy, samplers, failure_share)

@@ -18,8 +18,7 @@ from rollwise.inference.scheduler import TreeSampler
 from rollwise.ledger import Ledger
 from rollwise.models.loading import ControlIds, Pictures, load_stock
 from rollwise.models.settings import EngineSettings, LoraSettings
-from rollwise.models.sources import load_config
-from rollwise.models.tokenizers import load_processor, load_tokenizer, sees
+from rollwise.models.tokenizers import load_readers
 from rollwise.models.truncation import Truncation
 
 log = logging.getLogger(__name__)
@@ -40,11 +39,7 @@ def load_policy(
 
     Its answers end where the template of `chat` ends a turn. `taught` are the control tokens of supervised turns.
     """
-    tokenizer = load_tokenizer(name, settings.trust_remote_code)
-    processor = None
-    if sees(load_config(name, settings.trust_remote_code), pictures != "none"):
-        processor = load_processor(name, settings.trust_remote_code)
-        tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+    tokenizer, processor = load_readers(name, pictures != "none", settings.trust_remote_code)
     stops = [_token_id(tokenizer, token) for token in stop_tokens]
     ids = ControlIds(_turn_ends(tokenizer, chat, taught), stops, taught)
     policy = Policy.of(load_stock(name, tokenizer, processor, settings, lora, ids, seed, pictures), Flat())

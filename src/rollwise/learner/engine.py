@@ -127,7 +127,10 @@ class LocalEngine:
         self.learner.rate.restore(checkpoint.tensors_if_any("rate"))
 
     def save_model(self, folder: Path, template: str | None, serving: bool = False) -> None:
-        (save_for_servers if serving else save_model)(self.policy, folder, template)
+        if serving:
+            save_for_servers(self.policy, folder)
+        else:
+            save_model(self.policy, folder, template)
 
     def text_logits(self) -> Tensor:
         return text_logits(self.learner.policy)

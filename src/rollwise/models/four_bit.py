@@ -20,7 +20,6 @@ class FourBitLinear(nn.Module):
         codes, self._scales = _bnb().functional.quantize_4bit(weight, blocksize=64, quant_type="nf4")
         self.weight = nn.Parameter(codes, requires_grad=False)
         self.bias = linear.bias
-        self.original_sample = sample_of(linear.weight)
 
     def forward(self, x: Tensor) -> Any:
         return _bnb().matmul_4bit(x.to(self._scales.dtype), self.weight, self._scales, bias=self.bias)
@@ -35,7 +34,7 @@ class FourBitLinear(nn.Module):
 
 
 def sample_of(weight: Tensor) -> Tensor:
-    """What a model's fingerprint reads of a weight. A quantised layer keeps that of the weights that it was given."""
+    """What a model's fingerprint reads of a weight."""
     stride = weight.numel() // _SAMPLED
     odd_stride = stride if stride % 2 else stride + 1  # an even one would keep to a few columns
     return weight.detach().flatten()[::odd_stride].to("cpu", copy=True)
@@ -54,15 +53,9 @@ def quantisable(model: Any) -> list[str]:
 
 
 def quantise(model: Any, device: torch.device, dtype: torch.dtype) -> None:
-    """One layer after the other, so that the device never holds the whole model in more bits.
-
-    The other frozen weights take on `dtype`, the precision of arithmetic.
-    """
+    """One layer after the other, so that the device never holds the whole model in more bits."""
     for name in quantisable(model):
         model.set_submodule(name, FourBitLinear(model.get_submodule(name), device, dtype))
-    for weight in model.parameters():
-        if weight.is_floating_point() and not weight.requires_grad:
-            weight.data = weight.data.to(dtype)
 
 
 def _bnb() -> Any:

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from rollwise.errors import RollwiseError
 from rollwise.models.adapter_names import ROWS
 from rollwise.models.head import Head
+from rollwise.models.original import Original
 from rollwise.models.settings import EngineSettings
 from rollwise.models.token_rows import tokens_in
 from rollwise.models.vision import TUNED, Vision, stock_inputs, tower
@@ -32,7 +33,13 @@ class LoadedModel:
     adapter: Any = None
     """The peft wrapper around `model`."""
     processor: Any = None
-    """A vision model's, which is saved with it."""
+    """A vision model's, if there are pictures."""
+    has_tower: bool = False
+    """Whether it was loaded as a vision model."""
+    original: Original = field(default_factory=Original)
+    side_files: Mapping[str, bytes] = field(default_factory=dict)
+    unrounded: Mapping[str, Tensor] = field(default_factory=dict)
+    """Samples of the weights as they were in bfloat16, where they are held in float16 or in four bits."""
     own_attention: str = "eager"
     """The implementation that transformers chose for it."""
     version: int = 0
@@ -62,7 +69,7 @@ class LoadedModel:
     @functools.cached_property
     def language(self) -> list[torch.nn.Module]:
         """All modules but those that only see pictures."""
-        seeing = set(tower(self.model)) if self.processor else ()
+        seeing = set(tower(self.model)) if self.has_tower else ()
         return [module for module in self.model.modules() if module not in seeing]
 
     @functools.cached_property
@@ -88,7 +95,7 @@ class LoadedModel:
 
     def attend_by(self, implementation: str) -> None:
         """A vision tower keeps its own attention."""
-        self.model.set_attn_implementation({"text_config": implementation} if self.processor else implementation)
+        self.model.set_attn_implementation({"text_config": implementation} if self.has_tower else implementation)
 
     @contextmanager
     def as_stock(self) -> Iterator[None]:

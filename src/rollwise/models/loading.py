@@ -1,23 +1,25 @@
 """Loading a stock model, with its adapter and its stop tokens."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
 import transformers
 
 from rollwise.errors import RollwiseError
-from rollwise.models.four_bit import quantise
+from rollwise.models.four_bit import quantise, sample_of
 from rollwise.models.frozen import keep_frozen
 from rollwise.models.loaded import LoadedModel
 from rollwise.models.lora import add_adapter
 from rollwise.models.memory import choose_device, choose_dtype
-from rollwise.models.merging import merge_folder
+from rollwise.models.merging import changes_more_than, merge_folder
+from rollwise.models.original import Original
 from rollwise.models.settings import EngineSettings, LoraSettings
+from rollwise.models.side_files import folder_of, read_side_files
 from rollwise.models.sources import explained, lineage, load_config
 from rollwise.models.token_rows import indistinct
-from rollwise.models.tokenizers import model_class
+from rollwise.models.tokenizers import model_class, sees
 from rollwise.models.vision import tower
 from rollwise.models.vocabulary import check_known
 
@@ -56,11 +58,13 @@ def load_stock(
 
     trains_all = lora is not None and not lora.rank
     four_bit = bool(lora and lora.rank and lora.four_bit)
-    # Always quantised from bfloat16, a model has the same codes in a run on a GPU and in its export on the host.
-    frozen_precision = torch.bfloat16 if four_bit else dtype
-    precision = torch.float32 if trains_all else frozen_precision
+    # Always rounded further from bfloat16, a model has the same codes and fingerprint on a GPU and on the host.
+    is_rounded = four_bit or (dtype == torch.float16 and not trains_all)
+    precision = torch.bfloat16 if is_rounded else torch.float32 if trains_all else dtype
     model = load_model(name, precision, HOST if four_bit else device, pictures != "none", settings.trust_remote_code)
-    frozen = tower(model) if processor and pictures != "trained" else []
+    original, side_files = _source_of(model, name, settings.trust_remote_code)
+    has_tower = sees(original.config, pictures != "none")
+    frozen = tower(model) if has_tower and pictures != "trained" else []
     model.requires_grad_(trains_all)
     for module in frozen:
         module.requires_grad_(False)
@@ -72,16 +76,25 @@ def load_stock(
         adapter = add_adapter(model, lora, seed, frozen, new_ends | indistinct(model, ids.taught))
     if lora:
         keep_frozen(model, name)
+    unrounded = {key: sample_of(weight) for key, weight in model.named_parameters()} if is_rounded else {}
     if four_bit:
         quantise(model, device, dtype)
+    for tensor in (*model.parameters(), *model.buffers()) if is_rounded else ():
+        if tensor.dtype == torch.bfloat16:
+            tensor.data = tensor.data.to(dtype)
     model.to(device).eval()  # always: dropout would part the learner from the sampler
 
     named = [own_stops, tokenizer.eos_token_id, ids.turn_ends, ids.stops]
-    if processor:  # the stock model cannot read on after a placeholder that has no picture
+    if has_tower:  # the stock model cannot read on after a placeholder that has no picture
         named += [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video")]
-    own = model.config.get_text_config()._attn_implementation
     return LoadedModel(
-        model, tokenizer, _ids_in(named), dtype, settings, adapter, processor=processor, own_attention=own
+        *(model, tokenizer, _ids_in(named), dtype, settings, adapter),
+        processor=processor,
+        has_tower=has_tower,
+        original=original,
+        side_files=side_files,
+        unrounded=unrounded,
+        own_attention=model.config.get_text_config()._attn_implementation,
     )
 
 
@@ -98,9 +111,13 @@ def load_model(name: str, dtype: torch.dtype, device: torch.device, pictures: bo
     config = load_config(name, trust_remote_code)
     # Only the eager attention of transformers applies a soft cap.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    quantisation = getattr(config, "quantization_config", None) or {}
+    if is_coded := quantisation.get("quant_method") in ("fp8", "mxfp4"):  # a GPU would keep codes, which cannot learn
+        quantisation["dequantize"] = True
     with explained(name):
         loaded: Any = model_class(config, pictures).from_pretrained(
             base,
+            config=config if is_coded else None,
             dtype=dtype,
             device_map=HOST if adapters else device,  # merged on the host, they round alike on every machine
             attn_implementation="eager" if capped else None,
@@ -113,6 +130,21 @@ def load_model(name: str, dtype: torch.dtype, device: torch.device, pictures: bo
     for folder in adapters:
         model = merge_folder(model, folder)
     return model.to(device)
+
+
+def _source_of(model: Any, name: str, trust_remote_code: bool) -> tuple[Original, dict[str, bytes]]:
+    """All that saving needs of the model's files. They are read now, since they may be gone by then."""
+    base, *adapters = lineage(name)
+    config = load_config(name, trust_remote_code)
+    with explained(name):
+        folder = folder_of(base)
+        original = Original.read(folder, config, model)
+        side_files = read_side_files(base, folder, adapters)
+    if type(model.config) is not type(config) and any(changes_more_than(model, each) for each in adapters):
+        whole = load_model(name, torch.float32, HOST, True, trust_remote_code)
+        merged = Original.read(folder, config, whole).tensors(whole)
+        original = replace(original, rest={key: tensor for key, tensor in merged if key in original.rest})
+    return original, side_files
 
 
 def _ids_in(named: Sequence[int | Collection[int] | None]) -> frozenset[int]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from rollwise.errors import RollwiseError, import_extra
 from rollwise.models.adapter_names import ROWS
 from rollwise.models.settings import LoraSettings
+from rollwise.models.spellings import adapted_module, respelled
 
 WEIGHTS = "adapter_model.safetensors"
 
@@ -50,8 +51,10 @@ def start_from(adapter: Any, folder: str) -> None:
     peft = import_extra("peft", "lora")
     own = peft.get_peft_model_state_dict(adapter, save_embedding_layers=False)
     base = adapter.state_dict()
-    weights = {name: rows for name, rows in own.items() if ROWS in name}  # new ones start as the model's
-    for name, weight in _weights(folder).items():
+    left_out = start_config(folder).exclude_modules or ()
+    # New rows start as the model's, and so do the layers of a tower that the adapter has left alone.
+    weights = {name: weight for name, weight in own.items() if ROWS in name or str(adapted_module(name)) in left_out}
+    for name, weight in respelled(_weights(folder), adapter.get_base_model()).items():
         if name not in base:
             weights[name] = weight
         elif not weight.to(base[name]).equal(base[name]):  # peft saves an adapted embedding or head whole

@@ -15,7 +15,7 @@ from rollwise.environments.base import Environment
 from rollwise.environments.choice import open_environment
 from rollwise.environments.stateful import Stateful
 from rollwise.errors import RollwiseError
-from rollwise.models.tokenizers import load_processor, load_tokenizer, sees
+from rollwise.models.tokenizers import load_readers
 from rollwise.rewards.decoding import Decoder
 from rollwise.rewards.mixed import MixedScorer
 from rollwise.rollout.settings import TaskSettings
@@ -59,7 +59,6 @@ def load_reader(
     name: str, config: Any, problems: Sequence[Problem], settings: VisionSettings, trust_remote_code: bool = False
 ) -> tuple[Any, ImageProcessor | None]:
     """The tokenizer; and where any of the problems has pictures, what shows them to the model."""
-    tokenizer = load_tokenizer(name, trust_remote_code)
     first = next((problem for problem in problems if problem.pictures), None)
     if first and type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         raise RollwiseError(
@@ -68,10 +67,7 @@ def load_reader(
         )
     if not first and (idle := settings.model_dump(exclude_defaults=True)):
         log.warning("vision.%s will have no effect, since no problem has a picture.", next(iter(idle)))
-    if not sees(config, bool(first)):
-        return tokenizer, None
-    processor = load_processor(name, trust_remote_code)
-    tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+    tokenizer, processor = load_readers(name, bool(first), trust_remote_code)
     return tokenizer, ImageProcessor(processor, settings) if first else None
 
 

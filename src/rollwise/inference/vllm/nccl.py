@@ -33,8 +33,6 @@ class Broadcast:
 
     def __call__(self, server: Server, restarted: bool) -> None:
         device = self._policy.device
-        if self._policy.has_experts or self._policy.processor:
-            raise RollwiseError("vllm.nccl cannot send this model, whose weights vLLM knows by other names. Unset it.")
         with self._lock, torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             if restarted or server not in self._groups:
                 self._groups[server] = self._join(server)
@@ -49,19 +47,20 @@ class Broadcast:
         return nccl.NCCLTrainerWeightTransferEngine.trainer_init(
             nccl.NCCLTrainerInitInfo(host, spare_port(host), workers + 1, rank=0),
             client=_Routes(server),
-            source=_vllm("base").ModuleSource(_Cast(self._policy)),
+            source=_vllm("base").ModuleSource(_Checkpoint(self._policy)),
         )
 
 
 @dataclass(frozen=True)
-class _Cast:
-    """All that vLLM's sender reads of a model. Each weight is cast to the precision of arithmetic as it is sent."""
+class _Checkpoint:
+    """All that vLLM's sender reads of a model. It gets the checkpoint that the server started from, with new values."""
 
     policy: Policy
 
     def named_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, weight in self.policy.model.named_parameters():
-            yield name, weight.detach().to(self.policy.dtype)
+        policy = self.policy
+        for name, tensor in policy.original.tensors(policy.model, dtype=policy.dtype):
+            yield name, tensor.to(policy.device).contiguous()
 
 
 @dataclass(frozen=True)

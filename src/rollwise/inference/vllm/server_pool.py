@@ -84,7 +84,7 @@ def connected(
 def _placement(settings: VllmSettings, model: str, engine: EngineSettings, learner: float) -> Placement:
     if (device := choose_device(engine)).type != "cuda":
         return Placement()
-    shapes = outline(load_config(model, engine.trust_remote_code), False, engine.trust_remote_code)
+    shapes = outline(load_config(model, engine.trust_remote_code), True, engine.trust_remote_code)
     weights = shapes.num_parameters() * choose_dtype(engine, device).itemsize
     return place(settings, Gpus.here(device), weights, learner)
 

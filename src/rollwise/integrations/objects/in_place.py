@@ -16,6 +16,7 @@ from rollwise.errors import RollwiseError, import_extra
 from rollwise.integrations.objects.adapters import is_adapted
 from rollwise.learner.engine import trained_tokens
 from rollwise.models.adapter_names import is_adapters
+from rollwise.models.spellings import respelled
 from rollwise.models.token_rows import rows_of
 from rollwise.models.vocabulary import is_tied, untie
 from rollwise.runs.folder import RunFolder
@@ -56,7 +57,7 @@ def _take_adapter(model: Any, folder: RunFolder) -> None:
         config.trainable_token_indices = rows_of(stock, tokens)
         add_rows = import_extra("peft", "lora").utils.other.set_additional_trainable_modules
         add_rows(stock, config, stock.config.to_dict(), model.active_adapter)
-    trained = checkpoint.tensors("weights")
+    trained = respelled(checkpoint.tensors("weights"), stock)
     weights = {name.replace(".default", f".{model.active_adapter}"): each for name, each in trained.items()}
     own = dict(stock.named_parameters())
     _check_fit(sorted(weights.keys() - own.keys()), folder)
@@ -70,7 +71,11 @@ def _take_all(model: Any, folder: RunFolder) -> None:
     loaded, report = type(model).from_pretrained(
         folder.model, config=copy.deepcopy(model.config), dtype=torch.float32, output_loading_info=True
     )
-    _check_fit(sorted(report["unexpected_keys"]), folder)
+    language = set(loaded.get_decoder().parameters())
+    missing = [
+        name for name, weight in loaded.named_parameters() if name in report["missing_keys"] and weight in language
+    ]
+    _check_fit(missing, folder)
     try:
         model.float()
     except torch.OutOfMemoryError:
@@ -91,6 +96,6 @@ def _assign(own: Mapping[str, Tensor], weights: Mapping[str, Tensor]) -> None:
 def _check_fit(strays: list[str], folder: RunFolder) -> None:
     if strays:
         raise RollwiseError(
-            f"The run is finished, but the given model cannot take its result, since it has no {strays[0]}. "
+            f"The run is finished, but the given model cannot take its result, since only one has {strays[0]}. "
             f"Load {folder.model}."
         )

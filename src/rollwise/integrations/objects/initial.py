@@ -9,18 +9,21 @@ from typing import Any
 
 import pydantic
 import transformers
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from rollwise.config.config import Config
 from rollwise.errors import RollwiseError, import_extra
 from rollwise.integrations.objects.adapters import is_adapted, stock_of
 from rollwise.integrations.objects.given import Objects
-from rollwise.models.adapter_names import is_adapters
 from rollwise.models.four_bit import sample_of
 from rollwise.models.frozen import read_flags, trained_flags, write_flags
 from rollwise.models.lora_start import WEIGHTS
+from rollwise.models.original import Original, stock_tensors
+from rollwise.models.saving import write_model
+from rollwise.models.side_files import folder_of, read_side_files, without_tokenizer, write_side_files
 from rollwise.models.sources import explained, load_config, model_in
-from rollwise.models.tokenizers import load_processor, load_tokenizer, model_class, sees
+from rollwise.models.tokenizers import load_tokenizer, loads_in_two_ways, model_class
 from rollwise.runs.folder import RunFolder
 from rollwise.storage.files import atomically, locked, remove
 from rollwise.storage.records import read_record, write_json
@@ -124,16 +127,43 @@ def _save(objects: Objects, config: Config, folder: Path) -> None:
     transformers.logging.disable_progress_bar()
     trust = config.engine.trust_remote_code
     model = _load(config.model, trust) if objects.model is None else objects.model
+    side_files = _save_stock(stock_of(model), folder / "model", trust)
     if is_adapted(model):
-        _save_apart(model, folder)
-    else:
-        model.save_pretrained(folder / "model")
+        _save_adapter(model, folder / "adapter")
     if objects.model is not None and (is_adapted(model) or not config.lora.rank):
         write_flags(trained_flags(stock_of(model)), folder / "model")
-    if sees(model.config, pictures=True) and not isinstance(objects.tokenizer, transformers.ProcessorMixin):
-        load_processor(config.model, trust).save_pretrained(folder / "model")
-    tokenizer = load_tokenizer(config.model, trust) if objects.tokenizer is None else objects.tokenizer
-    tokenizer.save_pretrained(folder / "model")
+    if objects.tokenizer is None:
+        tokenizer = load_tokenizer(config.model, trust)
+        write_side_files(side_files, folder / "model", tokenizer, tokenizer.chat_template)
+        return
+    for name, content in without_tokenizer(side_files, bool(objects.tokenizer.chat_template)).items():
+        (folder / "model" / name).write_bytes(content)
+    objects.tokenizer.save_pretrained(folder / "model")
+
+
+def _save_stock(model: Any, folder: Path, trust_remote_code: bool) -> dict[str, bytes]:
+    """As the checkpoint that it was loaded from, if that is at hand and still fits it. Returns its side files."""
+    try:
+        source = folder_of(model.name_or_path)
+        config = load_config(str(source), trust_remote_code)
+        side_files = read_side_files(model.name_or_path, source)
+        original = Original.read(source, config, model) if _is_as_loaded(model, config) else None
+    except (OSError, ValueError, RollwiseError, SafetensorError):
+        side_files = {}
+        original = None
+    if original:
+        write_model(model, original, folder, original.tensors(model), model.dtype)
+    else:
+        model.save_pretrained(folder, state_dict={name: own.detach() for name, own in stock_tensors(model).items()})
+    return side_files
+
+
+def _is_as_loaded(model: Any, config: Any) -> bool:
+    """Whether it has the architecture of its checkpoint, from which no layers were cut."""
+    own, stored = (each.get_text_config() for each in (model.config, config))
+    is_alike = type(model.config) is type(config) or (loads_in_two_ways(config) and type(own) is type(stored))
+    has_layers = getattr(own, "num_hidden_layers", None) == getattr(stored, "num_hidden_layers", None)
+    return is_alike and has_layers and not model._hf_peft_config_loaded
 
 
 def _load(name: str, trust_remote_code: bool) -> Any:
@@ -143,16 +173,11 @@ def _load(name: str, trust_remote_code: bool) -> Any:
         return kind.from_pretrained(model_in(name), dtype="auto", trust_remote_code=trust_remote_code)
 
 
-def _save_apart(model: Any, folder: Path) -> None:
-    """The base model and the adapter, without changing either."""
-    base = model.get_base_model()
-    own = {key: value for key, value in base.state_dict().items() if not is_adapters(key)}
-    frozen = {key.replace(".token_adapter", "").replace(".base_layer", ""): value for key, value in own.items()}
-    base.save_pretrained(folder / "model", state_dict=frozen)
+def _save_adapter(model: Any, folder: Path) -> None:
     peft = import_extra("peft", "lora")
     adapter = peft.get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
-    model.active_peft_config.save_pretrained(folder / "adapter")
-    save_file({name: weight.contiguous() for name, weight in adapter.items()}, folder / "adapter" / WEIGHTS)
+    model.active_peft_config.save_pretrained(folder)
+    save_file({name: weight.contiguous() for name, weight in adapter.items()}, folder / WEIGHTS)
 
 
 def _model_fingerprint(objects: Objects, config: Config) -> str:
