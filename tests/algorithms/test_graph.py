@@ -106,11 +106,30 @@ def test_values_by_children_ignore_leaf_counts_and_unscored_leaves_drop_out():
     assert not {nodes["c"], nodes["c1"]} & credit.graph_advantages(tree, GraphSettings()).keys()
 
 
+def test_an_only_child_continues_the_edge_above_unless_its_class_has_another():
+    parents = {"a": "root", "b": "root", "a1": "a", "b1": "b", "a2": "a1", "b2": "b1"}
+    tree, _ = build(parents, {"a2": 1, "b2": 0})
+    assert list(credit.graph_advantages(tree, GraphSettings()).values()) == [1, 1, 1, -1, -1, -1]
+    tree, nodes = build(parents | {"c": "root"}, {"a2": 1, "b2": 1, "c": 0}, [["a1", "b1"]])
+    found = credit.graph_advantages(tree, GraphSettings())
+    assert found[nodes["a1"]] == found[nodes["a"]] > 0 == found[nodes["a2"]]
+
+
+def test_nodes_without_a_state_get_no_extra_children(model_folder, tmp_path, batches):
+    def dead_or_alike(problem, text):
+        return None if text[:1] < "j" else len(text)
+
+    graph = {"schedule": [8, 4], "edge_tokens": 1, "state": dead_or_alike}
+    (row,) = steps(train(model_folder(), tmp_path, never, steps=1, method="graphpo", graph=graph))
+    dead = [node for tree in batches[0].trees for node in tree.classes if tiny.VOCABULARY[node.tokens[0]] < "j"]
+    assert row["graph/budget_moved"] > 0 and {len(node.children) for node in dead} == {4}
+
+
 def test_a_node_joins_the_class_whose_farthest_member_is_closest():
     tree, nodes = build(dict.fromkeys("abcdef", "root"))
     classes = Classes(tree, np.cos(np.radians(20)))
     states = [at_angle(0), at_angle(15), at_angle(30), at_angle(18), at_angle(1, key=1), State(None)]
-    assert [classes.place(nodes[n], s) for n, s in zip("abcdef", states, strict=True)] == [1, 0, 1, 0, 1, 1]
+    assert [classes.place(nodes[n], s) for n, s in zip("abcdef", states, strict=True)] == [1, 0, 1, 0, 1, None]
     assert tree.classes[nodes["d"]] == [nodes["c"], nodes["d"]]  # though b alone is nearer
 
 
@@ -141,7 +160,8 @@ def test_budget_moves_from_redundant_to_novel_nodes_within_its_bounds():
     assert share_out(4, [False, True, False, True, True]) == [2, 6, 2, 5, 5]
     assert share_out(2, [True] + [False] * 5) == [4] + [1] * 5
     assert share_out(1, [True, False]) == [1, 1]
-    for children, novel in itertools.product(range(1, 7), itertools.product([False, True], repeat=5)):
+    assert share_out(4, [None, False, True, None]) == [4, 2, 6, 4]
+    for children, novel in itertools.product(range(1, 7), itertools.product([False, True, None], repeat=5)):
         counts = share_out(children, novel)
         assert sum(counts) <= 5 * children and min(counts) >= 1 and max(counts) <= 2 * children
 

@@ -16,11 +16,7 @@ def graph_advantages(tree: Tree, settings: GraphSettings) -> Values:
     values = pooled_values(tree, settings)
     correct = correctness(tree, values, settings)
     efficient = efficiency(tree, values, settings)
-    advantages = {e: correct[e] + settings.efficiency * efficient.get(e, 0) for e in values if e in correct}
-    for edge in advantages:  # an agent's last layer runs to the end, so its later turns continue the same edge
-        if (turn := edge.above) is not edge.parent and turn in advantages and turn not in tree.classes:
-            advantages[edge] = advantages[turn]
-    return advantages
+    return {e: correct[e] + settings.efficiency * efficient.get(e, 0) for e in values if e in correct}
 
 
 def pooled_values(tree: Tree, settings: GraphSettings) -> Values:
@@ -50,7 +46,11 @@ def pooled_values(tree: Tree, settings: GraphSettings) -> Values:
 
 
 def correctness(tree: Tree, values: Values, settings: GraphSettings) -> Values:
-    """The z-score of r(u->v) = (S(v) - S(u)) * (1 - sim(u, v)), among the edges that leave u's class."""
+    """The z-score of r(u->v) = (S(v) - S(u)) * (1 - sim(u, v)), among the edges that leave u's class.
+
+    An edge with no other to compare with continues the one above it, and has that one's score. Such are an only
+    child, and an agent's turns after the last layer's first.
+    """
     groups: dict[Segment, dict[Segment, float]] = defaultdict(dict)
     for v in values:
         if (u := v.above) is not None:
@@ -62,6 +62,10 @@ def correctness(tree: Tree, values: Values, settings: GraphSettings) -> Values:
         # Where all gains are equal, similarity alone would rank the edges.
         scores = [0.0] * len(gains) if all_equal(list(gains.values())) else _z(rewards, settings.normalise)
         result.update(zip(gains, scores, strict=True))
+    alone = {edge for gains in groups.values() if len(gains) == 1 for edge in gains}
+    for edge in values:
+        if edge in alone and edge.above in result:
+            result[edge] = result[edge.above]
     return result
 
 

@@ -39,7 +39,7 @@ class Graph(Growth):
         one_edge = replace(self.algorithm.request, edge=self.layers.edge)
         classes = Classes(tree, self.config.graph.threshold)
         live = [tree.root]
-        novel = [True]
+        novel: list[bool | None] = [True]
         for children in inner_layers:
             live = await self.algorithm.writer.edges(tree, _parents(tree, live, novel, children), one_edge)
             states = await self.states(tree, live)
@@ -58,7 +58,7 @@ class Graph(Growth):
         return _graph_metrics(batch.trees)
 
 
-def _parents(tree: Tree, live: Sequence[Segment], novel: Sequence[bool], children: int) -> list[Segment]:
+def _parents(tree: Tree, live: Sequence[Segment], novel: Sequence[bool | None], children: int) -> list[Segment]:
     """Each live node, once for every child that it is to have."""
     counts = share_out(children, novel)
     tree.moved += sum(count - children for count in counts if count > children)

@@ -13,7 +13,7 @@ from rollwise.tree import Segment, Tree
 @dataclass(frozen=True, slots=True)
 class State:
     key: Hashable | None
-    """States merge only if their keys are equal. With None, a state merges with no other."""
+    """States merge only if their keys are equal. None is no state, as after an illegal move: it merges with nothing."""
     embedding: NDArray[np.float32] | None = None
     """Of length 1."""
 
@@ -27,8 +27,8 @@ class Classes:
         self._embeddings: dict[Segment, NDArray[np.float32]] = {}
         self._peers: dict[Hashable, _Peers] = defaultdict(_Peers)
 
-    def place(self, node: Segment, state: State) -> bool:
-        """Put a node into the closest class that it may join. True if it founds a new one instead."""
+    def place(self, node: Segment, state: State) -> bool | None:
+        """Put a node into the closest class that it may join. Returns whether it is novel, or None without a state."""
         parent = node.above
         classes = self._tree.classes
         assert parent is not None
@@ -44,7 +44,7 @@ class Classes:
         classes[node] = classes.get(founder, [])
         classes[node].append(node)
         peers.add(state, founder)
-        return founder is node
+        return None if state.key is None else founder is node
 
     def _upstream(self, start: Segment) -> set[Segment]:
         """A node's class, and all that can reach it. Joining one of them from below it would close a cycle."""

@@ -41,13 +41,16 @@ class Layers:
         return cls(schedule, Edge(edge_tokens, delimiters))
 
 
-def share_out(children: int, novel: Sequence[bool]) -> list[int]:
-    """A node that joined a class gets half the children. The saving is shared among the novel nodes."""
+def share_out(children: int, novel: Sequence[bool | None]) -> list[int]:
+    """A node that joined a class gets half the children. The saving is shared among the novel nodes.
+
+    A node without a state, for which `novel` has None, neither gives nor takes.
+    """
     half = max(1, children // 2)
-    takers = sum(novel)
-    each, rest = divmod((children - half) * (len(novel) - takers), takers or 1)
+    each, rest = divmod((children - half) * novel.count(False), novel.count(True) or 1)
     extra = (min(children, each + (turn < rest)) for turn in itertools.count())
-    return [children + next(extra) if is_novel else half for is_novel in novel]
+    usual = {False: half, None: children}
+    return [children + next(extra) if is_novel else usual[is_novel] for is_novel in novel]
 
 
 @functools.cache
