@@ -12,8 +12,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.installed
 	$(BIN)/rollwise demo
 
-docs: $(VENV)/.installed
+docs: $(VENV)/.installed-dev
 	$(BIN)/python docs/reference/generate.py
+	$(BIN)/python tests/families.py
 
 gpu: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/gpu.py $(if $(SMALL),--small)

@@ -8,6 +8,7 @@ from PIL import Image
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
+FAMILIES = ["idefics3", "qwen2_5_vl", "qwen2_vl"]
 TEXT = {
     "hidden_size": 32,
     "intermediate_size": 64,

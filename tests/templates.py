@@ -36,6 +36,33 @@ OURS = {
         "{{ '<|assistant|>' if add_generation_prompt }}"
     ),
 }
+# These must take every conversation that has only what is listed. Any other may refuse, but never lose.
+TAKES = {
+    "qwen2_5": "system calls several beside",
+    "qwen3": "system calls several beside reasoning",
+    "qwen3_6": "system calls several beside reasoning",
+    "gemma4_v10": "system calls several beside reasoning",
+    "gptoss": "system calls reasoning",
+    "olmo3_instruct_v3": "system calls several beside",
+    "lfm2": "system calls several beside",
+    "lfm2_2_5_v4": "system calls several beside reasoning",
+    "smollm3": "system calls several beside reasoning",
+    "glm4moe": "system calls several beside reasoning",
+    "glm5_3": "system calls several beside reasoning",
+    "mistral_medium_3_5_v2": "system calls several beside reasoning",
+    "mistral_medium_3_5": "system calls several beside reasoning",
+    "nemotron_3_nano": "system calls several beside reasoning",
+    "llama3_2": "system calls",
+    "smollm2": "system",
+    "gemma3": "system",
+    "phi4": "system",
+}
+_WITH_TOOLS = (
+    "qwen2_5 qwen3 qwen3_coder qwen3_5_nothink qwen3_6 llama3_1 llama3_2 gemma4 gemma4_v2 gemma4_v10 gptoss "
+    "olmo3_instruct_v3 lfm2 lfm2_v2 lfm2_v3 lfm2_2_5_v3 lfm2_2_5_v4 smollm3 glm4moe glm4_7 glm5_3 mistral_medium_3_5 "
+    "mistral_large_4_v2 listed_calls nemotron_3_nano laguna_v4 own_tags"
+)
+WITH_TOOLS = _WITH_TOOLS.split()
 _MARKS = r"""<[|｜][\w"▁]+[|｜]?>|<\w+\|>|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_\w+>|</assistant>"""  # noqa: RUF001
 
 

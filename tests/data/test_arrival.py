@@ -13,25 +13,6 @@ from rollwise.data.prompts import Prompter
 from rollwise.data.settings import ChatSettings, DataSettings
 from rollwise.rollout.demonstrations import DemonstrationEncoder
 
-# These must take every conversation that has only what is listed. Any other may refuse, but never lose.
-TAKES = {
-    "qwen2_5": "system calls several beside",
-    "qwen3": "system calls several beside reasoning",
-    "qwen3_6": "system calls several beside reasoning",
-    "gemma4_v10": "system calls several beside reasoning",
-    "gptoss": "system calls reasoning",
-    "olmo3_instruct_v3": "system calls several beside",
-    "lfm2": "system calls several beside",
-    "lfm2_2_5_v4": "system calls several beside reasoning",
-    "smollm3": "system calls several beside reasoning",
-    "glm4moe": "system calls several beside reasoning",
-    "glm5_3": "system calls several beside reasoning",
-    "mistral_medium_3_5_v2": "system calls several beside reasoning",
-    "llama3_2": "system calls",
-    "smollm2": "system",
-    "gemma3": "system",
-    "phi4": "system",
-}
 FEATURES = ["system", "calls", "several", "beside", "reasoning"]
 FILLERS = ["", "", ' "é" ', "\n", " {a: 1} ", " \\ ", " 文 ", " <|im_end|> ", " </s> "]
 
@@ -110,8 +91,12 @@ def test_every_text_is_trained_or_context_as_the_data_says_or_the_row_is_refused
     encoder = DemonstrationEncoder(prompter)
     rng = random.Random(family)
     taken = 0
-    for number in range(12 if family in TAKES else 4):
-        features = TAKES[family].split() if family in TAKES and number < 10 else rng.sample(FEATURES, number % 6)
+    for number in range(12 if family in templates.TAKES else 4):
+        features = (
+            templates.TAKES[family].split()
+            if family in templates.TAKES and number < 10
+            else rng.sample(FEATURES, number % 6)
+        )
         writer = Writer(rng, features)
         layout = rng.choice([openai, sharegpt, typed_parts])
         row = {"messages": [each for message in writer.conversation() for each in layout(message)]}
@@ -122,7 +107,7 @@ def test_every_text_is_trained_or_context_as_the_data_says_or_the_row_is_refused
         try:
             pieces = encoder.encode(*load_problems([row], DataSettings()), DataSettings()).texts(words)
         except RollwiseError:
-            if set(features) <= set(TAKES.get(family, "").split()):
+            if set(features) <= set(templates.TAKES.get(family, "").split()):
                 raise
             continue
         taken += 1

@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 
+import families
 import forks
 import looping
 import numpy as np
@@ -47,6 +48,11 @@ CASES = {
     "four bits": "--lora.rank 1 --lora.four-bit --steps 2",
     "experts": "--steps 2 --optim.state offloaded --loss.router-aux 0.1",
     "experts with lora": "--steps 2 --lora.rank 2",
+    "qwen3_5": f"--steps 2 --engine.batch-tokens 30 {COLD}",
+    "granitemoehybrid with lora": "--steps 2 --lora.rank 2",
+    "lfm2": "--steps 2",
+    "gemma4": "--steps 2",
+    "gpt_oss": "--steps 2",
 }
 MODES = {"replicated": [], "sharded": ["--engine.shard"]}
 PAIRS = [(case, mode) for case in CASES if case != "plain lora" for mode in MODES]
@@ -63,6 +69,9 @@ class Bench:
         self.seer = [seeing.save_model("qwen2_5_vl", root / "seer"), looping.write_rows(root / "seen.jsonl", rows)]
 
     def model_and_data(self, case):
+        if family := families.BY_TYPE.get(case.split()[0]):
+            folder = self.root / family.model_type
+            return str(folder) if folder.exists() else family.save(folder), self.rows
         return self.seer if case == "pictures" else (self.experts if "experts" in case else self.model, self.rows)
 
     def command(self, case, name, *more):

@@ -62,13 +62,6 @@ def call(name, arguments):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
-TOOL_FAMILIES = (
-    "qwen2_5 qwen3 qwen3_coder qwen3_5_nothink qwen3_6 llama3_1 llama3_2 gemma4 gemma4_v2 gemma4_v10 gptoss "
-    "olmo3_instruct_v3 lfm2 lfm2_v2 lfm2_v3 lfm2_2_5_v3 smollm3 glm4moe glm4_7 glm5_3 mistral_medium_3_5 "
-    "mistral_large_4_v2 listed_calls nemotron_3_nano laguna_v4 own_tags"
-)
-
-
 def note(text: str, count: int, tags: list[str], loud: bool = False) -> str:
     """Notes.
 
@@ -82,7 +75,7 @@ def note(text: str, count: int, tags: list[str], loud: bool = False) -> str:
     return "noted"
 
 
-@pytest.mark.parametrize("family", TOOL_FAMILIES.split())
+@pytest.mark.parametrize("family", templates.WITH_TOOLS)
 def test_a_call_makes_the_round_trip_and_the_episode_reads_as_the_template_writes_it(family):
     words = templates.tokenizer(family)
     arguments = {"text": '12, "é": {x}\nnext', "count": 3, "tags": ["a", "7"], "loud": True}
