@@ -12,6 +12,8 @@ from rollwise.models.settings import LoraSettings
 from rollwise.models.token_rows import Rows, rows_of, tokens_in
 from rollwise.models.vocabulary import layer_names
 
+_MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")  # in which peft refuses `out_proj`
+
 
 def add_adapter(
     model: Any, lora: LoraSettings, seed: int, frozen: Sequence[torch.nn.Module], unlearned: Collection[int] = ()
@@ -25,6 +27,8 @@ def add_adapter(
             hint = suggest(module, {name.rpartition(".")[2] for name in present})
             raise RollwiseError(f"lora.modules does not fit this model: it has no '{module}'.{hint}")
     barred = [name for name, module in model.named_modules() if module in frozen]
+    if not named and model.config.model_type in _MAMBAS:  # their kernels read these weights without calling the layers
+        barred += ["out_proj", "dt_proj"]
     config = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,
