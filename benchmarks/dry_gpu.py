@@ -1,8 +1,8 @@
 """A training step on fake CUDA tensors, which needs no GPU: what it moves, when it waits, and whether it compiles.
 
-    python benchmarks/dry_gpu.py
+    python benchmarks/dry_gpu.py [--model Qwen3.5-0.8B]
 
-The model has the shape of Qwen3-1.7B. Every answer runs to the full length, and the cache holds all of them at once.
+The model has a published shape. Every answer runs to the full length, and the cache holds all of them at once.
 """
 
 import argparse
@@ -23,14 +23,16 @@ import transformers
 import triton
 from fake_cuda import Card
 from transformers.initialization import no_init_weights
-from workloads import LR, QWEN3, SAMPLES
+from workloads import GEMMA4, GPT_OSS, GRANITE4, LR, QWEN3, QWEN3_5, SAMPLES
 
 from rollwise.backends.base import Policy
 from rollwise.backends.cuda import decode
-from rollwise.backends.cuda.backend import Cuda
-from rollwise.backends.kv_cache import PAGE, KVShape, Layers
+from rollwise.backends.cuda.backend import available
+from rollwise.backends.flat import Flat
+from rollwise.backends.kv_cache import PAGE
 from rollwise.backends.memory import batch_tokens
 from rollwise.backends.stock.attention import IMPLEMENTATION
+from rollwise.backends.stock.layers import observe_layers
 from rollwise.inference.request import Request
 from rollwise.inference.scheduler import TreeSampler
 from rollwise.learner.learner import Learner
@@ -44,59 +46,80 @@ from rollwise.models.settings import EngineSettings
 from rollwise.models.truncation import Truncation
 from rollwise.tree import Segment, Term
 
+MODELS = {
+    "Qwen3-1.7B": ("qwen3", QWEN3["1.7B"]),
+    "Qwen3.5-0.8B": ("qwen3_5_text", QWEN3_5),
+    "Granite-4.0-H-1B": ("granitemoehybrid", GRANITE4),
+    "Gemma-4-E2B": ("gemma4_text", GEMMA4),
+    "gpt-oss-20b": ("gpt_oss", GPT_OSS),
+}
 
-def fake_model(layers, device, dtype=torch.float32):
-    config = transformers.Qwen3Config(**QWEN3["1.7B"] | {"num_hidden_layers": layers})
+
+def fake_model(args, device, dtype=torch.float32):
+    family, shape = MODELS[args.model]
+    config = transformers.AutoConfig.for_model(family, **shape | args.changes)
+    experts = {"experts_implementation": "grouped_mm"} if family == "gpt_oss" else {}  # or it asks for the card's name
     with torch.device(device), no_init_weights():
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-    model.lm_head.weight = model.model.embed_tokens.weight
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **experts).eval()
+    if config.tie_word_embeddings:
+        model.lm_head.weight = model.model.embed_tokens.weight
     model.set_attn_implementation(IMPLEMENTATION)
     return model
 
 
 def fake_policy(args):
     """As the start-up check would leave it. That compares values, so it cannot run here."""
-    model = fake_model(args.layers, "cuda:0", torch.bfloat16 if args.lora else torch.float32)
-    config = model.config
-    layers = Layers((KVShape(config.num_key_value_heads, config.head_dim, config.head_dim),) * args.layers)
-    cache_gb = args.rows * (args.tokens + 3 * PAGE) * layers.bytes_per_token(torch.bfloat16) / GIB
-    settings = EngineSettings(device="cuda", cache_gb=cache_gb, max_rows=args.rows)
-    policy = Policy(model, None, frozenset(), torch.bfloat16, settings, backend=Cuda(layers, args.kernels, flash=True))
+    model = fake_model(args, "cuda:0", torch.bfloat16 if args.lora else torch.float32)
+    policy = Policy(model, None, frozenset(), torch.bfloat16, EngineSettings(device="cuda"), backend=Flat())
+    layers = observe_layers(policy)
+    row = (args.tokens + 3 * PAGE) * layers.bytes_per_token(torch.bfloat16) + 2 * layers.state_bytes
+    cache_gb = args.rows * row * (2 if layers.states else 1) / GIB  # keys and states have at least half each
+    policy.settings = EngineSettings(device="cuda", cache_gb=cache_gb, max_rows=args.rows)
+    backends = {backend.name: backend for backend in available(policy, layers, flash=True)}
+    policy.backend = backends[args.kernels or next(iter(backends))]
     if args.lora:
         with torch.device("cuda:0"), mock.patch.object(torch.nn.Module, "to", lambda module, *_, **__: module):
             policy.adapter = peft.get_peft_model(model, peft.LoraConfig(r=args.lora, target_modules="all-linear"))
     return policy
 
 
-class Attention:
-    """The attention kernels reach the cache and their parts through addresses, so their bytes come from the plan."""
+class Cache:
+    """The kernels reach the cache and attention's parts through addresses, so their bytes come from the plan."""
 
-    def __init__(self, policy):
-        self._token = policy.backend.layers.bytes_per_token(policy.dtype)
+    def __init__(self, policy, rows):
         config = policy.model.config
-        self._queries = config.num_hidden_layers * config.num_attention_heads * config.head_dim
+        kinds = [kind for kind in config.layer_types if kind != "linear_attention"]
+        self._windows = [config.sliding_window if kind == "sliding_attention" else math.inf for kind in kinds]
+        self._shapes = policy.backend.layers.shapes
+        self._heads = config.num_attention_heads
+        self._states = rows * policy.backend.layers.state_bytes
         self._plan_reads = decode.plan_reads
 
     def plan_reads(self, *given):
         reads = self._plan_reads(*given)
-        page, _, fill = reads.pages.T
-        filled = np.cumsum([0, *fill])
-        read = (filled[reads.tasks[:, 1]] - filled[reads.tasks[:, 0]]).sum()
-        part = self._queries * (2 + 4 + 4)  # its query is read, and its result is written and read
-        self.moved = int(read * self._token + len(reads.readers) * part)
-        self.live = int(fill[np.unique(page, return_index=True)[1]].sum() * self._token)
+        page, start, fill = reads.pages.T
+        self.moved = self.least = 2 * self._states  # each is read and written
+        for shape, window in zip(self._shapes, self._windows, strict=True):
+            token = 2 * shape.heads * (shape.key_dim + shape.value_dim)
+            seen = fill * (start + fill > (start + fill).max(initial=0) - window)
+            before = np.cumsum([0, *seen])
+            read = (before[reads.tasks[:, 1]] - before[reads.tasks[:, 0]]).sum()
+            part = self._heads * shape.key_dim * (2 + 4 + 4)  # its query is read, and its result is written and read
+            self.moved += int(read * token + len(reads.readers) * part)
+            self.least += int(seen[np.unique(page, return_index=True)[1]].sum() * token)
         return reads
 
 
 def sample(card, policy, args):
     """The answers, and the counts of the decode steps."""
-    attention = Attention(policy)
-    card.on_replay = lambda: card.counts.update(bytes=attention.moved)
-    weights = 2 * policy.model.num_parameters()
+    cache = Cache(policy, args.rows)
+    head = policy.model.lm_head.weight
+    tables = [each.weight for each in policy.model.modules() if isinstance(each, torch.nn.Embedding)]
+    weights = 2 * (policy.model.num_parameters() - sum(table.numel() for table in tables if table is not head))
     roots = [Segment(np.full(args.prompt_tokens, key, np.int32), key=key) for key in range(args.rows // SAMPLES)]
     sampler = TreeSampler(policy, Truncation(), Ledger())
     bursts = []
-    with mock.patch.object(decode, "plan_reads", attention.plan_reads), sampler.session():
+    with mock.patch.object(decode, "plan_reads", cache.plan_reads), sampler.session():
         length = args.tokens - args.prompt_tokens
         # Fake draws all agree, so only their temperatures keep the answers from sharing a row.
         requests = [Request(1 + place / 100, length) for place in range(SAMPLES)]
@@ -109,12 +132,13 @@ def sample(card, policy, args):
             before = card.counts.copy()
             sampler.step()
             cost = card.counts - before
+            moved = cost["bytes"] / steps + cache.moved
             bursts.append(
                 {
                     "tokens": args.prompt_tokens + done + steps,
-                    "live_cache_gb": round(attention.live / 1e9, 2),
-                    "moved_gb": round(cost["bytes"] / steps / 1e9, 2),
-                    "times_weights_and_cache": round(cost["bytes"] / steps / (weights + attention.live), 3),
+                    "live_cache_gb": round(cache.least / 1e9, 2),
+                    "moved_gb": round(moved / 1e9, 2),
+                    "times_weights_and_cache": round(moved / (weights + cache.least), 3),
                     "kernels": cost["kernels"] // steps,
                 }
             )
@@ -137,7 +161,7 @@ def learn(card, policy, answers, args):
     # Log-probs are not real here, so the learner's guard must not judge them.
     changes = {"device": "cpu", "batch_tokens": budget, "checkpointing": "never", "largest_gap": math.inf}
     with mock.patch.object(card, "fakes_host", True):
-        model = fake_model(args.layers, "cpu")
+        model = fake_model(args, "cpu")
     policy = dataclasses.replace(policy, model=model, settings=policy.settings.model_copy(update=changes))
     ledger = Ledger()
     card.operators.clear()
@@ -164,9 +188,11 @@ def compiled(card, capability):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    for flag, default in {"--layers": 28, "--rows": 256, "--prompt-tokens": 256, "--tokens": 4096}.items():
+    parser.add_argument("--model", choices=MODELS, default="Qwen3-1.7B")
+    parser.add_argument("--changes", type=json.loads, default={}, help="to its configuration, as JSON")
+    for flag, default in {"--rows": 256, "--prompt-tokens": 256, "--tokens": 4096}.items():
         parser.add_argument(flag, type=int, default=default)
-    parser.add_argument("--kernels", choices=["triton", "captured"], default="triton")
+    parser.add_argument("--kernels", choices=["triton", "captured", "paged"], help="by default the best")
     parser.add_argument("--lora", type=int, default=0, metavar="RANK", help="an adapter, for decoding only")
     parser.add_argument("--trained", type=int, default=SAMPLES, help="how many of the answers the learner gets")
     parser.add_argument("--compile", type=int, nargs="*", default=[80, 90], help="compute capabilities")
@@ -178,7 +204,7 @@ def main():
     with card.present():
         policy = fake_policy(args)
         answers, decoded = sample(card, policy, args)
-        report = {"decode": decoded}
+        report = {"kernels": policy.backend.name, "decode": decoded}
         if not args.lora:
             report["learner"] = learn(card, policy, answers[: args.trained], args)
         with TreeSampler(policy, Truncation(), Ledger()).session():

@@ -38,7 +38,6 @@ class Card:
         self.operators = collections.Counter()
         self.launches = {}
         """One launch of each variant of a Triton kernel."""
-        self.on_replay = lambda: None
         self.fakes_host = False
         """Whether new tensors on the host are fake too."""
         self._total = int(gib * 2**30)
@@ -51,6 +50,7 @@ class Card:
             "is_current_stream_capturing": False,
             "mem_get_info": (self._total, self._total),
             "current_device": 0,
+            "get_device_capability": (9, 0),
             "get_sync_debug_mode": 0,
         }
         idle = ("graph_pool_handle", "Stream", "stream", "set_sync_debug_mode", "synchronize")
@@ -121,7 +121,6 @@ class _Graph:
 
     def replay(self):
         self._card.counts.update(self._cost)
-        self._card.on_replay()
 
 
 class _Operators(TorchDispatchMode):
@@ -170,7 +169,9 @@ class _Transfers(TorchFunctionMode):
             self._card.counts["waits"] += 1
             sent = getattr(args[0], "sent", None)
             return func(torch.ones(args[0].shape, dtype=args[0].dtype) if sent is None else sent)
-        if name == "to" and not fake and _on_device(args):
+        if name == "tensor" and (device := torch.device(kwargs.get("device") or torch.get_default_device())).type == "cuda":
+            return self.__torch_function__(torch.Tensor.to, types, (func(*args, **kwargs | {"device": "cpu"}), device))
+        if name == "to" and not fake and isinstance(args[-1], torch.device) and _on_device(args):
             self._card.counts["waits"] += not kwargs.get("non_blocking")
             out = torch.empty(args[0].shape, dtype=args[0].dtype, device=args[1])
             out.sent = args[0]

@@ -91,6 +91,22 @@ QWEN3_5 = _qwen(248320, 1024, 3584, 8, 2, tied=True, layers=24) | {
 }
 """The language model of Qwen3.5-0.8B, in which three layers of the gated delta rule precede each one of attention."""
 
+GEMMA4 = _qwen(262144, 1536, 6144, 8, 1, tied=True, layers=35) | {"head_dim": 256, "global_head_dim": 512}
+GEMMA4 |= {"sliding_window": 512, "num_kv_shared_layers": 20, "use_double_wide_mlp": True}
+"""The language model of Gemma 4 E2B. Each fifth layer has full attention, and the last ones read earlier keys."""
+
+GPT_OSS = _qwen(201088, 2880, 2880, 64, 8, tied=False, layers=24) | {"head_dim": 64, "num_local_experts": 32}
+"""gpt-oss-20b, whose layers have sinks, and in turn a window of 128 tokens."""
+
+GRANITE4 = _qwen(100352, 1536, 4096, 12, 4, tied=True, layers=40) | {
+    "layer_types": ["full_attention" if layer % 10 == 5 else "linear_attention" for layer in range(40)],
+    "mamba_n_heads": 48,
+    "mamba_d_state": 128,
+    "num_local_experts": 0,
+    "shared_intermediate_size": 4096,
+}
+"""Granite-4.0-H-1B, with nine layers of Mamba 2 to each one of attention."""
+
 
 def save_qwen3_5(folder, layers):
     """Random weights in that shape, with SmolLM2's tokenizer filled up to its vocabulary."""

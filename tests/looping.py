@@ -60,7 +60,7 @@ def watch_gradients(monkeypatch):
     seen, clip = [], Optimizer.clip
 
     def watched(self):
-        seen.append(torch.cat([weight.grad.flatten() for weight in self._weights.values()]))
+        seen.append(torch.cat([weight.grad.flatten() for weight in self._weights.values() if weight.grad is not None]))
         return clip(self)
 
     monkeypatch.setattr(Optimizer, "clip", watched)

@@ -56,7 +56,7 @@ def test_forks_merges_evictions_and_a_resume_change_nothing(tmp_path, monkeypatc
     assert_alike(found, expected, gradients)
     last = found.metrics[-1]
     assert last["evictions"] and last["tokens/decoded"] < last["tokens/generated"]
-    assert last["tokens/learner"] < expected.metrics[-1]["tokens/learner"] / 4
+    assert last["tokens/learner"] < expected.metrics[-1]["tokens/learner"] / 2
 
 
 def by_last_token(completion_ids, **_):

@@ -10,8 +10,10 @@ import heapq
 from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-import torch
+import numpy as np
 from torch import Tensor
+
+from rollwise.backends.transfer import upload
 
 if TYPE_CHECKING:
     from rollwise.backends.kv_cache import Entry
@@ -93,6 +95,6 @@ class StateCache:
         """A row that has read nothing yet gets a copy of its parent's state."""
         yield [entry for entry in entries if len(entry.inputs)]
         if copies := [(self.slot(entry.parent), self.slot(entry)) for entry in entries if not len(entry.inputs)]:
-            sources, targets = torch.tensor(copies, device=self.pools[0].device).T
+            sources, targets = upload(np.array(copies), self.pools[0].device).T
             for pool in self.pools:
                 pool[targets] = pool[sources]

@@ -35,7 +35,7 @@ class LoadedModel:
     processor: Any = None
     """A vision model's, if there are pictures."""
     has_tower: bool = False
-    """Whether it was loaded as a vision model."""
+    """Whether it was loaded with its towers, as Gemma 3 and 4 are for text alone too."""
     original: Original = field(default_factory=Original)
     side_files: Mapping[str, bytes] = field(default_factory=dict)
     unrounded: Mapping[str, Tensor] = field(default_factory=dict)

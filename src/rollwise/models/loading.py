@@ -63,8 +63,8 @@ def load_stock(
     precision = torch.bfloat16 if is_rounded else torch.float32 if trains_all else dtype
     model = load_model(name, precision, HOST if four_bit else device, pictures != "none", settings.trust_remote_code)
     original, side_files = _source_of(model, name, settings.trust_remote_code)
-    has_tower = sees(original.config, pictures != "none")
-    frozen = tower(model) if has_tower and pictures != "trained" else []
+    can_see = sees(original.config, pictures != "none")
+    frozen = tower(model) if can_see and pictures != "trained" else []
     model.requires_grad_(trains_all)
     for module in frozen:
         module.requires_grad_(False)
@@ -85,12 +85,12 @@ def load_stock(
     model.to(device).eval()  # always: dropout would part the learner from the sampler
 
     named = [own_stops, tokenizer.eos_token_id, ids.turn_ends, ids.stops]
-    if has_tower:  # the stock model cannot read on after a placeholder that has no picture
+    if can_see:  # the stock model cannot read on after a placeholder that has no picture
         named += [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video")]
     return LoadedModel(
         *(model, tokenizer, _ids_in(named), dtype, settings, adapter),
         processor=processor,
-        has_tower=has_tower,
+        has_tower=can_see or hasattr(model.config, "text_config"),
         original=original,
         side_files=side_files,
         unrounded=unrounded,

@@ -13,12 +13,14 @@ pytest.importorskip("triton")
 
 from rollwise.backends.cuda import reads
 from rollwise.backends.cuda.decode import StepInputs
-from rollwise.backends.cuda.kernels import layers
+from rollwise.backends.cuda.kernels import layers, scans
 from rollwise.backends.cuda.kernels.sampling import draw
 from rollwise.backends.kv_cache import PAGE, Entry, KVCache, KVShape, Layers, new_pools
 from rollwise.backends.sampling import sample_tokens, seeds
 from rollwise.backends.stock.attention import Layer, bias, masked_attention, within
 from rollwise.backends.stock.paged_attention import slots_of
+from rollwise.backends.stock.runs import Runs
+from rollwise.backends.stock.scans import Convolution, Recurrence
 from rollwise.ledger import Ledger
 from rollwise.models.settings import EngineSettings
 from rollwise.models.truncation import Truncation
@@ -69,12 +71,14 @@ LARGE = [(70, [(700, [(n, []) for n in range(1, 1200, 30)]), (5, [(2, [])] * 3)]
 CASES = [
     (torch.float32, 4, KVShape(2, 16, 16), Layer(0.3, None, None), SMALL),
     (HALF, 24, KVShape(1, 24, 8), Layer(0.2, 40, 2.0), SMALL),  # a group of three rows takes two tasks
+    (HALF, 2, KVShape(1, 264, 264), Layer(0.06, 9, None, sinks=torch.tensor([-1.0, 3], device=DEVICE)), SMALL),
 ]
 if ON_GPU:
     CASES += [
         (HALF, 16, KVShape(8, 128, 128), Layer(0.09, None, None), LARGE),
         (HALF, 28, KVShape(4, 128, 128), Layer(0.09, None, None), LARGE),
         (HALF, 8, KVShape(4, 256, 256), Layer(0.06, 512, 50.0), LARGE),
+        (HALF, 8, KVShape(1, 512, 512), Layer(0.04, None, None), LARGE),
         (torch.float32, 9, KVShape(3, 64, 64), Layer(0.12, None, None), LARGE),
     ]
 
@@ -199,3 +203,27 @@ def test_damaged_logits_give_a_token_that_exists_and_a_log_prob_that_tells():
     logits[0, 50], logits[1, 3], logits[2], logits[3] = torch.nan, torch.inf, torch.nan, -torch.inf
     tokens, logprobs, _ = drawn(logits, torch.ones(4), range(4), range(4))
     assert ((tokens >= 0) & (tokens < 101)).all() and not np.isfinite(logprobs).any()
+
+
+def scan_of(kind, rows, dtype):
+    if kind == "convolution":
+        return Convolution(randn(rows, 1100, dtype=dtype), randn(1100, 4), None, has_silu=True)
+    if kind == "convolution with a bias":
+        return Convolution(randn(rows, 5, dtype=dtype), randn(5, 3), randn(5), has_silu=False)
+    query, key = randn(2, rows, 2, 12, dtype=dtype) / 2
+    rates = randn(rows, 4).sigmoid()
+    return Recurrence(query, key, randn(rows, 4, 40, dtype=dtype), -rates, rates.flip(0), kind == "delta rule", None)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+@pytest.mark.parametrize("kind", ["convolution", "convolution with a bias", "delta rule", "Mamba 2"])
+def test_a_step_of_a_scan_changes_only_the_states_of_its_rows(kind, dtype):
+    slots = torch.tensor([3, 0, -1], device=DEVICE)  # the last row is idle
+    layer = scan_of(kind, len(slots), dtype)
+    pool = randn(5, *layer.state_shape, dtype=dtype).float()
+    expected = pool.clone()
+    out = Runs([1] * 3, [3, 0, 4], [3, 0, 4], DEVICE).in_place(layer, expected)
+    expected[4] = pool[4]
+    kernel = scans.convolve if isinstance(layer, Convolution) else scans.recur
+    assert_close(kernel(layer, slots, torch.tensor([pool.data_ptr()], device=DEVICE))[:2], out[:2])
+    assert_close(pool, expected)

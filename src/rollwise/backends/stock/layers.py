@@ -50,15 +50,16 @@ class _Observer(Packed):
         self.shapes: list[KVShape] = []
         self.layers: list[Layer] = []
         self.scans: list[Scan] = []
-        self._values: list[Tensor] = []  # held, so that no other layer's take their address
+        self._values: list[torch.UntypedStorage] = []
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         shape = KVShape(key.shape[1], key.shape[2], value.shape[2])
-        if (address := value.data_ptr()) in (earlier := [own.data_ptr() for own in self._values]):
-            shape = dataclasses.replace(shape, shared_with=earlier.index(address))
+        storage = value.untyped_storage()
+        if storage in self._values:
+            shape = dataclasses.replace(shape, shared_with=self._values.index(storage))
         self.shapes.append(shape)
         self.layers.append(layer)
-        self._values.append(value)
+        self._values.append(storage)
         return super().attend(query, key, value, layer)
 
     def scan(self, layer: Scan) -> Tensor:
