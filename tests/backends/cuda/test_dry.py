@@ -15,11 +15,37 @@ import pytest
 import torch
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="it stands in for a GPU")
-def test_a_step_moves_little_seldom_waits_and_compiles():
+def dry_step(changes, *flags):
     """In a process of its own, since Triton either interprets or compiles."""
-    command = [sys.executable, Path(gpu.__file__).with_name("dry_gpu.py"), "--layers=2", "--tokens=1024", "--trained=2"]
-    report = json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))
+    if torch.cuda.is_available():
+        pytest.skip("it stands in for a GPU")
+    command = [sys.executable, Path(gpu.__file__).with_name("dry_gpu.py"), "--changes", json.dumps(changes), *flags]
+    return json.loads(subprocess.check_output([*command, "--trained=2"], env=os.environ | {"TRITON_INTERPRET": "0"}))
+
+
+@pytest.mark.parametrize(
+    ("model", "kinds", "own"),
+    [
+        ("Qwen3.5-0.8B", ["linear_attention", "full_attention"], {"_convolve", "_recur"}),
+        ("Gemma-4-E2B", ["sliding_attention", "full_attention"] * 2, set()),
+        ("gpt-oss-20b", ["sliding_attention"], set()),
+    ],
+)
+def test_other_kinds_of_layer_move_little_seldom_wait_and_compile(model, kinds, own):
+    changes = {"num_hidden_layers": len(kinds), "layer_types": kinds}
+    changes |= {"num_kv_shared_layers": 2} if "Gemma" in model else {}
+    lora = ["--lora=2"] if "gpt" in model else []  # the fake operator for experts takes only bfloat16
+    report = dry_step(changes, "--model", model, "--tokens=272", "--rows=16", "--compile=80", *lora)
+    assert lora or report["learner"]["attention"]["_flash_attention_backward"] == len(kinds) // 2
+    assert 1 < report["decode"]["steps"][-1]["times_weights_and_cache"] <= 1.2
+    assert report["decode"]["tokens_per_wait"] == 16
+    kernels = report["compiled"]["sm80"]
+    assert {kernel["name"] for kernel in kernels} == own | {"_store", "_attend", "_merge", "_summarise", "_draw"}
+    assert not any(kernel["spilled_bytes"] or kernel["shared_bytes"] > 99 * 1024 for kernel in kernels)
+
+
+def test_a_step_moves_little_seldom_waits_and_compiles():
+    report = dry_step({"num_hidden_layers": 2}, "--tokens=1024")
     assert 1 < report["decode"]["steps"][-1]["times_weights_and_cache"] <= 1.2
     live = (32 * 256 + 256 * 768) * 2 * 4096  # tokens of 32 prompts and 256 answers, in two layers
     assert report["decode"]["steps"][-1]["live_cache_gb"] == pytest.approx(live / 1e9, abs=0.01)
