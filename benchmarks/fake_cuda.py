@@ -169,7 +169,8 @@ class _Transfers(TorchFunctionMode):
             self._card.counts["waits"] += 1
             sent = getattr(args[0], "sent", None)
             return func(torch.ones(args[0].shape, dtype=args[0].dtype) if sent is None else sent)
-        if name == "tensor" and (device := torch.device(kwargs.get("device") or torch.get_default_device())).type == "cuda":
+        device = torch.device(kwargs.get("device") or torch.get_default_device()) if name == "tensor" else None
+        if device and device.type == "cuda":
             return self.__torch_function__(torch.Tensor.to, types, (func(*args, **kwargs | {"device": "cpu"}), device))
         if name == "to" and not fake and isinstance(args[-1], torch.device) and _on_device(args):
             self._card.counts["waits"] += not kwargs.get("non_blocking")

@@ -5,13 +5,9 @@
     cpu/      the same with kernels for a CPU, and a fused decoder for Llama and Qwen
     cuda/     the same with FlashAttention, Triton's kernels and CUDA graphs
 
-A layer's state along a path is its keys and values. A layer with another state, such as a recurrent one, needs:
+A layer's state along a path is its keys and values, or the state of a convolution or a recurrence. A plan comes with
+each batch, and tells attention (`stock/attention.py`) and scans (`stock/scans.py`) whose state a token continues.
 
-1. the shape of that state in `Layers` (`kv_cache.py`), noted in `stock/layers.py`, which refuses such layers today;
-2. room in `KVCache` for each entry's last state, from which its children start;
-3. a method beside `Plan.attend`: in `stock/packed.py` for the learner, and `stock/paged_attention.py` for the sampler.
-   Such a layer never calls the attention function, so its forward pass must be wrapped to reach the plan. `cpu/` and
-   `cuda/` have plans of their own, which need the same method before they can serve it.
-
-The check then compares it with the stock model like any other layer.
+Another recurrence needs its function's name in `stock/scans.py`, and its one step in `Recurrence`, in
+`cpu/native/scans.c` and in `cuda/kernels/scans.py`. The check then compares it with the stock model like any other.
 """
