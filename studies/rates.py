@@ -77,9 +77,9 @@ TASKS = {
     "chains": (bed("chains", beds.chains, 500_000), (6e-4, 1.2e-3, 2.4e-3)),
     "sorting": (bed("sorting", beds.rows, 300_000), (1.5e-4, 3e-4, 6e-4)),
     "dates": (dates, (1.5e-5, 3e-5, 6e-5, 1.2e-4)),
-    "digits": (digits, (1e-5, 2e-5, 4e-5)),
+    "digits": (digits, (5e-6, 1e-5, 2e-5, 4e-5)),
     "demo": (demo, (1.25e-5, 2.5e-5, 5e-5)),
-    "mawps": (mawps, (1.5e-5, 3e-5, 6e-5)),
+    "mawps": (mawps, (7.5e-6, 1.5e-5, 3e-5, 6e-5)),
 }
 
 

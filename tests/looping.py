@@ -2,6 +2,7 @@
 
 import json
 import string
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
@@ -43,7 +44,8 @@ def steps(result):
 
 
 def weights(folder):
-    return torch.cat([t.flatten() for _, t in sorted(load_file(f"{folder}/model.safetensors").items())])
+    tensors = {name: t for path in Path(folder).glob("model*.safetensors") for name, t in load_file(path).items()}
+    return torch.cat([t.flatten() for _, t in sorted(tensors.items())])
 
 
 def timeless(rows):
