@@ -31,5 +31,6 @@ arms:
   grpo-revisiting: {order.revisit: 8}
   eframe: {method: eframe, samples: 5}
   eframe-no-explore: {method: eframe, samples: 5, explore.enabled: false}
-  tree: {method: tree, graph: {delimiter: "\n", schedule: [3, 2, 2, 1]}}
-  graphpo: {method: graphpo, graph: {delimiter: "\n", schedule: [3, 2, 2, 1], state: maze}}
+  # summary.json has graphpo with a fourth layer of only children, most of which went untrained.
+  tree: {method: tree, graph: {delimiter: "\n", schedule: [3, 2, 2]}}
+  graphpo: {method: graphpo, graph: {delimiter: "\n", schedule: [3, 2, 2], state: maze}}
