@@ -99,8 +99,9 @@ def _run(study: Study, out: Path, slots: Sequence[Sequence[str]], reuse: Reuse) 
     reuse.check(by_seed)
     run_all(by_seed, slots)
     reuse.check(by_seed, with_model=False)  # the files may have changed between one run and the next
-    for arm, per_seed in runs.items():
-        measure_decodings(per_seed, with_start=arm == study.baseline)
+    if study.both_decodings:
+        for arm, per_seed in runs.items():
+            measure_decodings(per_seed, with_start=arm == study.baseline)
     summary = summarise(study, runs, scores)
     write_json(out / "summary.json", summary)
     write_study_report(out)

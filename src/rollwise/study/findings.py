@@ -81,7 +81,7 @@ def _costs(name: str, arm: Arm) -> Iterator[str]:
 
 def _doubts(summary: Summary, name: str) -> Iterator[str]:
     """Signs that a gain is only a sharper policy."""
-    if not summary.get("start"):
+    if "greedy" not in (summary.get("start") or {}):
         return
     arm = summary["arms"][name]
     k = summary["k"]

@@ -92,6 +92,8 @@ class Study(Settings):
     """Evaluations along each run, after the one at the start."""
     halves: bool = True
     """Report on one half of the held-out problems, and keep the other for tuning. With false, report on all."""
+    both_decodings: bool = True
+    """Measure on the final models whichever of greedy accuracy and pass@k the runs' evaluations lack."""
 
     @classmethod
     def open(

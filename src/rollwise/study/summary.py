@@ -38,7 +38,7 @@ class _StoredArm(pydantic.BaseModel):
     difference: Estimate | None
     greedy: Estimate | None = None
     greedy_difference: Estimate | None = None
-    pass_at_k: Estimate
+    pass_at_k: Estimate | None = None
     pass_at_k_difference: Estimate | None = None
     length: Estimate
     entropy: Estimate
@@ -64,7 +64,7 @@ class StoredSummary(pydantic.BaseModel):
         missing += [key for key in ("unit", "amount") if key not in self.budget]
         missing += [key for key in ("share", "accuracy") if key not in self.target]
         missing += [cost for arm in self.arms.values() for cost in COSTS.values() if cost not in arm.curves]
-        missing += [key for key in ("accuracy", *_DECODINGS) if self.start is not None and key not in self.start]
+        missing += ["accuracy"] if self.start is not None and "accuracy" not in self.start else []
         if missing:
             raise ValueError(f"'{missing[0]}' is missing")
         return self
@@ -140,7 +140,7 @@ def summarise(study: Study, runs: Mapping[str, Sequence[Run]], searches: Mapping
         config = runs[arm][0].config
         if (config.replay.enabled or config.rehearse.enabled) and not arms[arm]["tokens"]["trained, replayed"]:
             arms[arm]["never_replayed"] = True
-        for name in _DECODINGS:
+        for name in _DECODINGS if study.both_decodings else decodings.in_curve:
             arms[arm][name] = _bounded_estimate(decoded(arm, name))
             arms[arm][f"{name}_difference"] = (
                 estimate(decoded(arm, name) - decoded(base, name)) if arm != base else None
@@ -160,7 +160,7 @@ def summarise(study: Study, runs: Mapping[str, Sequence[Run]], searches: Mapping
         "budget": dict(zip(("unit", "amount"), study.budget.limit, strict=True)),
         "target": {"share": study.target, "accuracy": curves(base, "tokens").target(study.target)},
         "k": decodings.k,
-        "start": start | stored_decodings(runs[base][0])["start"],
+        "start": start | stored_decodings(runs[base][0]).get("start", {}),
         "arms": arms,
     }
 
