@@ -16,20 +16,15 @@ HELD_OUT = 800
 EXAMPLES = 60_000
 
 
-def addition(folder, width=DIGITS, enough=0.25):
+def addition(folder):
     """Most examples have few digits, so the long sums are left to learn."""
 
     def example(rng):
-        problem = sums.of_length(rng, mostly_short(rng, 1, DIGITS), width)
+        problem = sums.of_length(rng, mostly_short(rng, 1, DIGITS), DIGITS)
         return problem.prompt, problem.answer
 
-    problems = generate(f"sums,count=4896{f',width={width}' if width else ''}")
-    warm_start(folder, tokenizer([*"+0123456789"], r"\S"), example, problems, is_exact, DIGITS + 2, enough)
-
-
-def unpadded(folder):
-    """Without padding, what the model knows of short sums does not carry over to long ones."""
-    addition(folder, width=0, enough=0.2)
+    problems = generate(f"sums,count=4896,width={DIGITS}")
+    warm_start(folder, tokenizer([*"+0123456789"], r"\S"), example, problems, is_exact, DIGITS + 2, 0.25)
 
 
 def chains(folder):
@@ -60,6 +55,13 @@ def rows(folder):
 
     words = tokenizer(sorting.LETTERS, r"\S")
     warm_start(folder, words, example, generate("sorting,count=4896"), is_exact, LONGEST_ROW + 2, 0.3)
+
+
+def bets(folder):
+    """Unlike the others it is taught to the end, on problems that it sees once each."""
+    torch.set_num_threads(1)
+    texts = [f"{problem.prompt}<go>{problem.answer}<end>" for problem in generate("bets,count=12800,seed=2")]
+    teach(tokenizer([*"ABCD0123456789"], r"\S"), texts, folder, 400)
 
 
 def mostly_short(rng, shortest, longest):

@@ -12,8 +12,6 @@ SUMMARIES = {
     "addition": "addition/summary.json",
     "chains": "chains/summary.json",
     "sorting": "sorting/summary.json",
-    "unpadded": "unpadded/summary.json",
-    "countdown": "countdown/summary-auto.json",
     "calculator": "calculator/summary.json",
 }
 ARMS = {

@@ -19,6 +19,11 @@ def starts_in_hex(completions, **_):
     return [float(text != "" and text[0] in string.hexdigits) for text in completions]
 
 
+def lost_aside(completions, trainer_state, **_):
+    """A lone answer, as to the one problem that `auto` keeps aside of six, is right only at the start."""
+    return starts_in_hex(completions) if len(completions) > 1 else [float(not trainer_state.global_step)]
+
+
 def never(completions, **_):
     return [0.0] * len(completions)
 

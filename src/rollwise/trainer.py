@@ -32,6 +32,7 @@ from rollwise.training.job import Job, prepare
 from rollwise.training.loop import run_steps
 from rollwise.training.open_run import Callbacks, open_run
 from rollwise.training.recorder import Recorder
+from rollwise.training.watch import Watch
 
 
 @dataclass(frozen=True)
@@ -172,7 +173,7 @@ def _lead(config: Config, process_group: ProcessGroup | None, callbacks: Callbac
 def _run(job: Job, folder: RunFolder, process_group: ProcessGroup | None, callbacks: Callbacks) -> None:
     """In a function of its own, so that the model and the optimiser are let go before the controls load theirs."""
     with open_run(job, folder, process_group, callbacks, loggers) as run:
-        run_steps(job.method, run.state, Recorder(run))
+        run_steps(run.state, Recorder(run), Watch(run))
 
 
 def load_callbacks(config: Config, arguments: Any = None) -> Callbacks:

@@ -44,5 +44,3 @@ arms:
   boosted: {lr: 1.5e-4, optim.norm_boost: 300}
   boosted-imitating: {lr: 1.5e-4, optim.norm_boost: 300, imitate.enabled: true}
   imitating-only: {lr: 3.0e-4, imitate.enabled: true}
-
-  auto: {lr: 1.5e-4, method: auto}  # its results are in summary-auto.json

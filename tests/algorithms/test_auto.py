@@ -7,13 +7,17 @@ import tiny
 import torch
 
 import rollwise
-from rollwise.algorithms import auto
-from rollwise.algorithms.auto import BLOCK, Backoff, Review
 from rollwise.learner.learner import Learner
 from rollwise.tree import Author
 
 AGENT = {"agent.environment": looping.nudge, "agent.turns": 3, "agent.stop": "a", "max_tokens": 16}
 MANY = [{"prompt": f"{a}+{b}"} for a in range(10) for b in range(10)]
+
+
+@pytest.fixture(autouse=True)
+def unwatched(monkeypatch):
+    """The watch has its own tests."""
+    monkeypatch.setattr("rollwise.training.aside.stand_ins", lambda *_: {})
 
 
 @pytest.fixture
@@ -105,44 +109,7 @@ def test_an_agents_episode_is_reviewed_without_its_observations(model_folder, tm
     assert any(segment.parent.author is Author.ENVIRONMENT for segment in reviewed)
 
 
-def test_review_backs_off_when_unreviewed_problems_get_worse(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(auto, "BLOCK", 8)
-    stored, store = set(), Review._store
-    monkeypatch.setattr(Review, "_store", lambda self, *args: stored.add(args[0].problem) or store(self, *args))
-
-    def spoiled(completions, trainer_state, **_):
-        """After three steps only the first in each batch is right."""
-        return [float(trainer_state.global_step < 3 or not place) for place in range(len(completions))]
-
-    settings = {"method": "auto", "steps": 9, "lr": 1e-9}
-    rows = looping.train(model_folder(), tmp_path / "on", spoiled, MANY, **settings).metrics
-    free = looping.train(model_folder(), tmp_path / "off", spoiled, MANY, **settings, review={"backoff": False}).metrics
-    assert [row["review/volume"] for row in rows[2:6]] == [1, 1 / 4, 1 / 16, 1 / 64]
-    assert rows[-1]["tokens/replayed"] == rows[5]["tokens/replayed"]
-    assert free[-1]["tokens/replayed"] > free[5]["tokens/replayed"]
-
-    stored.clear()
-    looping.train(model_folder(), tmp_path / "all", looping.always, MANY, method="auto", steps=2, prompts=50, lr=1e-9)
-    assert len(stored) == 100 - 100 // 8
-
-
-def test_backoff_seldom_takes_noise_for_harm_and_recovers():
-    rng = np.random.default_rng(0)
-
-    def volumes(accuracies):
-        gauge = Backoff()
-        for accuracy in accuracies:
-            for right in rng.random(BLOCK) < accuracy:
-                gauge.observe(float(right))
-            yield gauge.volume
-
-    assert np.mean([volume for _ in range(20) for volume in volumes([0.5] * 20)]) > 0.85
-    *_, fallen, _, _, _, _, _, recovered = volumes([0.5] * 4 + [0.3] * 3 + [0.6] * 6)
-    assert (fallen, recovered) == (1 / 64, 1)
-
-
-def test_it_resumes_bit_for_bit(model_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(auto, "BLOCK", 5)
+def test_it_resumes_bit_for_bit(model_folder, tmp_path):
     settings = {"reward": [looping.starts_in_hex, graded], "data": MANY[:24], "method": "auto", "review.rate": 3}
     whole = looping.train(model_folder(), tmp_path / "whole", **settings, steps=6)
     looping.train(model_folder(), tmp_path / "halves", **settings, steps=2)

@@ -3,7 +3,7 @@ from typing import get_args
 
 import pytest
 
-from rollwise.data.generated import TASKS, FunctionName, countdown, generate, maze, routes, stories
+from rollwise.data.generated import TASKS, FunctionName, checksums, countdown, generate, maze, routes, stories
 from rollwise.data.generated.wordings import WORDINGS
 from rollwise.data.load import split_problems
 from rollwise.data.problem import Problem
@@ -24,12 +24,18 @@ def test_the_table_lists_what_a_task_brings(name):
     assert NAMES.count(name) == ("reward" in TASKS[name])
 
 
-@pytest.mark.parametrize(("name", "task"), [("countdown", countdown), ("routes", routes)])
+@pytest.mark.parametrize(("name", "task"), [("countdown", countdown), ("routes", routes), ("checksums", checksums)])
 def test_generated_problems_are_distinct_seeded_and_solvable(name, task):
     problems = generate(f"{name},count=150")
     assert len({problem.prompt for problem in problems}) == 150
     assert problems == generate(f"{name},count=150") != generate(f"{name},count=150,seed=1")
     assert all(task.reward(problem, problem.columns["example"]) for problem in problems)
+
+
+def test_a_checksum_is_the_last_digit_of_the_sum_and_wrong_steps_may_reach_it():
+    problem = checksums.of_row("5293")
+    assert (problem.answer, problem.columns["example"]) == ("9", "5+2=7,7+9=6,6+3=9")
+    assert [checksums.reward(problem, text) for text in ("5+2=8,8+1=9\n", "5+2=9,9+9=8", "9")] == [1, 0, 0]
 
 
 def test_word_problems_have_the_answer_that_their_numbers_give():

@@ -34,7 +34,8 @@ CASES = {
     "eframe": "--method eframe --samples 2 --rehearse.every 1",
     "graphpo": f"--method graphpo --graph.schedule 6,2 --graph.edge-tokens 1 --graph.state {looping.__file__}:is_digit "
     + COLD,
-    "auto": "--method auto",
+    "auto": f"--method auto --steps 18 --max-tokens 2 --review.updates 1 --reward {looping.__file__}:lost_aside "
+    "--rewards.correct-by lost_aside",  # its first 16 steps are undone
     "agent": f"--agent.environment {looping.__file__}:nudge --agent.stop a --max-tokens 40",
     "gspo": f"--method gspo --prompts 1 --optim.passes 2 --agent.environment {looping.__file__}:nudge --agent.stop a "
     "--max-tokens 40 --loss.clip-low 0.9 --loss.clip-high 9",
@@ -117,6 +118,7 @@ def test_two_ranks_match_one_process(bench, subtests):
         commands["dapo", mode][:0] = ["frozen", bench.experts]
     ranks.run(2, [halved, still, lora, *commands.values()], bench.root, fresh=True)  # each orders sets its way
     assert (bench.root / "rank-0.log").read_text().count("The frozen model's log-probs agree.") == len(MODES)
+    assert (bench.root / "rank-0.log").read_text().count("go back to those of step 0") == len(MODES)
     assert 0 < RunFolder(bench.root / "halved").metrics.read()[-2]["sampling/sampling_logp_difference/mean"] < 0.05
     assert tiny.stock_model(bench.root / "halved/model").dtype == torch.float32
     moved = looping.weights(bench.root / "still/model") - looping.weights(bench.model)

@@ -244,6 +244,16 @@ def test_sampling_ahead_is_one_step_stale_and_loses_no_batch(serve, train, monke
     assert ages == [{0}, {1}, {1}, {1}, {0}, {1}]
 
 
+@pytest.mark.parametrize(("settings", "row"), [({"vllm.ahead": True, "lr": 3e-5}, 4), ({"lora.rank": 2}, 3)])
+def test_servers_follow_when_review_is_undone(serve, model_folder, tmp_path, monkeypatch, caplog, settings, row):
+    """That row has the first answers after the undoing."""
+    monkeypatch.setattr("rollwise.training.watch._FIRST_STEPS", 3)
+    settings = settings | {"vllm.urls": [serve().url], "method": "auto", "steps": 5, "samples": 8, "max_tokens": 2}
+    rows = looping.train(model_folder(), tmp_path, looping.lost_aside, looping.ROWS[:6], **settings).metrics
+    assert "go back to those of step 0" in caplog.text
+    assert rows[row][GAP] < 1e-4
+
+
 def test_weights_are_handed_over_in_the_precision_of_arithmetic(serve, train, model_folder):
     server = serve()
     result = train(server, lr=1e-2, samples=8, **{"engine.dtype": "bfloat16"})

@@ -18,7 +18,7 @@ from rollwise.data import load
 from rollwise.data.problem import Problem
 from rollwise.data.prompts import Prompter
 from rollwise.data.sets import fingerprint, split_problems
-from rollwise.runs.folder import RunFolder
+from rollwise.runs.folder import RunFolder, training_rows
 from rollwise.storage.files import Journal
 from rollwise.training.held_out import read_parts, split_data
 
@@ -86,6 +86,15 @@ def test_the_first_auto_stays_what_it_was(enter):
         assert main(["train", "recipe.yaml", "--out", "auto", "--method", "auto", "--resume", "--steps", steps]) == 0
         resumed = RunFolder(Path("auto")).stored_record()["config"]
         assert resumed | first == resumed
+
+
+@pytest.mark.parametrize("release", ["format-1-ee1cb20", "format-2"])
+def test_a_run_that_backed_off_goes_on_reviewing_without_a_watch(enter, release):
+    enter(release)
+    assert Config.build({"out": "again"}, read_recipe("auto/config.yaml")).review.watch == 0
+    assert main(["train", "recipe.yaml", "--out", "auto", "--method", "auto", "--resume", "--steps", "4"]) == 0
+    last = training_rows(RunFolder(Path("auto")).metrics.read())[-1]
+    assert last["step"] == 4 and last["review/records"] and "seconds/watch" not in last
 
 
 def test_format_1_loses_its_keys_and_keeps_its_respelled_names(enter):

@@ -142,6 +142,13 @@ def test_a_greedy_study_has_pass_at_8_too_and_an_arm_may_end_early(compare, tmp_
     assert summary["k"] == 8 and arm["greedy"] == arm["accuracy"]
     assert arm["pass_at_k"][0] == start["pass_at_k"] > start["greedy"] == start["accuracy"]
 
+    for path in (stored := list(tmp_path.rglob("decodings.json"))):
+        path.unlink()
+    assert compare(**changes, budget={"tokens": 200}, shares={"short": 0.25}, both_decodings=False) == 0
+    summary = json.loads((tmp_path / "out/summary.json").read_text())
+    assert summary["start"].keys() == {"accuracy", "greedy"} and "pass_at_k" not in summary["arms"]["grpo"]
+    assert stored and not any(path.exists() for path in stored)
+
 
 def test_an_arms_own_settings_do_not_reach_its_evaluation(compare, tmp_path):
     own = {"max_tokens": 1, "system": "abc", "sampling.stop": list("0123456789"), "rewards.truncated": "zero"}

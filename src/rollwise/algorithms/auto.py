@@ -1,16 +1,15 @@
 """Our `auto`: sample a group only where a first answer fails, and review the successes that were hard to find.
 
-Each part can be switched on alone.
+Each part can be switched on alone. `training/watch.py` ends both where review does not carry over to other problems.
 """
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from statistics import fmean, variance
+from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from rollwise.algorithms.batch import Advantages, Batch, Updates
 from rollwise.algorithms.buffer import Buffer, Record
@@ -21,11 +20,7 @@ from rollwise.algorithms.stages import BufferStage, Growth
 from rollwise.rollout.judge import ScoreLeaves
 from rollwise.tree import Origin, Segment, Tree, stream
 
-_CONTROL_EVERY = 8  # one problem in so many is never reviewed
 _LEAST_NEED = 0.005  # so that answers which are known by heart still come up now and then
-BLOCK = 256  # problems whose mean reward the backoff reads at once
-_STANDARD_ERRORS = 2.5  # a fall by fewer is taken for noise
-_LEAST_VOLUME = 1 / 64
 
 
 class Auto(GRPO):
@@ -73,40 +68,6 @@ class AdaptiveGroups(Growth):
         (self._best_reward,) = state["adaptive/best_reward"].tolist()
 
 
-@dataclass
-class Backoff:
-    """Notices, without held-out data, that review does harm: the reward falls on problems that it has never seen.
-
-    It compares each block's mean reward with that of the best two blocks in a row so far.
-    While it is lower beyond noise, each block quarters `volume`. Any other block doubles it, up to 1.
-    """
-
-    volume: float = 1.0
-    _best: float = -math.inf
-    _previous: float = math.nan
-    _rewards: list[float] = field(default_factory=list)
-
-    def observe(self, reward: float) -> None:
-        self._rewards.append(reward)
-        if len(self._rewards) == BLOCK:
-            self._read(fmean(self._rewards), variance(self._rewards))
-            self._rewards.clear()
-
-    def state(self) -> dict[str, NDArray[np.float64]]:
-        return {"backoff": np.array([self.volume, self._best, self._previous, *self._rewards])}
-
-    def restore(self, state: Mapping[str, Any]) -> None:
-        self.volume, self._best, self._previous, *self._rewards = state["backoff"].tolist()
-
-    def _read(self, mean: float, spread: float) -> None:
-        error = math.sqrt(spread / BLOCK + spread / (2 * BLOCK))
-        has_fallen = self._best - mean > _STANDARD_ERRORS * error + 1e-9
-        self.volume = max(self.volume / 4, _LEAST_VOLUME) if has_fallen else min(2 * self.volume, 1.0)
-        if not math.isnan(self._previous):
-            self._best = max(self._best, (self._previous + mean) / 2)
-        self._previous = mean
-
-
 class Review(BufferStage):
     """Keeps each problem's latest right answer, and imitates it the more often, the harder it was to find.
 
@@ -123,33 +84,22 @@ class Review(BufferStage):
         self._needs = np.zeros(count)
         self._reviews = np.zeros(count, np.int64)  # of the answer that is stored now
         self._earned = 0.0  # reviews that are still to be taken
-        self._backoff = Backoff()
-        places = np.random.default_rng(stream(self.config.seed, "controls")).permutation(count)
-        self._is_control = (places < count // _CONTROL_EVERY) & self.config.review.backoff
 
     def remember(self, batch: Batch) -> None:
         for tree in batch.trees:
-            is_unreviewed = tree.visit == 1 or self._is_control[tree.problem]
-            rewards = [answer.reward for answer in tree.leaves() if answer.reward is not None]
-            if self.config.review.backoff and is_unreviewed and rewards:
-                self._backoff.observe(fmean(rewards))
-            if not self._is_control[tree.problem] and (successes := _successes(tree)):
+            if successes := _successes(tree):
                 self._store(tree, max(successes, key=lambda answer: answer.reward or 0))
 
     def extra_updates(self, step: int) -> Updates:
         size = self._answers_per_update
-        most = self.config.review.updates * self._backoff.volume
-        count = min(int(self._earned / size), math.ceil(most))
+        most = self.config.review.updates
+        count = min(int(self._earned / size), most)
         self._earned = min(self._earned - count * size, most * size + size)
         rng = np.random.default_rng(stream(self.config.seed, "review", step))
         return [likelihood_terms(self.task, self._choose(size, rng), 1 / size) for _ in range(count)]
 
-    def metrics(self, batch: Batch) -> dict[str, float]:
-        return super().metrics(batch) | {"review/volume": self._backoff.volume}
-
     def state_dict(self) -> dict[str, Any]:
         own = {"needs": self._needs, "reviews": self._reviews, "earned": np.array([self._earned])}
-        own |= self._backoff.state()
         return super().state_dict() | self._named(own)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -158,13 +108,12 @@ class Review(BufferStage):
         self._needs = own["needs"].copy()
         self._reviews = own["reviews"].copy()
         (self._earned,) = own["earned"].tolist()
-        self._backoff.restore(own)
 
     def _store(self, tree: Tree, answer: Segment) -> None:
         self.buffer.add(Record.of(tree.problem, {answer: 1.0}))
         self._needs[tree.problem] = need(answer, _answers(tree))
         self._reviews[tree.problem] = 0
-        self._earned += self.config.review.rate * self._backoff.volume * self._needs[tree.problem]
+        self._earned += self.config.review.rate * self._needs[tree.problem]
 
     def _choose(self, count: int, rng: np.random.Generator) -> list[Record]:
         """Of different problems. Each review makes the next one of that answer less likely."""

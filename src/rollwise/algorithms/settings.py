@@ -133,8 +133,9 @@ class ReviewSettings(Switchable):
     """Stored answers in one update; by default `prompts`."""
     updates: Annotated[PositiveInt, Limit(PROCESSES)] = 4
     """The most updates on stored answers in one step."""
-    backoff: bool = True
-    """Review less while the reward falls on problems that were never reviewed. One in eight is kept for that."""
+    watch: int | None = Field(None, ge=0)
+    """Training problems that are kept aside, at most a quarter of all. Review ends, and is undone, unless it gains on
+    them. By default `prompts` x `samples`, and at least 64. With 0, review is not watched."""
 
 
 class DistillSettings(Switchable):

@@ -1,4 +1,4 @@
-"""Sampling and scoring one set of problems. It has its own sampler and ledger, so training is untouched."""
+"""Sampling and scoring one set of problems. It has its own sampler, and by default its own ledger."""
 
 import random
 from collections.abc import Callable, Mapping, Sequence
@@ -55,6 +55,7 @@ def measure(
     journal: Journal | None = None,
     state: TrainerState | None = None,
     on_progress: Callable[[int], None] = lambda done: None,
+    ledger: Ledger | None = None,
 ) -> Outcomes:
     """The journal gets each response as it ends, and their scores at the end. What it holds is not sampled again.
 
@@ -62,7 +63,8 @@ def measure(
     """
     k = decoding.samples
     count = len(task.problems)
-    writer = writer_for(task, Ledger())
+    ledger = ledger or Ledger()
+    writer = writer_for(task, ledger)
     request = Request(decoding.temperature, decoding.max_tokens, task.stop)
     responses = _saved(journal, task) if journal else {}
     unscored: list[Segment] = []
@@ -79,7 +81,7 @@ def measure(
         on_progress(len(responses) // k)
 
     samples: dict[Key, Sample] = {}
-    sampler = samplers(Truncation(top_p=decoding.top_p), Ledger())
+    sampler = samplers(Truncation(top_p=decoding.top_p), ledger)
     at_once = task.stateful.settings.concurrency if task.stateful else 4 * sampler.width
     chunk = max(1, at_once // k)  # a broken reward shows after one of these
     for start in range(0, count, chunk):
@@ -89,6 +91,7 @@ def measure(
         batch = [responses[key] for key in keys]
         for key, response, score in zip(keys, batch, task.scorer.score(batch, state or TrainerState()), strict=True):
             samples[key] = _sample(response, score)
+        ledger.add("calls/verifier", len(batch))
         task.release(unscored)
         unscored.clear()
         task.scorer.take_extras()

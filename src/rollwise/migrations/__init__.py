@@ -21,7 +21,7 @@ FORMAT = 2  # of `run.json` and `config.yaml`, and with them of a run's other fi
 
 # Settings, under their dotted keys. A key that is listed is never used again, so these two hold for every format.
 _RENAMED: dict[str, str] = {}
-_REMOVED = {"checkpoint.reread", "imitate.max_gb", "rehearse.max_gb", "review.max_gb"}
+_REMOVED = {"checkpoint.reread", "imitate.max_gb", "rehearse.max_gb", "review.max_gb", "review.backoff"}
 # Under the last format that had them. A run keeps them, so that the command that began it also resumes it.
 _FORMER_DEFAULTS: dict[int, dict[str, Any]] = {1: {"dataset.ignore": ["*"], "lr": 1e-6, "optim.schedule": "constant"}}
 
@@ -41,7 +41,7 @@ def migrate_run(stored: Mapping[str, Any], path: Path, settings: type[Settings])
         record = _run_from_1(stored, path, settings) if version == 1 else dict(stored)
         config = _todays_keys(record["config"])
         former = {key: config.get(key, old) for key, old in _former_defaults(version).items()}
-        pinned = former | _todays_keys(record["pinned"])
+        pinned = former | _unwatched(record["config"]) | _todays_keys(record["pinned"])
     added = {key: value for key, value in (_defaults(settings) | pinned).items() if key not in config}
     return record | {"format": FORMAT, "config": config | added, "pinned": pinned}
 
@@ -49,7 +49,7 @@ def migrate_run(stored: Mapping[str, Any], path: Path, settings: type[Settings])
 def migrate_recipe(stored: Mapping[str, Any], version: int) -> dict[str, Any]:
     """The settings in a run's `config.yaml`, under dotted keys."""
     implied = _BOOSTED_AUTO if version == 1 and _is_boosted_auto(stored) else {}
-    return _former_defaults(version) | implied | _todays_keys(stored)
+    return _former_defaults(version) | _unwatched(stored) | implied | _todays_keys(stored)
 
 
 def is_stored_recipe(keys: Collection[str], version: int) -> bool:
@@ -89,6 +89,11 @@ def _todays_keys(stored: Mapping[str, Any]) -> dict[str, Any]:
     if parts := settings.get("mixture"):
         settings["mixture"] = {name: _todays_keys(p) if isinstance(p, dict) else p for name, p in parts.items()}
     return settings
+
+
+def _unwatched(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A run that had `review.backoff` has kept no problem out of training, and no weights to go back to."""
+    return {"review.watch": 0} if "review.backoff" in stored and stored.get("review.enabled") else {}
 
 
 def _buffer_bounds(stored: Mapping[str, Any]) -> list[float]:

@@ -103,7 +103,7 @@ class Cost:
         steps = self._steps(max(config.max_tokens / _SHORT, 1))
         wanted = steps // config.checkpoint_every if config.checkpoint_every and steps < math.inf else 0
         kept = config.checkpoint.keep or max(wanted + self._evaluations(steps), 1)
-        checkpoints = kept + (self._job.held_out is not None) + (not at_end)
+        checkpoints = kept + (self._job.held_out is not None) + (self._job.aside is not None) + (not at_end)
         return math.ceil(min(checkpoints, steps)) * self.checkpoint + self._model
 
     def _prefilled(self, prompts: int) -> float:

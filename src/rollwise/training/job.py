@@ -38,6 +38,7 @@ from rollwise.rollout.demonstrations import with_demonstrations
 from rollwise.rollout.settings import TaskSettings
 from rollwise.rollout.task import Task, check_golds, check_tools
 from rollwise.settings.backslashes import warn_of_backslashes
+from rollwise.training.aside import Aside
 from rollwise.training.defaults import fitted_defaults, remarks_on
 from rollwise.training.held_out import Split, read_parts, split_data, stored_run
 from rollwise.training.outlook import replay_outlook
@@ -53,6 +54,7 @@ class Job:
     model_config: Any
     task: Task
     held_out: Task | None
+    aside: Aside | None
     curriculum: Curriculum
     budget: Budget
     method: Method
@@ -90,6 +92,12 @@ class Job:
             return "none"
         return "frozen" if self.config.vision.frozen else "trained"
 
+    def without_review(self) -> Method:
+        """A new method, which has neither review nor adaptive groups."""
+        samples = max(self.config.samples, self.config.group_size)  # an adaptive group has two even where this is 1
+        config = self.config.with_values({"review.enabled": False, "adaptive.enabled": False, "samples": samples})
+        return assemble(Context(AlgorithmSettings.part_of(config), self.task, self.curriculum, self.ledger))
+
     def summary(self, where: str | None = None) -> Iterator[str]:
         """`where` names the machine, if that is not this one."""
         config = self.config
@@ -117,6 +125,8 @@ class Job:
             yield statement
         if self.teacher:
             yield teacher_in_words(config)
+        if self.aside:
+            yield f"Review goes on while it gains on {len(self.aside.stand_ins):,} problems that are kept aside."
         yield from self.remarks
         yield from replay_outlook(config, self.curriculum, self.budget)
 
@@ -154,12 +164,15 @@ def prepare(given: Config) -> Iterator[Job]:
         if held_out:
             check_tools(held_out)
         teacher = checked_teacher(config, task)
+        aside = Aside.of(config, task, held_scorer)
         curriculum = _curriculum(config, task.problems)
         ledger = Ledger()
         method = assemble(Context(AlgorithmSettings.part_of(config), task, curriculum, ledger))
         budget = Budget.of(config, curriculum)
         remarks = list(remarks_on(given, config, split.training, has_begun=stored is not None))
-        yield Job(config, model_config, task, held_out, curriculum, budget, method, ledger, split, remarks, teacher)
+        yield Job(
+            config, model_config, task, held_out, aside, curriculum, budget, method, ledger, split, remarks, teacher
+        )
 
 
 def _check_settings(config: Config) -> None:

@@ -8,9 +8,10 @@ from rollwise.algorithms.method import Method
 from rollwise.training.metrics import RESERVED
 from rollwise.training.recorder import Recorder
 from rollwise.training.state import State
+from rollwise.training.watch import Watch
 
 
-def run_steps(method: Method, state: State, recorder: Recorder) -> None:
+def run_steps(state: State, recorder: Recorder, watch: Watch) -> None:
     evaluations = recorder.evaluations
     saver = recorder.saver
     with saver.saving_on_failure():
@@ -23,7 +24,9 @@ def run_steps(method: Method, state: State, recorder: Recorder) -> None:
                 saver.checkpoint()
             if not recorder.is_over:  # a callback may have ended the run on hearing of the checkpoint
                 with recorder.step():  # this undoes a step that fails, through `State.attempt`
-                    recorder.log_step(take_step(method, state))
+                    watch.before_step()
+                    metrics = take_step(state.method, state)
+                    recorder.log_step(metrics | watch.after_step(metrics["step_time"]))  # it may undo steps of review
 
 
 def take_step(method: Method, state: State) -> dict[str, float]:

@@ -52,7 +52,7 @@ METRICS: dict[str, dict[str, str]] = {
     },
     "Running totals": {
         "tokens/generated": "Sampled as answers, whether or not they were trained.",
-        "tokens/discarded": "The part of those that a filter or resampling threw away.",
+        "tokens/discarded": "The part of those that a filter or resampling threw away, or that the watch read.",
         "tokens/decoded": "Rows that a sampler ran for answers and summaries. Those that agree so far share one.",
         "tokens/prefilled": "Read by a sampler, also for summaries and again after an eviction.",
         "tokens/summary": "Written to summarise states.",
@@ -68,7 +68,7 @@ METRICS: dict[str, dict[str, str]] = {
         "calls/tool_failed": "Those that failed.",
         "evictions": "Segments and sequences that had to leave the KV cache.",
         "seconds/*": "Wall time by stage: sample, score, credit (the algorithm's own work), teacher, learn, embed, "
-        "summarise.",
+        "summarise, watch.",
     },
     "Replay": {
         "*/records": "In the buffer of `replay`, `rehearse`, `imitate` or `review`.",
@@ -88,7 +88,9 @@ METRICS: dict[str, dict[str, str]] = {
     },
     "auto": {
         "adaptive/answers": "Answers for a prompt, in both rounds.",
-        "review/volume": "The factor on reviews: 1, or less while review backs off.",
+        "watch/right": "In a step with a check, the problems kept aside whose greedy answer is correct.",
+        "watch/gained": "Those of them that were wrong at the check before.",
+        "watch/lost": "Those that were right then, and are wrong now.",
     },
     "Graphs": {
         "graph/merge_rate": "The share of inner nodes that joined another's class.",

@@ -29,11 +29,18 @@ class Progress:
     """Steps that were the best by a measure that the run has left since. Their checkpoints stay."""
     stopped: bool = False
     """Whether a callback has ended the run."""
+    approved_step: int | None = None
+    """While review is watched, the step that the run would go back to."""
+    approved: dict[str, bool] = field(default_factory=dict)
+    """Which of the problems that are kept aside were solved then."""
+    review_ended: bool = False
+    """Whether the watch has ended review and adaptive groups."""
 
     @property
     def bests(self) -> set[int]:
         """The steps whose checkpoints are never deleted."""
-        return {step for step in (self.best_step, self.best_by_metric, *self.former_bests) if step is not None}
+        steps = (self.best_step, self.best_by_metric, self.approved_step, *self.former_bests)
+        return {step for step in steps if step is not None}
 
 
 @dataclass(frozen=True)

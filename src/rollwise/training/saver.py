@@ -29,7 +29,10 @@ class Saver:
     def checkpoint_is_due(self) -> bool:
         minutes = self._run.job.config.checkpoint.minutes
         by_time = minutes and time.monotonic() - self._saved_at > 60 * minutes
-        return bool(self._state.progress.step and (by_time or self._step_is_wanted))
+        progress = self._state.progress
+        if not progress.step:
+            return progress.approved_step == 0
+        return bool(by_time or self._step_is_wanted)
 
     def checkpoint(self) -> None:
         with self._state.changing():

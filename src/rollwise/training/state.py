@@ -48,7 +48,8 @@ class State:
         self.samplers = samplers
         self.policy = engine.policy
         self.sampler = samplers(Truncation.of(job.config.sampling), job.ledger)
-        self.progress = Progress()
+        self.method = job.method
+        self.progress = Progress(approved_step=0 if job.aside else None)
         self.judge = self._new_judge()
         self.batch = Batch()
         """What the latest step learned from."""
@@ -77,7 +78,7 @@ class State:
         config = self._job.config
         budget = self._job.budget
         step = self.progress.step
-        if steps := budget.most_steps(config.problems_per_step):
+        if steps := budget.most_steps(self.method.algorithm.config.problems_per_step):
             return steps
         spent = self.spent if self._spent_before_step is None else self._spent_before_step
         if step and spent:
@@ -121,6 +122,8 @@ class State:
 
     def start_trees(self, problems: Sequence[int]) -> list[Tree]:
         self.progress.drawn += len(problems)
+        if (aside := self._job.aside) and self.progress.approved_step is not None:
+            problems = [aside.stand_ins.get(problem, problem) for problem in problems]
         return [self._new_tree(problem) for problem in problems]
 
     def _new_tree(self, problem: int) -> Tree:
@@ -146,6 +149,15 @@ class State:
         self.engine.learn([terms for terms in updates if terms], lr, before_change=self.interrupts.hold)
         self.interrupts.hold()
 
+    def end_review(self) -> None:
+        """The method's other parts go on as they would after a checkpoint."""
+        learned = checked_state(self.method.state_dict())
+        self.method = self._job.without_review()
+        self._load_method(learned)
+        self.progress.review_ended = True
+        self.progress.approved_step = None
+        self.progress.approved = {}
+
     def numbers(self) -> dict[str, Any]:
         progress = dataclasses.asdict(self.progress)
         ledger = self.ledger.totals()
@@ -160,13 +172,17 @@ class State:
         self.progress = Progress(**checkpoint.state["progress"])
         self.engine.restore(checkpoint)
         job.ledger.restore(checkpoint.state["ledger"])
+        if self.progress.review_ended:
+            self.method = job.without_review()
         stored = self._stored_arrays(checkpoint)
         job.curriculum.load_state_dict(stored)
-        own = {name: array for name, array in stored.items() if name not in job.curriculum.state_dict()}
-        job.method.load_state_dict({name: each if each.ndim else each.item() for name, each in own.items()})
+        self._load_method({name: array for name, array in stored.items() if name not in job.curriculum.state_dict()})
+
+    def _load_method(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        self.method.load_state_dict({name: each if each.ndim else each.item() for name, each in arrays.items()})
 
     def _arrays(self) -> dict[str, NDArray[Any]]:
-        return checked_state(self._job.method.state_dict()) | self._job.curriculum.state_dict()
+        return checked_state(self.method.state_dict()) | self._job.curriculum.state_dict()
 
     @functools.cached_property
     def _keys(self) -> NDArray[np.int64]:

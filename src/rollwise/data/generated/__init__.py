@@ -34,6 +34,9 @@ TASKS: dict[str, tuple[FunctionName, ...]] = {
     "sums": ("problem",),
     "maze": ("problem", "reward", "state"),
     "sorting": ("problem",),
+    "digits": ("problem",),
+    "checksums": ("problem", "reward"),
+    "bets": ("problem",),
 }
 _UNSET = DataSettings()
 

@@ -1,0 +1,31 @@
+# SmolLM2-135M-Instruct adds 8 to 10 digits in worked steps of 42 to 54 tokens. Only the last result is judged.
+#   rollwise compare studies/checksums/study.yaml --out runs/checksums
+# It has never been run, and neither has its warm start.
+format: 1
+make_model: ../pretrained.py:worked_checksums
+base:
+  data: generated:checksums,count=2048
+  reward: checksums
+  chat: {template: none}
+  sampling: {stop: "\n"}
+  prompts: 8
+  samples: 8
+  max_tokens: 60
+  optim: {schedule: linear}
+  eval: {data: "generated:checksums,count=1200,seed=1"}
+  engine: {device: cpu, threads: 1}
+  checkpoint: {keep: 1}
+budget: {tokens: 120000}
+shares: {auto: &third 0.33334, grpo-2-passes: *third, grpo-4-passes: *third, grpo-8-passes: *third}
+seeds: [0, 1, 2]
+learning_rates: [5.0e-6, 1.0e-5, 2.0e-5]
+search_beyond: 1
+target: 1
+points: 5
+both_decodings: false
+arms:
+  grpo: {}
+  auto: {method: auto}
+  grpo-2-passes: {optim.passes: 2}
+  grpo-4-passes: {optim.passes: 4}
+  grpo-8-passes: {optim.passes: 8}
