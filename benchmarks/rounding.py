@@ -1,6 +1,6 @@
-"""What bfloat16's rounding does to each check of log-probs, beside what real faults do to it.
+"""What rounding to 16 bits does to each check of log-probs, beside what real faults do to it.
 
-    python benchmarks/rounding.py HuggingFaceTB/SmolLM2-135M-Instruct [--device cuda] [--seeds 12]
+    python benchmarks/rounding.py HuggingFaceTB/SmolLM2-135M-Instruct [--device cuda] [--seeds 12] [--dtype float16]
 
 `backends/tolerances.py` takes its tolerances from this. A cell is the least and the largest gap over the seeds.
 """
@@ -57,7 +57,7 @@ def one_further(plan):
 
 
 def without_first_page(plan):
-    plan._padding[:, 0] = -1e30
+    plan._padding[:, 0] = max(-1e30, torch.finfo(plan._padding.dtype).min)
 
 
 def without_newest_key(plan):
@@ -138,8 +138,8 @@ def show(name, check, fault, seeds):
     print(f"{name:60}{min(gaps):8.3f}{max(gaps):8.3f}", flush=True)
 
 
-def measure(model, device, seeds):
-    engine = EngineSettings(device=device, dtype="bfloat16", kernels="torch")
+def measure(model, device, seeds, dtype):
+    engine = EngineSettings(device=device, dtype=dtype, kernels="torch")
     policy = load_policy(model, engine, LoraSettings())
     checks = {
         "start-up, tree": (lambda seed: ToyTree(policy, seed).forward_gap(), TREE_FAULTS),
@@ -155,15 +155,13 @@ def measure(model, device, seeds):
     for lr in (1e-6, 1e-5, 3e-5):
         show(f"guard; one update later, at lr {lr:g}", functools.partial(stale_gap, model, engine, lr), nullcontext, 2)
 
-    half = load_policy(model, engine)  # weights in bfloat16 too, as a server and LoRA have them
-    show("start-up, tree; bfloat16 weights", lambda seed: ToyTree(half, seed).forward_gap(), nullcontext, seeds)
-    show("start-up, decode; bfloat16 weights", lambda seed: ToyTree(half, seed).decode_gap(), nullcontext, seeds)
-    show("guard; bfloat16 weights", lambda seed: sampled_gap(half, seed), nullcontext, seeds)
+    half = load_policy(model, engine)  # weights in 16 bits too, as a server and LoRA have them
+    show("start-up, tree; rounded weights", lambda seed: ToyTree(half, seed).forward_gap(), nullcontext, seeds)
+    show("start-up, decode; rounded weights", lambda seed: ToyTree(half, seed).decode_gap(), nullcontext, seeds)
+    show("guard; rounded weights", lambda seed: sampled_gap(half, seed), nullcontext, seeds)
     show("guard; the worst single token", lambda seed: token_gaps(half, sampled(half, seed)).max(), nullcontext, seeds)
     exact = text_logprobs(dataclasses.replace(policy, dtype=torch.float32))
-    show(
-        "server; bfloat16 against float32", lambda _: float((text_logprobs(half) - exact).abs().mean()), nullcontext, 1
-    )
+    show("server; against float32", lambda _: float((text_logprobs(half) - exact).abs().mean()), nullcontext, 1)
 
 
 if __name__ == "__main__":
@@ -171,6 +169,7 @@ if __name__ == "__main__":
     parser.add_argument("models", nargs="+")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--seeds", type=int, default=12)
+    parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
     args = parser.parse_args()
     for each in args.models:
-        measure(each, args.device, args.seeds)
+        measure(each, args.device, args.seeds, args.dtype)

@@ -10,7 +10,8 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16  # Triton's interpreter cannot multiply bfloat16
+HAS_BFLOAT16 = DEVICE.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+HALF = torch.bfloat16 if HAS_BFLOAT16 else torch.float16  # Triton's interpreter cannot multiply bfloat16
 
 
 def _scores(query, key, query_starts, key_starts, causal, scale, left, right):

@@ -131,6 +131,19 @@ def test_two_ranks_match_one_process(bench, subtests):
     assert {row["updates/taken"] for row in rows} == {0, 1}  # some steps had no work for any rank
 
 
+def test_ranks_take_a_gradient_again_together_when_it_overflows_float16(bench):
+    half = ["--engine.dtype", "float16", "--steps", "2", "--loss.kl", "1000", "--lr", "0.03"]
+    assert main(bench.command("plain lora", "half-alone", *half)) == 0
+    commands = {mode: bench.command("plain lora", f"half-{mode}", *half, *flags) for mode, flags in MODES.items()}
+    ranks.run(2, [*commands.values()], bench.root)
+    expected = training_rows(RunFolder(bench.root / "half-alone").metrics.read())
+    for mode in MODES:
+        rows = training_rows(RunFolder(bench.root / f"half-{mode}").metrics.read())
+        assert [row["grad_norm"] for row in rows] == pytest.approx([row["grad_norm"] for row in expected], rel=0.1)
+        assert rows[-1]["tokens/trained"] == expected[-1]["tokens/trained"]
+        assert rows[-1]["tokens/backward"] - rows[0]["tokens/backward"] > 1.5 * rows[0]["tokens/backward"]
+
+
 def go_back(run, step):
     """As if the run had been killed after that step's checkpoint."""
     for path in (run / "model", *sorted(run.glob("checkpoints/step-*"))[step:]):

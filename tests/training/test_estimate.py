@@ -11,7 +11,8 @@ import pytest
 import tiny
 import torch
 
-from rollwise.backends.memory import activation_bytes, cached_bytes
+from rollwise.backends.memory import activation_bytes, cached_bytes, copied_key_bytes
+from rollwise.backends.stock import packed
 from rollwise.backends.stock.packed import Packed
 from rollwise.cli import main
 from rollwise.config.config import Config
@@ -97,6 +98,25 @@ def test_the_cache_is_counted_as_the_layers_fill_it(model_folder, family):
     assert counted == (layers.bytes_per_token(torch.float32), layers.state_bytes)
 
 
+def test_masked_attention_on_a_gpu_is_counted_with_its_copies_of_keys(tmp_path, monkeypatch):
+    """With a key head for each query head and a GPU's blocks, a CPU makes the same copies."""
+    monkeypatch.setitem(packed._SMALLEST_BLOCK, "cpu", packed._SMALLEST_BLOCK["cuda"])
+    model = tiny.save_model("qwen2", tmp_path, num_key_value_heads=4)
+    policy = load_policy(model, EngineSettings(device="cpu", dtype="float16"), LoraSettings())
+
+    def kept(tokens):
+        """By each of two layers, without the masks, which are counted apart."""
+        saved, plan = [], Packed([Segment(np.ones(tokens + 1, np.int32))], policy.device)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.untyped_storage()), lambda _: None):
+            policy.backend.forward(policy, plan.tokens, plan.positions, plan, lambda h: h)
+        masks = {mask.data_ptr() for mask in plan._masks[None]}
+        return sum({each.data_ptr(): each.nbytes() for each in saved if each.data_ptr() not in masks}.values()) / 2
+
+    in_one_block = (kept(32) - kept(16)) / 16
+    copies = (kept(3000) - kept(16)) / (3000 - 16) - in_one_block
+    assert copied_key_bytes(policy.model.config, torch.float16, 3000) == pytest.approx(copies, rel=0.2)
+
+
 def test_what_is_split_or_leaves_the_gpu_is_not_counted():
     model = outline(memory.CARDS[-1][1], False)
     count = model.num_parameters()
@@ -137,5 +157,6 @@ def test_a_small_card_is_taken_for_one_without_bfloat16(tmp_path, capsys):
         return status, re.search(r"peak memory: ([\d.]+)", said)[1], said
 
     status, peak, said = dry_run()
-    assert (status, peak) == (2, dry_run("--engine.dtype", "float32")[1])
+    assert (status, peak) == dry_run("--engine.dtype", "float16")[:2]
+    assert float(peak) < float(dry_run("--engine.dtype", "float32")[1]) - 7  # two bytes of each weight
     assert f"A newer one takes {dry_run('--engine.dtype', 'bfloat16')[1]} GiB" in said

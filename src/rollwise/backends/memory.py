@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from rollwise.backends.state_cache import FEWEST_SLOTS
+from rollwise.backends.stock.packed import block_size
 from rollwise.models.host_memory import address_space_left
 from rollwise.models.memory import GIB, Machine
 from rollwise.models.settings import EngineSettings
@@ -44,6 +45,15 @@ def activation_bytes(config: Any, dtype: torch.dtype) -> int:
     """About what an average layer keeps of one token for the backward pass."""
     layers = _layers(config)
     return sum(_activation_bytes(kind, layer, dtype) for kind, layer in layers) // len(layers)
+
+
+def copied_key_bytes(config: Any, dtype: torch.dtype, path: int) -> int:
+    """What masked attention on a GPU adds to that. Each block of queries copies the keys and values before it."""
+    layers = _layers(config)
+    attending = [layer for kind, layer in layers if kind not in _WITHOUT_KEYS]
+    numbers = sum(2 * getattr(layer, "num_attention_heads", 0) * _head_dim(layer) for layer in attending) / len(layers)
+    middle = path // 2
+    return int(numbers * dtype.itemsize * middle / block_size(middle, "cuda"))
 
 
 def kept_bytes(config: Any, layer: int, recomputed: Extent) -> float:

@@ -120,7 +120,10 @@ def seeds(keys: Sequence[int], positions: Sequence[int] | NDArray[np.int64]) -> 
 
 def require_finite(logprob: float) -> None:
     if not math.isfinite(logprob):
-        raise RollwiseError("The model's logits are not finite: its weights are damaged, or lr is too high.")
+        raise RollwiseError(
+            "The model's logits are not finite: its weights are damaged, or lr is too high. "
+            "On a card without bfloat16 they may also overflow float16: set engine.dtype to float32."
+        )
 
 
 def _exponential(keys: Sequence[int], positions: Sequence[int], count: int) -> NDArray[np.float32]:

@@ -58,13 +58,14 @@ def _dry_run(config: Config, ranks: int, gpu_gb: float | None) -> None:
     with prepare(config) as job:
         if config.out:
             find_earlier(job, RunFolder(Path(config.out)), record_of(job))
-        machine = Machine.gpu(config.engine, gpu_gb) if gpu_gb else Machine.here(config.engine)
+        shape = job.model_config
+        machine = Machine.gpu(config.engine, gpu_gb, shape) if gpu_gb else Machine.here(config.engine, shape)
         print(*job.summary(_describe_hardware(machine.kind, ranks, gpu_gb)), sep="\n")
         cost = Cost(job)
         if gpu_gb:
             print("Time is estimated only on the machine that is to train.")
         else:
-            speed = Speed.measure(config.engine)
+            speed = Speed.measure(config.engine, shape)
             devices = ranks if machine.kind == "cuda" else 1  # without GPUs, ranks share the cores
             seconds = {length: cost.seconds(speed, length, devices) for length in usual_lengths(job.config)}
             print(time_in_words(seconds, job.config))

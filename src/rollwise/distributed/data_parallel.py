@@ -26,16 +26,6 @@ class DataParallelLearner(Learner):
         reshard(self.policy)
         reshard(self._reference)
 
-    def accumulate(self, terms: Sequence[Term]) -> bool:
-        if not self._most(len(terms)):
-            return False
-        if isinstance(self.policy.model, FSDPModule):
-            self._accumulate_in_step(terms)
-        elif not super().accumulate(terms):
-            self.optimizer.clear()
-        self._add_gradients()
-        return True
-
     def take_share(self) -> Counter[str]:
         """This rank's part of the metrics' sums."""
         sums = self._sums
@@ -45,16 +35,17 @@ class DataParallelLearner(Learner):
     def add_share(self, sums: Counter[str]) -> None:
         self._sums.update(sums)
 
-    def _accumulate_in_step(self, terms: Sequence[Term]) -> None:
-        self.optimizer.clear()
-        try:
-            self._account(terms, self._backward(terms))
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
+    def _scaled_gradient(self, terms: Sequence[Term]) -> Counter[str]:
+        sums = super()._scaled_gradient(terms)
+        self._add_gradients()
+        return sums
+
+    def _shrink_budget(self, error: Exception, terms: Sequence[Term]) -> None:
+        if isinstance(self.policy.model, FSDPModule) and is_out_of_memory(error):
             raise RollwiseError(
                 "A shard ran out of memory, and cannot retry alone. Lower engine.batch_tokens."
             ) from error
+        super()._shrink_budget(error, terms)
 
     def _batches(self, terms: Sequence[Term], known: int = 0) -> Iterator[MicroBatch]:
         """Every pass through shards involves all ranks, so one with fewer batches makes up empty ones."""

@@ -1,5 +1,6 @@
 """From a model's name to a policy on the fastest backend that passes the start-up check, and its sampler."""
 
+import gc
 import logging
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -43,6 +44,14 @@ def load_policy(
     stops = [_token_id(tokenizer, token) for token in stop_tokens]
     ids = ControlIds(_turn_ends(tokenizer, chat, taught), stops, taught)
     policy = Policy.of(load_stock(name, tokenizer, processor, settings, lora, ids, seed, pictures), Flat())
+    if policy.dtype == torch.float16 and _overflows(policy):
+        if settings.dtype == "float16":
+            raise RollwiseError(f"{name} overflows in float16. Set engine.dtype to float32 or bfloat16.")
+        log.warning("%s overflows in float16, so it runs in float32, which takes more memory.", name)
+        del policy
+        gc.collect()
+        settings = settings.model_copy(update={"dtype": "float32"})
+        policy = Policy.of(load_stock(name, tokenizer, processor, settings, lora, ids, seed, pictures), Flat())
     if policy.device.type == "cuda":  # cuDNN builds a plan for each shape, and hardly any shape comes twice
         torch.backends.cuda.enable_cudnn_sdp(False)
     if reason := choose_backend(policy, pictures != "none"):
@@ -52,6 +61,14 @@ def load_policy(
 
 def sampler_for(policy: Policy, truncation: Truncation, ledger: Ledger) -> Sampler:
     return (TreeSampler if policy.backend.runner(policy) else FlatSampler)(policy, truncation, ledger)
+
+
+@torch.no_grad()
+def _overflows(policy: Policy) -> bool:
+    """A model's largest activations are those of its first token and of punctuation, so a short text shows them."""
+    ids = policy.tokenizer.encode("a baker has 48 rolls, and sells 12.\n\nhow many are left?") or [0]
+    tokens = torch.tensor(ids, device=policy.device) % policy.vocabulary
+    return not policy.flat_logits(tokens, len(tokens)).amax(-1).isfinite().all()
 
 
 def _turn_ends(tokenizer: Any, chat: ChatSettings | None, taught: Collection[int]) -> set[int]:

@@ -237,7 +237,7 @@ def _machine(reader: _Reader) -> Translated:
     elif loading:
         reader.differs("model_init_kwargs", "engine.* decides how the model runs")
     if reader["fp16"]:
-        reader.differs("fp16", "half precision is bfloat16")
+        reader.differs("fp16", "half precision is float16 only on a card without bfloat16")
     return {
         "engine.device": "cpu" if reader["use_cpu"] else None,
         "engine.dtype": None if reader["bf16"] or reader["fp16"] else "float32",

@@ -58,9 +58,9 @@ class Learner:
         boosted = policy.last_norm() if optim.norm_boost != 1 else []
         if optim.norm_boost != 1 and not boosted:
             log.warning("optim.norm_boost will have no effect: no last norm is trained, as is so with LoRA.")
-        self.optimizer = Optimizer(policy.trainable(), optim, boosted)
+        self.optimizer = Optimizer(policy.trainable(), optim, boosted, policy.dtype)
         self.rate = RateControl(policy)
-        machine = Machine.here(policy.settings)
+        machine = Machine.here(policy.settings, policy.model.config)
         self.budget = batch_tokens(policy.settings, policy.model.config, machine)
         self._recomputed_budget = recomputed_tokens(policy.settings, policy.model.config, machine)
         self._loss = loss
@@ -126,16 +126,26 @@ class Learner:
     def accumulate(self, terms: Sequence[Term]) -> bool:
         """Set the weights' gradient to that of the terms' loss. False if there is none to take."""
         terms = self.needed(terms)
-        while terms:
+        if not self._most(len(terms)):
+            return False
+        while True:
+            sums = self._scaled_gradient(terms)
+            if self.optimizer.unscale():
+                self._account(terms, sums)
+                return True
+
+    def _most(self, count: int) -> int:
+        """Of any rank."""
+        return count
+
+    def _scaled_gradient(self, terms: Sequence[Term]) -> Counter[str]:
+        """Returns the sums for the metrics."""
+        while True:
             self.optimizer.clear()
             try:
-                sums = self._backward(terms)
+                return self._backward(terms)
             except (RuntimeError, MemoryError) as error:
                 self._shrink_budget(error, terms)
-            else:
-                self._account(terms, sums)
-                break
-        return bool(terms)
 
     def take_metrics(self) -> dict[str, float]:
         """Means over the updates since the last call."""
@@ -239,10 +249,16 @@ class Learner:
             )
             balance = functools.partial(self._balance, batch.terms, sums) if self._router_loss else None
             with self._recomputing(batch.size):
-                run.backward(policy, self._noting_logprobs(run, loss), prefix, balance)
+                run.backward(policy, self._scaled(self._noting_logprobs(run, loss)), prefix, balance)
         if prefix:
             prefix.backward()
+        if sums["current"]:
+            self._guard(terms, sums["gap"] / sums["current"], sums["current"])
         return sums
+
+    def _scaled(self, loss: Loss) -> Loss:
+        """The head takes its gradient during the forward pass, so the scale has to be inside the loss."""
+        return lambda logprobs, part: self.optimizer.scaled(loss(logprobs, part))
 
     def _noting_logprobs(self, run: Pass, loss: Loss) -> Loss:
         """The loss sees the log-probs before the update, so measuring that takes only one more forward pass."""
@@ -266,7 +282,7 @@ class Learner:
         loss = self._router_loss.weight * term.weight * tokens * imbalance
         if term.weight:  # an idle rank's term has none
             sums.update({"loss": loss.item(), "aux_loss": tokens * imbalance.item(), "aux_tokens": tokens})
-        return loss
+        return self.optimizer.scaled(loss)
 
     def _shared_prefix(self, terms: Sequence[Term]) -> Prefix | None:
         """Within one micro-batch, packing alone computes a prefix once."""
@@ -304,8 +320,6 @@ class Learner:
             )
 
     def _account(self, terms: Sequence[Term], sums: Counter[str]) -> None:
-        if sums["current"]:
-            self._guard(terms, sums["gap"] / sums["current"], sums["current"])
         for segment in (term.segment for term in terms):
             sums["tokens"] += len(segment.tokens)
             if segment.origin is Origin.REPLAYED:
@@ -321,9 +335,10 @@ class Learner:
         if not math.isfinite(norm):
             self._skipped += 1
             if self._skipped >= _MOST_SKIPPED:
+                precision = " Or set engine.dtype to float32." if self.policy.dtype == torch.float16 else ""
                 raise RollwiseError(
                     f"The gradient was not finite in {self._skipped} updates in a row, so nothing is being learned. "
-                    "Lower lr, or check the rewards and the method's loss."
+                    f"Lower lr, or check the rewards and the method's loss.{precision}"
                 )
             log.warning("The gradient is not finite, so this update is skipped.")
             self._sums["non_finite"] += 1

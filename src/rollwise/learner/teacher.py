@@ -29,7 +29,8 @@ class Teacher:
         kernels = "torch" if student.device.type == "cpu" else "auto"
         settings = config.engine.model_copy(update={"kernels": kernels, "shard": False})
         self.policy = load_policy(name, settings, pictures=pictures)
-        self._budget = batch_tokens(settings, self.policy.model.config, Machine.here(settings))
+        shape = self.policy.model.config
+        self._budget = batch_tokens(settings, shape, Machine.here(self.policy.settings, shape))
         self._student_stops = student.stop_ids
         self._stops = {token for token in student.stop_ids | self.policy.stop_ids if token < self.policy.vocabulary}
         self._relative_size = _size(name, config, pictures) / _size(config.model, config, pictures)

@@ -54,7 +54,7 @@ def load_stock(
     device = choose_device(settings)
     if device.type == "cuda" and device.index is not None:  # graphs are captured on the current one
         torch.cuda.set_device(device)
-    dtype = choose_dtype(settings, device)
+    dtype = choose_dtype(settings, device, load_config(name, settings.trust_remote_code))
 
     trains_all = lora is not None and not lora.rank
     four_bit = bool(lora and lora.rank and lora.four_bit)
@@ -88,7 +88,12 @@ def load_stock(
     if can_see:  # the stock model cannot read on after a placeholder that has no picture
         named += [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video")]
     return LoadedModel(
-        *(model, tokenizer, _ids_in(named), dtype, settings, adapter),
+        model,
+        tokenizer,
+        _ids_in(named),
+        dtype,
+        settings,
+        adapter,
         processor=processor,
         has_tower=can_see or hasattr(model.config, "text_config"),
         original=original,

@@ -1,7 +1,7 @@
 """The device, its precision and its memory."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -11,6 +11,8 @@ from rollwise.models.settings import EngineSettings
 
 GIB = 2**30
 _OLD_CARDS = 16  # GiB; the commonest cards of up to this size, the T4 and the V100, have no bfloat16
+# By the start of their model types. vLLM or Unsloth report that these overflow in float16, forward or backward.
+_OVERFLOWING = ("gemma2", "gemma3", "gemma4", "glm4", "gpt_oss", "qwen3_5", "qwen3_moe", "qwen3_next")
 
 
 def choose_device(settings: EngineSettings) -> torch.device:
@@ -21,10 +23,22 @@ def choose_device(settings: EngineSettings) -> torch.device:
     return device
 
 
-def choose_dtype(settings: EngineSettings, device: torch.device) -> torch.dtype:
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    half = native if settings.dtype == "auto" else settings.dtype == "bfloat16"
-    return torch.bfloat16 if half else torch.float32
+def choose_dtype(settings: EngineSettings, device: torch.device, model_config: Any = None) -> torch.dtype:
+    if device.type != "cuda":
+        return _named_or(settings, torch.float32)
+    return _named_or(settings, card_dtype(torch.cuda.is_bf16_supported(including_emulation=False), model_config))
+
+
+def card_dtype(has_bfloat16: bool, model_config: Any) -> torch.dtype:
+    """The default on a GPU."""
+    if has_bfloat16:
+        return torch.bfloat16
+    overflows = model_config is not None and model_config.get_text_config().model_type.startswith(_OVERFLOWING)
+    return torch.float32 if overflows else torch.float16
+
+
+def _named_or(settings: EngineSettings, default: torch.dtype) -> torch.dtype:
+    return default if settings.dtype == "auto" else getattr(torch, settings.dtype)
 
 
 def total_bytes(device: torch.device) -> int:
@@ -40,14 +54,13 @@ class Machine:
     total: int
 
     @classmethod
-    def here(cls, settings: EngineSettings) -> Self:
+    def here(cls, settings: EngineSettings, model_config: Any = None) -> Self:
         device = choose_device(settings)
-        return cls(device.type, choose_dtype(settings, device), total_bytes(device))
+        return cls(device.type, choose_dtype(settings, device, model_config), total_bytes(device))
 
     @classmethod
-    def gpu(cls, settings: EngineSettings, gib: float) -> Self:
-        half = gib > _OLD_CARDS if settings.dtype == "auto" else settings.dtype == "bfloat16"
-        return cls("cuda", torch.bfloat16 if half else torch.float32, int(gib * GIB))
+    def gpu(cls, settings: EngineSettings, gib: float, model_config: Any = None) -> Self:
+        return cls("cuda", _named_or(settings, card_dtype(gib > _OLD_CARDS, model_config)), int(gib * GIB))
 
 
 def taken_bytes(device: torch.device) -> int:

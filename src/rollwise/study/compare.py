@@ -174,7 +174,7 @@ def _plan(arm: str, run: Run, reuse: Reuse, *, dry_run: bool) -> _Plan:
         reuse.remember(job)
         if not (run.path / "run.json").exists():  # a study that has begun goes on
             check_arm(job.config, job.curriculum, job.budget, dry_run=dry_run)
-        machine = Machine.here(run.config.engine)
+        machine = Machine.here(run.config.engine, job.model_config)
         estimate = estimate_memory(job, machine)
         if misfit := estimate.misfit(machine.total):
             if dry_run:

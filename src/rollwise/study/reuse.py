@@ -16,6 +16,7 @@ from rollwise.models.loading import Pictures
 from rollwise.models.memory import choose_device, choose_dtype
 from rollwise.models.saving import weights_fingerprint
 from rollwise.models.settings import EngineSettings
+from rollwise.models.sources import load_config
 from rollwise.runs.fingerprints import code_fingerprint
 from rollwise.runs.folder import RunFolder
 from rollwise.runs.identity import READ_ANEW, differences, same_held_out
@@ -106,7 +107,8 @@ class Reuse:
 
     def _fingerprint(self, config: Config, pictures: Pictures) -> str:
         """The model loads in the precision that a run loads it in, since merging an adapter rounds."""
-        dtype = choose_dtype(config.engine, choose_device(config.engine)) if config.lora.rank else torch.float32
+        shape = load_config(config.model, config.engine.trust_remote_code)
+        dtype = choose_dtype(config.engine, choose_device(config.engine), shape) if config.lora.rank else torch.float32
         key = config.model, dtype, pictures
         if key not in self._weights:
             engine = EngineSettings(

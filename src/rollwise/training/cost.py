@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -37,10 +37,10 @@ class Speed:
     itemsize: int
 
     @classmethod
-    def measure(cls, engine: EngineSettings) -> Self:
+    def measure(cls, engine: EngineSettings, model_config: Any = None) -> Self:
         """A product with many rows is bound by arithmetic, and one with a single row by reading the weights."""
         device = choose_device(engine)
-        dtype = choose_dtype(engine, device)
+        dtype = choose_dtype(engine, device, model_config)
         size = 1024 if device.type == "cpu" else 4096
         weights = torch.ones(16 * size, size, device=device, dtype=dtype)
         square = weights[:size]

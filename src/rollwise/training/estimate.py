@@ -13,6 +13,7 @@ from rollwise.backends.memory import (
     batch_tokens,
     cache_bytes,
     cached_bytes,
+    copied_key_bytes,
     extent,
     kept_bytes,
     state_slots,
@@ -22,7 +23,7 @@ from rollwise.distributed.process_group import ranks_in_shard
 from rollwise.errors import RollwiseError
 from rollwise.models.head import CHUNK_LOGITS
 from rollwise.models.loading import outline
-from rollwise.models.memory import GIB, Machine
+from rollwise.models.memory import GIB, Machine, card_dtype
 from rollwise.models.sources import load_config
 from rollwise.training.footprint import footprint
 from rollwise.training.job import Job
@@ -78,12 +79,13 @@ def other_precision(job: Job, machine: Machine, ranks: int) -> str | None:
     """For a card that is known only by its size: which precision was assumed, and the figure for the other."""
     if job.config.engine.dtype != "auto":
         return None
-    is_half = machine.dtype == torch.bfloat16
-    other = estimate_memory(job, replace(machine, dtype=torch.float32 if is_half else torch.bfloat16), ranks)
-    peak = f"{other.peak / GIB:.1f} GiB"
-    if is_half:
-        return f"That is for a card with bfloat16. One from before Ampere takes {peak}: see --engine.dtype float32."
-    return f"That is for a card without bfloat16, such as a T4. A newer one takes {peak}: see --engine.dtype bfloat16."
+    is_new = machine.dtype == torch.bfloat16
+    dtype = card_dtype(not is_new, job.model_config)
+    other = estimate_memory(job, replace(machine, dtype=dtype), ranks)
+    figure = f"{other.peak / GIB:.1f} GiB: see --engine.dtype {str(dtype).removeprefix('torch.')}"
+    if is_new:
+        return f"That is for a card with bfloat16. One from before Ampere takes {figure}."
+    return f"That is for a card without bfloat16, such as a T4. A newer one takes {figure}."
 
 
 def estimate(config: Config, model: Any, prompt: int, machine: Machine, ranks: int, others: float = 0) -> Estimate:
@@ -142,6 +144,8 @@ def _activations(config: Config, model: Any, path: int, tokens: int, machine: Ma
         will_fuse(config.engine, config.lora, model, machine) and not config.lora.rank
     )  # an adapter keeps its layer's inputs too
     layer = int(layer * ACTIVATION_SHARE) if is_lean else layer
+    if machine.kind == "cuda" and machine.dtype != torch.bfloat16:  # there is no FlashAttention
+        layer += copied_key_bytes(model.config, machine.dtype, path)
     batch = max(min(budget, tokens), path)
     kept = batch * kept_bytes(model.config, layer, extent(config.engine, machine.kind, batch, budget))
     masks = batch * path * machine.dtype.itemsize / 2

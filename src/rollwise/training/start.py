@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from rollwise import __version__
 from rollwise.backends.choice import keep_kernels
 from rollwise.distributed.async_engine import AsyncEngine
 from rollwise.distributed.driver import Driver
@@ -54,7 +55,7 @@ def start_or_resume(
         state = stack.enter_context(started(job, process_group, folder.path))
         record["content"]["model"] = weights_fingerprint(state.policy)
         record["id"] = uuid.uuid4().hex[:12]
-        record["packages"] = {name: version(name) for name in ("rollwise", "torch", "transformers")}
+        record["packages"] = {"rollwise": __version__} | {name: version(name) for name in ("torch", "transformers")}
         if earlier:
             check_same_run(str(folder.path), earlier, record)
             keep_kernels(state.policy, earlier.get("kernels"))
@@ -126,7 +127,8 @@ def _taught_tokens(task: Task) -> set[int]:
 
 
 def _beside_server(job: Job, ranks: int) -> float:
-    return estimate_memory(job, Machine.here(job.config.engine), ranks).beside_server(job.config.vllm.sleep)
+    machine = Machine.here(job.config.engine, job.model_config)
+    return estimate_memory(job, machine, ranks).beside_server(job.config.vllm.sleep)
 
 
 def _start_new_curve_if_changed(

@@ -1,6 +1,7 @@
 """The built-in path on one GPU. `make gpu` runs them."""
 
 import looping
+import nogpu
 import numpy as np
 import pytest
 import tiny
@@ -20,9 +21,11 @@ pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available()
 GPU = {"engine.device": "cuda", "engine.cache_gb": 0.1}
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.1)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.1), ("float16", 0.02)])
 @pytest.mark.parametrize(("family", "kernels"), [("qwen2", "triton"), ("mistral", "captured"), ("gemma2", "torch")])
 def test_logprobs_and_gradient_equal_the_stock_models(model_folder, caplog, family, dtype, tolerance, kernels):
+    if dtype == "bfloat16" and not nogpu.HAS_BFLOAT16:
+        pytest.skip("this card has no bfloat16")
     settings = EngineSettings(device="cuda", dtype=dtype, kernels=kernels, cache_gb=0.1)
     policy, stock = load_policy(model_folder(family), settings, LoraSettings()), tiny.stock_model(model_folder(family))
     roots = [Segment(tiny.random_tokens(np.random.default_rng(n), n), key=n) for n in (1, 70, 600)]

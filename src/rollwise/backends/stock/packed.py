@@ -53,7 +53,7 @@ class Packed:
         self.horizon = torch.from_numpy(horizon).to(device)
         self.subtree_ends = horizon[known:] - known
         """The same for `tokens`, on the host."""
-        blocks = list(_blocks(positions, horizon, known, _SMALLEST_BLOCK[device.type]))
+        blocks = list(_blocks(positions, horizon, known, device.type))
         self._query_counts = [count for count, _ in blocks]
         self._key_counts = [len(keys) for _, keys in blocks]
         self._keys = torch.from_numpy(np.concatenate([keys for _, keys in blocks])).to(device)
@@ -79,15 +79,18 @@ class Packed:
             yield bias(related & within(window, self.key_positions[queries], self.key_positions[keys]), dtype)
 
 
+def block_size(position: int, device: str) -> int:
+    """Deep blocks of queries are larger, which bounds how often a long path's keys are copied."""
+    return int(np.clip(position // 2, _SMALLEST_BLOCK[device], _LARGEST_BLOCK))
+
+
 def _blocks(
-    positions: NDArray[np.int64], horizon: NDArray[np.int64], start: int, smallest: int
+    positions: NDArray[np.int64], horizon: NDArray[np.int64], start: int, device: str
 ) -> Iterator[tuple[int, NDArray[np.int64]]]:
     """Each block's number of queries, and its keys: the path to its first token, then its own tokens."""
     keys = np.arange(start)
     while start < len(positions):
-        # Deep blocks are larger, which bounds how often a long path's keys are copied.
-        size = int(np.clip(positions[start] // 2, smallest, _LARGEST_BLOCK))
-        end = min(start + size, len(positions))
+        end = min(start + block_size(positions[start], device), len(positions))
         keys = np.concatenate([keys[horizon[keys] > start], np.arange(start, end)])
         yield end - start, keys
         start = end

@@ -85,7 +85,7 @@ def _placement(settings: VllmSettings, model: str, engine: EngineSettings, learn
     if (device := choose_device(engine)).type != "cuda":
         return Placement()
     shapes = outline(load_config(model, engine.trust_remote_code), True, engine.trust_remote_code)
-    weights = shapes.num_parameters() * choose_dtype(engine, device).itemsize
+    weights = shapes.num_parameters() * choose_dtype(engine, device, shapes.config).itemsize
     return place(settings, Gpus.here(device), weights, learner)
 
 
