@@ -1,12 +1,70 @@
-"""The stages of `gpu.py` that give vLLM and TRL the same work, where they are installed."""
+"""The stages of `gpu.py` that give others the same work: plain transformers, and vLLM and TRL where they are there."""
 
 import importlib.metadata
 from importlib.util import find_spec
 
 import numpy as np
+import torch
 import transformers
-from gpu_stages import STEPS, alternating
+from gpu_stages import STEPS, alternating, note_steps
 from workloads import LR, SAMPLES
+
+
+def plain(bench, figures):
+    _plain_steps(bench, figures, bench.model, "step")
+
+
+def hybrid_plain(bench, figures):
+    _plain_steps(bench, figures, bench.hybrid, "hybrid_step")
+
+
+def _plain_steps(bench, figures, folder, stage):
+    """The steps of that stage: one call of `generate` for all answers, and a backward pass over whole sequences.
+
+    The weights are float32 under autocast, as ours are. It samples from a copy in the precision of arithmetic.
+    """
+    dtype = bench.machine(folder).dtype
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    model = load(folder, dtype=torch.float32, device_map=bench.device)
+    sampler = model if dtype == torch.float32 else load(folder, dtype=dtype, device_map=bench.device)
+    optimizer = torch.optim.AdamW(model.parameters(), LR, fused=True)
+    scaler = torch.amp.GradScaler(bench.device, enabled=dtype == torch.float16)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for each length
+    length = bench.max_tokens
+    marks = [bench.clock()]
+    for own in np.split(bench.prompts(STEPS * bench.groups), STEPS):
+        prompts = torch.from_numpy(own).long().repeat_interleave(SAMPLES, 0).to(bench.device)
+        sequences = sampler.generate(
+            prompts, attention_mask=torch.ones_like(prompts), do_sample=True, top_k=0, max_new_tokens=length
+        )
+        advantages = torch.tensor(alternating(sequences), device=bench.device) * 2 - 1
+        size = _micro_batch(bench)
+        for ids, advantage in zip(sequences.split(size), advantages.split(size), strict=True):
+            answers = ids[:, prompts.shape[1] :]
+            with torch.autocast(bench.device, dtype, enabled=dtype != torch.float32):
+                logits = model(ids[:, :-1], logits_to_keep=answers.shape[1], use_cache=False).logits
+                surprises = torch.nn.functional.cross_entropy(logits.flatten(0, 1), answers.flatten(), reduction="none")
+            scaler.scale((surprises.view_as(answers).mean(1) * advantage).sum() / len(sequences)).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        if sampler is not model:
+            sampler.load_state_dict(model.state_dict())
+        marks.append(bench.clock())
+        _compare(bench, figures, marks, stage)
+
+
+def _micro_batch(bench):
+    return SAMPLES if bench.groups != 8 else 2  # smaller on a small card
+
+
+def _compare(bench, figures, marks, stage):
+    """`marks` are the times before the first step and after each one so far."""
+    note_steps(bench, figures, np.diff(marks).tolist())
+    if (ours := bench.report[stage].get("step_seconds")) and "step_seconds" in figures:
+        figures["rollwise_is_times_as_fast"] = round(figures["step_seconds"] / ours, 2)
 
 
 def vllm(bench, figures):
@@ -29,9 +87,9 @@ def vllm(bench, figures):
         began = bench.clock()
         rate = rollout(own, bench.max_tokens) / (bench.clock() - began)
         rows = f"{len(own) * SAMPLES}_rows"
-        figures[rows] = {"tokens_per_second": round(rate)}
-        if ours := bench.report["decode"].get(rows):
-            figures[rows]["rollwise_is_times_as_fast"] = round(ours["tokens_per_second"] / rate, 2)
+        ours = bench.report["decode"].get(rows)
+        ratio = {"rollwise_is_times_as_fast": round(ours["tokens_per_second"] / rate, 2)} if ours else {}
+        figures[rows] = {"tokens_per_second": round(rate)} | ratio
     return None
 
 
@@ -47,14 +105,20 @@ def trl(bench, figures):
     marks = []
 
     class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *_, **__):
+        def on_train_begin(self, *_, **__):
             marks.append(bench.clock())
 
-    micro_batch = SAMPLES if bench.groups != 8 else 2  # smaller on a small card
+        def on_step_end(self, *_, **__):
+            marks.append(bench.clock())
+            _compare(bench, figures, marks, "step")
+
+    micro_batch = _micro_batch(bench)
+    dtype = bench.machine(bench.model).dtype
     config = GRPOConfig(
         output_dir=str(bench.folder / "trl"),
         use_cpu=bench.small,
-        bf16=not bench.small,
+        bf16=dtype == torch.bfloat16,
+        fp16=dtype == torch.float16,
         model_init_kwargs={"dtype": "float32"},
         gradient_checkpointing=False,
         optim="adamw_torch_fused",
@@ -74,8 +138,4 @@ def trl(bench, figures):
         disable_tqdm=True,
     )
     GRPOTrainer(bench.model, alternating, config, Dataset.from_list(bench.rows()), callbacks=[Clock()]).train()
-    figures["step_seconds"] = round(seconds := np.diff(marks).mean(), 3)
-    figures["peak_gib"] = round(bench.peak_gib(), 2)
-    if ours := bench.report["step"].get("step_seconds"):
-        figures["rollwise_is_times_as_fast"] = round(seconds / ours, 2)
     return None

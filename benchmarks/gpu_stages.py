@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import importlib.metadata
-import itertools
 import json
 import multiprocessing
 import os
@@ -19,8 +18,8 @@ import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import Qwen3Config, Qwen3ForCausalLM
-from workloads import LR, QWEN3, SAMPLES
+from transformers import AutoModelForCausalLM, Qwen3_5TextConfig, Qwen3Config
+from workloads import LR, QWEN3, QWEN3_5, SAMPLES
 
 from rollwise.backends.flat import Flat
 from rollwise.backends.stock.backend import Stock
@@ -43,6 +42,10 @@ from rollwise.tree import Author, Segment, Term
 TESTS = Path(__file__).parent.parent / "tests"
 TINY = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 16}
 TINY |= {"num_attention_heads": 1, "num_key_value_heads": 1}
+TINY_HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
+TINY_HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+TINY_HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+SMALL_CARD = 20  # GiB
 STEPS = 3  # of which the first is warm-up
 
 
@@ -56,14 +59,19 @@ class Bench:
 
     def __post_init__(self):
         self.device = "cpu" if self.small else "cuda"
-        self.dtype = torch.float32 if self.small else torch.bfloat16
         self.model = str(self.folder / "model")
+        self.hybrid = str(self.folder / "hybrid")
         self.prompt_tokens = 8 if self.small else 256
         self.max_tokens = 2 if self.small else 512
 
     @property
     def groups(self):
         return 1 if self.small else 32 if self.report["card"]["gib"] > 70 else 8
+
+    def machine(self, model=None):
+        """With the precision that rollwise takes for this model, and that the peers get too."""
+        config = transformers.AutoConfig.from_pretrained(model) if model else None
+        return Machine.here(EngineSettings(device=self.device), config)
 
     def prompts(self, count):
         vocabulary = transformers.AutoConfig.from_pretrained(self.model).vocab_size
@@ -88,12 +96,12 @@ def alternating(completions, **_):
     return [float(place % 2) for place in range(len(completions))]
 
 
-def save_model(bench, shape, folder):
+def save_model(bench, kind, shape, folder):
     """Random weights all but never write the stop token, so every answer has the full length."""
     torch.manual_seed(0)
-    config = Qwen3Config(**shape, eos_token_id=0)
+    config = kind(**shape, eos_token_id=0)
     with torch.device(bench.device):
-        Qwen3ForCausalLM(config).to(bench.dtype).save_pretrained(folder)
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     words = Tokenizer(models.WordLevel({f"t{i}" if i else "</s>": i for i in range(config.vocab_size)}, "t1"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>", pad_token="</s>")
@@ -102,10 +110,12 @@ def save_model(bench, shape, folder):
 
 def card(bench, figures):
     """Measures the rates of which the benchmarks give their shares, and writes the models."""
-    packages = ("torch", "transformers", "triton")
+    packages = ("torch", "transformers", "triton", "peft")
     figures["versions"] = {name: importlib.metadata.version(name) for name in packages}
     figures["name"] = "CPU" if bench.small else torch.cuda.get_device_name()
-    figures["gib"] = round(Machine.here(EngineSettings(device=bench.device)).total / GIB, 1)
+    machine = bench.machine()
+    figures["gib"] = round(machine.total / GIB, 1)
+    figures["dtype"] = str(machine.dtype).removeprefix("torch.")
 
     def best_seconds(call):
         marks = [bench.clock()]
@@ -118,14 +128,19 @@ def card(bench, figures):
     target = torch.empty_like(source)
     figures["copy_gb_per_second"] = round(2 * source.nbytes / best_seconds(lambda: target.copy_(source)) / 1e9, 1)
     size = 256 if bench.small else 8192
-    matrix = torch.randn(size, size, dtype=bench.dtype, device=bench.device)
+    matrix = torch.randn(size, size, dtype=machine.dtype, device=bench.device)
     figures["matmul_tflops"] = round(2 * size**3 / best_seconds(lambda: matrix @ matrix) / 1e12, 4)
 
     name = "1.7B" if figures["gib"] > 70 else "0.6B"
-    shape = QWEN3[name] | (TINY if bench.small else {})
-    figures["model"] = "tiny" if bench.small else f"Qwen3-{name}"
-    save_model(bench, shape, bench.model)
-    save_model(bench, shape if bench.small else shape | {"num_hidden_layers": 2, "vocab_size": 8192}, short(bench))
+    depth = {"num_hidden_layers": 8} if figures["gib"] < SMALL_CARD else {}
+    shape = QWEN3[name] | (TINY if bench.small else depth)
+    hybrid = QWEN3_5 | (TINY | TINY_HYBRID if bench.small else depth)
+    for key, own, sizes in (("model", f"Qwen3-{name}", shape), ("hybrid", "Qwen3.5-0.8B", hybrid)):
+        figures[key] = "tiny" if bench.small else f"{own}, {sizes['num_hidden_layers']} layers"
+    save_model(bench, Qwen3Config, shape, bench.model)
+    save_model(bench, Qwen3_5TextConfig, hybrid, bench.hybrid)
+    cut = {} if bench.small else {"num_hidden_layers": 2, "vocab_size": 8192}
+    save_model(bench, Qwen3Config, shape | cut, short(bench))
 
 
 def short(bench):
@@ -133,14 +148,20 @@ def short(bench):
     return str(bench.folder / "short")
 
 
+def _has_flash(bench):
+    return bench.report["card"].get("dtype") == "bfloat16"
+
+
 def _tests(bench, figures, paths, few):
     """The small run takes only a `few`, since the test suite has them all."""
+    figures.update(passed=0, skipped=0, failures=[])
 
     class Tally:
-        def pytest_terminal_summary(self, terminalreporter):
-            stats = terminalreporter.stats
-            figures.update({kind: len(stats.get(kind, ())) for kind in ("passed", "skipped")})
-            figures["failures"] = [test.nodeid for kind in ("failed", "error") for test in stats.get(kind, ())]
+        def pytest_runtest_logreport(self, report):
+            if report.failed:
+                figures["failures"] = [*figures["failures"], report.nodeid]
+            elif report.skipped or report.when == "call":
+                figures[report.outcome] += 1
 
     options = ["-q", "-p", "no:cacheprovider", "--basetemp", str(bench.folder / f"tests-{os.getpid()}")]
     if status := pytest.main([*options, *(str(TESTS / path) for path in paths), "-k", few * bench.small], [Tally()]):
@@ -148,7 +169,8 @@ def _tests(bench, figures, paths, few):
 
 
 def kernel_tests(bench, figures):
-    _tests(bench, figures, ["backends/cuda/test_triton.py", "backends/test_varlen.py"], "swiglu and 24")
+    flash = ["backends/test_varlen.py"] if bench.small or _has_flash(bench) else []
+    _tests(bench, figures, ["backends/cuda/test_triton.py", *flash], "swiglu and 24")
 
 
 def runner_tests(bench, figures):
@@ -268,29 +290,51 @@ def learner(bench, figures):
             "tokens_per_second": round(ledger["tokens/backward"] / seconds),
             "share_of_arithmetic": round(flop / seconds / 1e12 / bench.report["card"]["matmul_tflops"], 3),
         }
-    assert figures["flash_attention"] or bench.small, "FlashAttention failed the start-up check"
+    assert figures["flash_attention"] or not _has_flash(bench), "FlashAttention failed the start-up check"
 
 
 def step(bench, figures):
+    _steps(bench, figures, bench.model, "triton")
+
+
+def hybrid_step(bench, figures):
+    _steps(bench, figures, bench.hybrid, "captured")
+
+
+def _steps(bench, figures, model, best_kernels):
     """GRPO through `Trainer`, with default settings."""
-    settings = {
-        "model": bench.model,
-        "data": bench.rows(),
-        "reward": alternating,
-        "method": "grpo",
-        "out": bench.folder / "run",
-        "engine": {"device": bench.device},
-    } | {"steps": STEPS, "prompts": bench.groups, "samples": SAMPLES, "max_tokens": bench.max_tokens, "lr": LR}
-    with prepare(config := Config.build(settings, None)) as job:
-        figures["estimated_gib"] = round(estimate_memory(job, Machine.here(config.engine)).peak / GIB, 2)
+    out = Path(f"{model}-run")
+    settings = {"model": model, "data": bench.rows(), "reward": alternating, "method": "grpo", "out": out}
+    settings |= {"steps": STEPS, "prompts": bench.groups, "samples": SAMPLES, "max_tokens": bench.max_tokens}
+    settings |= {"lr": LR, "engine": {"device": bench.device}}
+    with prepare(Config.build(settings, None)) as job:
+        figures["estimated_gib"] = round(estimate_memory(job, bench.machine(model)).peak / GIB, 2)
+    rows = []
+
+    class Tally(transformers.TrainerCallback):
+        def on_log(self, *_, logs, **__):
+            if "step_time" not in logs:
+                return
+            rows.append(logs)
+            figures["kernels"] = json.loads((out / "run.json").read_text())["kernels"]
+            note_steps(bench, figures, [row["step_time"] for row in rows])
+            figures["gap_to_learner"] = max(row["sampling/sampling_logp_difference/mean"] for row in rows)
+            for key in ("seconds/sample", "seconds/learn", "tokens/generated") if rows[1:] else ():
+                figures[key] = round((rows[-1][key] - rows[0][key]) / (len(rows) - 1), 3)
+
     with mock.patch.object(Recorder, "finish"):  # saving would take longer than training
-        rows = Trainer(**settings).train().metrics
-    figures["peak_gib"] = round(bench.peak_gib(), 2)
-    figures["step_seconds"] = round(fmean(row["step_time"] for row in rows[1:]), 3)
-    for key in ("seconds/sample", "seconds/learn", "tokens/generated"):
-        figures[key] = round(fmean(row[key] - earlier[key] for earlier, row in itertools.pairwise(rows)), 3)
-    figures["gap_to_learner"] = max(row["sampling/sampling_logp_difference/mean"] for row in rows)
-    figures["kernels"] = json.loads((bench.folder / "run/run.json").read_text())["kernels"]
+        Trainer(**settings, callbacks=[Tally()]).train()
+    assert sum(row["updates/taken"] for row in rows) == STEPS, "an update was skipped"
+    warnings = " ".join(figures.get("warnings", ()))
+    assert "flat path" not in warnings and "start-up check" not in warnings, "it fell back to slower kernels"
     if not bench.small:
-        assert figures["kernels"] == "triton", "the fastest kernels failed the start-up check"
+        assert figures["kernels"] == best_kernels, "the fastest kernels failed the start-up check"
         assert abs(figures["estimated_gib"] / figures["peak_gib"] - 1) <= 0.15, "the estimate is off by over 15%"
+
+
+def note_steps(bench, figures, seconds):
+    """Of the steps so far. The first is warm-up."""
+    figures["first_step_seconds"] = round(seconds[0], 3)
+    figures["peak_gib"] = round(bench.peak_gib(), 2)
+    if seconds[1:]:
+        figures["step_seconds"] = round(fmean(seconds[1:]), 3)

@@ -9,6 +9,7 @@ import sys
 import time
 import types
 from pathlib import Path
+from unittest import mock
 
 import gpu
 import pytest
@@ -71,6 +72,8 @@ def crashes(bench, figures):
 
 
 def hangs(bench, figures):
+    figures["so far"] = 2
+    bench.is_hanging.set()
     time.sleep(600)
 
 
@@ -79,11 +82,30 @@ def passes(bench, figures):
 
 
 def test_make_gpu_goes_on_past_any_failure(tmp_path):
-    bench = types.SimpleNamespace(small=True, folder=tmp_path, report={})
+    processes = multiprocessing.get_context("fork")
+    bench = types.SimpleNamespace(small=True, folder=tmp_path, report={}, is_hanging=processes.Event())
     plan = [(60, raises, crashes), (0.1, hangs), (60, passes)]
-    assert not gpu.run(plan, bench, tmp_path / "gpu.json", multiprocessing.get_context("fork"))
+    join = processes.Process.join
+
+    def join_once_it_hangs(process, *seconds):
+        if len(bench.report) == 2:  # the stages before it
+            bench.is_hanging.wait(60)
+        join(process, *seconds)
+
+    with mock.patch.object(processes.Process, "join", join_once_it_hangs):
+        assert not gpu.run(plan, bench, tmp_path / "gpu.json", processes, time.monotonic() + 600)
     stages = json.loads((tmp_path / "gpu.json").read_text())["stages"]
     assert [stage["status"] for stage in stages.values()] == ["failed"] * 3 + ["passed"]
     assert (stages["raises"]["error"], stages["raises"]["so far"]) == ("ValueError: no", 1)
     assert "status -9" in stages["crashes"]["error"] and "took over" in stages["hangs"]["error"]
-    assert stages["passes"]["earlier"] == ["raises", "crashes", "hangs"]
+    assert stages["passes"]["earlier"] == ["raises", "crashes", "hangs"] and stages["hangs"]["so far"] == 2
+    assert not gpu.run([(60, passes)], bench, tmp_path / "gpu.json", processes, time.monotonic())
+    assert bench.report["passes"]["error"] == "no time was left for it"
+
+
+def test_the_gpu_check_names_all_missing_packages_before_it_imports_any():
+    without_packages = [sys.executable, "-I", "-S", gpu.__file__]
+    ended = subprocess.run(without_packages, capture_output=True, text=True)
+    assert ended.returncode == 1 and "Traceback" not in ended.stderr
+    assert all(name in ended.stderr for name in ("pip install", "'torch>=", "'pydantic>=", "'peft>=", "pytest"))
+    assert gpu.missing_packages() == []
