@@ -56,6 +56,7 @@ class FusedDecoder:
         elementwise = NativeElementwise(self.library, self.arena) if self.library else Elementwise()
         self._embedding = stock.embed_tokens
         self._rotary = stock.rotary_emb
+        self._axes = (3, 1, -1) if hasattr(self._rotary, "mrope_section") else (1, -1)  # text has one position on all
         self._norm = Norm(stock.norm, elementwise)
         self.layers = [FusedLayer(layer, matmul, elementwise) for layer in stock.layers]
         head = model.get_output_embeddings()
@@ -90,7 +91,7 @@ class FusedDecoder:
 
     def __call__(self, x: Tensor, positions: Tensor, plan: Plan) -> Tensor:
         """From [tokens, hidden] embeddings to the states that the head reads."""
-        cos, sin = (table[0].contiguous() for table in self._rotary(x, positions[None]))
+        cos, sin = (table[0].contiguous() for table in self._rotary(x, positions.expand(self._axes)))
         for layer in self.layers:
             inputs = x, (cos, sin), plan
             x = checkpoint(layer, *inputs, use_reentrant=False) if self._recomputes else layer(*inputs)
