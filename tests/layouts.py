@@ -61,7 +61,7 @@ _CONFIGS = {
         "image_token_index": 0,
     },
     "llama4": {
-        "text_config": _TEXT | {"intermediate_size_mlp": 16, "num_local_experts": 2, "attention_chunk_size": None},
+        "text_config": _TEXT | {"intermediate_size_mlp": 16, "num_local_experts": 2},
         "vision_config": _TOWER | _PATCHES | dict.fromkeys(["vision_output_dim", "projector_input_dim"], 16),
     },
     "qwen3_next": _TEXT | _EXPERTS | {key: value for key, value in _HYBRID.items() if key != "rope_parameters"},

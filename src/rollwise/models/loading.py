@@ -132,6 +132,8 @@ def load_model(name: str, dtype: torch.dtype, device: torch.device, pictures: bo
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise RollwiseError(f"{base} lacks {len(missing)} of the weights of a language model, {missing[0]} first.")
+    for weight in model.parameters() if is_coded else ():  # transformers 5.17 leaves the others as they were stored
+        weight.data = weight.data.to(dtype)
     for folder in adapters:
         model = merge_folder(model, folder)
     return model.to(device)
