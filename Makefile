@@ -2,12 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 VLLM ?= .venv-vllm
 OPENENV ?= .venv-openenv
+OLDEST ?= .venv-oldest
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # Only what is imported gets compiled, and once: the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs gpu quick test test-agents-sdk test-install test-openenv test-others test-pytest test-vllm
+.PHONY: demo docs gpu quick test test-agents-sdk test-install test-oldest test-openenv test-others test-pytest test-vllm
 
 demo: $(VENV)/.installed
 	$(BIN)/rollwise demo
@@ -37,6 +38,12 @@ test-pytest: $(VENV)/.installed-dev
 test-others: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	OMP_WAIT_POLICY=passive $(MAKE) gpu SMALL=1
+	OMP_WAIT_POLICY=passive $(MAKE) test-oldest
+
+# rollwise is not installed there, so the GPU check runs as on a bare checkout.
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/python benchmarks/gpu.py --small --out runs/oldest.json
+	PYTHONPATH=src $(OLDEST)/bin/pytest --quiet -p no:cacheprovider tests/models/test_whole.py -k "qwen3_5 or export or eight_bits"
 
 test-install: $(VENV)/.installed-dev
 	$(BIN)/pytest tests/installed
@@ -56,6 +63,13 @@ $(OPENENV)/.installed:
 	$(PYTHON) -m venv $(OPENENV)
 	$(OPENENV)/bin/pip install --quiet --no-compile --no-deps openenv==0.10.0
 	$(OPENENV)/bin/pip install --quiet --no-compile fastmcp==3.4.17 fastapi requests
+	touch $@
+
+# The lowest versions that pyproject.toml allows together. On Linux that PyTorch is a CUDA build, of 5 GB.
+$(OLDEST)/.installed: pyproject.toml | $(VENV)/.installed-dev
+	$(BIN)/uv venv --quiet --clear --python 3.11 $(OLDEST)
+	$(BIN)/uv pip install --quiet --no-cache --python $(OLDEST) --resolution lowest-direct --requirements pyproject.toml --extra lora
+	$(BIN)/uv pip install --quiet --no-cache --python $(OLDEST) --constraint constraints.txt pytest pytest-timeout
 	touch $@
 
 $(VLLM)/.installed: tests/real_vllm/install.py
