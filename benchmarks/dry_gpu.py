@@ -69,13 +69,14 @@ def fake_model(args, device, dtype=torch.float32):
 
 def fake_policy(args):
     """As the start-up check would leave it. That compares values, so it cannot run here."""
-    model = fake_model(args, "cuda:0", torch.bfloat16 if args.lora else torch.float32)
-    policy = Policy(model, None, frozenset(), torch.bfloat16, EngineSettings(device="cuda"), backend=Flat())
+    dtype = getattr(torch, args.dtype)
+    model = fake_model(args, "cuda:0", dtype if args.lora else torch.float32)
+    policy = Policy(model, None, frozenset(), dtype, EngineSettings(device="cuda"), backend=Flat())
     layers = observe_layers(policy)
-    row = (args.tokens + 3 * PAGE) * layers.bytes_per_token(torch.bfloat16) + 2 * layers.state_bytes
+    row = (args.tokens + 3 * PAGE) * layers.bytes_per_token(dtype) + 2 * layers.state_bytes
     cache_gb = args.rows * row * (2 if layers.states else 1) / GIB  # keys and states have at least half each
     policy.settings = EngineSettings(device="cuda", cache_gb=cache_gb, max_rows=args.rows)
-    backends = {backend.name: backend for backend in available(policy, layers, flash=True)}
+    backends = {backend.name: backend for backend in available(policy, layers, flash=dtype == torch.bfloat16)}
     policy.backend = backends[args.kernels or next(iter(backends))]
     if args.lora:
         with torch.device("cuda:0"), mock.patch.object(torch.nn.Module, "to", lambda module, *_, **__: module):
@@ -193,6 +194,7 @@ def main():
     for flag, default in {"--rows": 256, "--prompt-tokens": 256, "--tokens": 4096}.items():
         parser.add_argument(flag, type=int, default=default)
     parser.add_argument("--kernels", choices=["triton", "captured", "paged"], help="by default the best")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
     parser.add_argument("--lora", type=int, default=0, metavar="RANK", help="an adapter, for decoding only")
     parser.add_argument("--trained", type=int, default=SAMPLES, help="how many of the answers the learner gets")
     parser.add_argument("--compile", type=int, nargs="*", default=[80, 90], help="compute capabilities")
