@@ -38,6 +38,7 @@ _EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_s
 _NEMOTRON = _EXPERTS | {"layers_block_type": ["linear_attention", "moe", "full_attention"], "head_dim": 8}
 _NEMOTRON |= {"mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 6, "chunk_size": 16}
 _NEMOTRON |= {"moe_shared_expert_intermediate_size": 16, "num_hidden_layers": 3}
+_FALCON = {"mamba_d_ssm": 32, "mamba_n_heads": 4, "mamba_d_state": 6, "mamba_chunk_size": 16, "lm_head_multiplier": 0.5}
 
 FAMILIES = [
     Family("Llama, SmolLM2", "llama", "fused", "llama3_1", "SmolLM2-135M and 360M"),
@@ -51,6 +52,7 @@ FAMILIES = [
     Family("Granite", "granite", "tree"),
     Family("Granite 4-H", "granitemoehybrid", "tree"),
     Family("Nemotron-H", "nemotron_h", "tree", "nemotron_3_nano", changes=_NEMOTRON),
+    Family("Falcon-H1", "falcon_h1", "tree", changes=_FALCON),
     Family("Gemma 2", "gemma2", "tree"),
     Family("Gemma 3", "gemma3", "tree", "gemma3"),
     Family("Gemma 4", "gemma4", "tree", "gemma4_v10"),

@@ -1,17 +1,23 @@
 """The kernels in C against PyTorch, at sizes that fill no vector, tile or slab."""
 
+import functools
+
 import numpy as np
 import pytest
 import tiny
 import torch
+from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
 from rollwise.backends.cpu.arena import Arena
 from rollwise.backends.cpu.fused.matmuls import Int16, native_few_rows
 from rollwise.backends.cpu.native.attention import NativePacked
 from rollwise.backends.cpu.native.library import _processor_flags, compiled
+from rollwise.backends.cpu.native.runs import NativeRuns
 from rollwise.backends.kv_cache import KVShape
 from rollwise.backends.stock.attention import Layer
 from rollwise.backends.stock.packed import Packed
+from rollwise.backends.stock.runs import Runs
+from rollwise.backends.stock.scans import Recurrence, delta_rule_chunked
 
 
 @pytest.fixture(autouse=True)
@@ -93,3 +99,18 @@ def test_tree_attention_and_its_gradients_equal_pytorchs(any_width, group, windo
         out = plan.attend(*inputs, Layer(0.4, window, None))
         results.append([out.detach(), *torch.autograd.grad(out, inputs, outer)])
     assert max(map(tiny.relative_error, *results)) < 1e-5
+
+
+def test_the_gradient_of_a_decay_holds_over_a_long_run_however_fast_a_head_forgets(library):
+    torch.manual_seed(0)
+    query, key, value, weights = torch.nn.functional.silu(torch.randn(4, 2048, 5, 32))
+    steps = torch.nn.functional.softplus(torch.randn(2048, 5) + 1)
+    rate = torch.rand(2048, 5)
+    chunked = functools.partial(delta_rule_chunked, torch_chunk_gated_delta_rule)
+    gradients = []
+    for runs in (NativeRuns([2048], [0], [1], library), Runs([2048], [0], [1], torch.device("cpu"))):
+        logs = torch.tensor([0.01, 1, 5, 16, 100]).log().requires_grad_()
+        out, _ = runs.after(Recurrence(query, key, value, -logs.exp() * steps, rate, True, chunked), None)
+        (torch.nn.functional.rms_norm(out, [32], eps=1e-6) * weights).sum().backward()
+        gradients.append(logs.grad)
+    torch.testing.assert_close(*gradients, rtol=0.003, atol=0.03)

@@ -263,3 +263,22 @@ def test_totals_from_before_merging_count_every_token_as_decoded():
     ledger = Ledger()
     ledger.restore(totals)
     assert compute(totals) == compute(ledger.totals()) == ledger["tokens/decoded"] == 100
+
+
+def test_earlier_turns_states_give_way_to_the_latest(policies):
+    def prefilled(slots):
+        backend = types.SimpleNamespace(runner=lambda _: Hashing(1, 900, slots))
+        sampler = TreeSampler(
+            dataclasses.replace(policies[0], backend=backend, stop_ids=frozenset([0])), Truncation(), Ledger()
+        )
+        request = Request(1, 25, continued=True)
+        with sampler.session():
+            running = {sampler.submit(Segment(np.full(5, 7 + key, np.int32), key=key), request) for key in range(12)}
+            while running:
+                for turn in sampler.step():
+                    running.remove(turn)
+                    if len(turn.path()) < 12:
+                        running.add(sampler.submit(Segment(np.full(9, 7, np.int32), turn, Author.ENVIRONMENT), request))
+        return sampler.ledger["tokens/prefilled"]
+
+    assert prefilled(20) < 1.2 * prefilled(400)

@@ -154,6 +154,14 @@ def test_a_tree_above_the_budget_is_recomputed_where_its_prompt_would_be_copied_
     learner, whole = make_learner(folder, kernels=kernels), make_learner(folder, kernels=kernels, batch_tokens=10**6)
     assert tiny.relative_error(tree_gradient(learner, terms), tree_gradient(whole, terms)) < 1e-4
     assert (learner._ledger["tokens/learner"] == tiny.trie_size(answers)) == is_whole
+    assert max(batch.size for batch in make_learner(folder, flat=True)._batches(terms)) < 600
+
+    def within_memory(self, *given):
+        if len(self.segments) > 4:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(Pass, "backward", within_memory)
+    assert learner.accumulate(terms) and (learner.budget == 512 or not is_whole)
 
 
 def test_attention_work_grows_linearly_with_the_group():

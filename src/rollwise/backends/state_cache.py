@@ -7,7 +7,7 @@ the inputs since the nearest snapshot are prefilled again.
 from __future__ import annotations
 
 import heapq
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -55,19 +55,35 @@ class StateCache:
         for entry in [entry for entry in self._slots if not entry.claims and entry not in needed]:
             self.forget(entry)
 
+        awaited = {row: self._missing(row, unread)[0] for row in starting}  # the snapshots that they will start from
         entries: list[Entry] = []
-        for row in starting:
+        for place, row in enumerate(starting):
+            del awaited[row]
             snapshot, missing = self._missing(row, unread)
             for entry in missing:
-                if not self._take(entry, snapshot, held):
+                if not self._take(entry, snapshot, held, awaited.values()):
                     yield from self._fill(entries)
+                    self._demote_earlier_turns(starting[:place])
                     entries = []
                     held = set(rows)
-                    self._take(entry, snapshot, held)
+                    if not self._take(entry, snapshot, held, awaited.values()):
+                        self._take(entry, snapshot, held, ())
                 entries.append(entry)
                 unread.discard(entry)
                 snapshot = entry
         yield from self._fill(entries)
+        self._demote_earlier_turns(starting)
+        for row in rows:  # so that one which ends has the newest snapshot
+            self._slots[row] = self._slots.pop(row)
+
+    def _demote_earlier_turns(self, rows: Sequence[Entry]) -> None:
+        """They seldom get more children, so their states give way before the latest turn's and the prompt's."""
+        earlier: set[Entry] = set()
+        for row in rows:
+            turns = [entry for entry in row.path()[:-1] if entry.claims and entry.segment.parent]
+            earlier.update(turns[:-1])
+        if earlier:
+            self._slots = dict(sorted(self._slots.items(), key=lambda item: item[0] not in earlier))
 
     def _missing(self, row: Entry, unread: Collection[Entry]) -> tuple[Entry | None, list[Entry]]:
         """The deepest entry with a state that nothing unread precedes, and those after it."""
@@ -77,14 +93,15 @@ class StateCache:
             known -= 1
         return path[known - 1] if known else None, path[known:]
 
-    def _take(self, entry: Entry, snapshot: Entry | None, held: set[Entry]) -> bool:
-        """Find a slot for the entry, and hold it and the snapshot's. False if all slots are held."""
+    def _take(self, entry: Entry, snapshot: Entry | None, held: set[Entry], spared: Iterable[Entry | None]) -> bool:
+        """Find a slot for the entry, and hold it and the snapshot's. False if all slots are held or spared."""
         if snapshot is not None:
             held.add(snapshot)
             self._slots[snapshot] = self._slots.pop(snapshot)
         if entry not in self._slots:
             if not self._free:
-                if (oldest := next((own for own in self._slots if own not in held), None)) is None:
+                kept = held.union(spared)
+                if (oldest := next((own for own in self._slots if own not in kept), None)) is None:
                     return False
                 self.forget(oldest)
             self._slots[entry] = heapq.heappop(self._free)

@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 
 from rollwise.backends.base import Policy, Prefix
+from rollwise.backends.flat import Flat
 from rollwise.backends.memory import batch_tokens, extent, recomputed_tokens
+from rollwise.backends.stock.recomputing import recomputable
 from rollwise.errors import RollwiseError
 from rollwise.learner.loss import PolicyLoss
 from rollwise.learner.objective import Objective, clipped_surrogate
@@ -62,7 +64,8 @@ class Learner:
         self.rate = RateControl(policy)
         machine = Machine.here(policy.settings, policy.model.config)
         self.budget = batch_tokens(policy.settings, policy.model.config, machine)
-        self._recomputed_budget = recomputed_tokens(policy.settings, policy.model.config, machine)
+        may_pay = not isinstance(policy.backend, Flat) and bool(recomputable(policy.model))
+        self._recomputed_budget = recomputed_tokens(policy.settings, policy.model.config, machine) if may_pay else 0
         self._loss = loss
         self._router_loss = RouterLoss.of(policy.model, loss.router_aux)
         self._objective = objective or functools.partial(clipped_surrogate, settings=loss)
@@ -352,14 +355,16 @@ class Learner:
         return bool(norm)
 
     def _shrink_budget(self, error: Exception, terms: Sequence[Term]) -> None:
-        """Halve the largest micro-batch after running out of memory; any other error goes on its way."""
+        """After running out of memory, keep to the budget, and next time halve it. Any other error is raised."""
         if not is_out_of_memory(error):
             raise error
+        if self._recomputed_budget:
+            self._recomputed_budget = 0
+            return
         if 2 * self.budget < min(term.segment.end for term in terms) or self.budget == 1:
             raise RollwiseError(
                 "The learner runs out of memory on a single answer. Lower max_tokens, train with lora.rank, "
                 "or leave engine.checkpointing at auto."
             ) from error
-        self._recomputed_budget = 0
         self.budget = max(1, min(self.budget, max(b.size for b in micro_batches(terms, self.budget))) // 2)
         log.warning("The learner ran out of memory, and tries again with engine.batch_tokens %d.", self.budget)

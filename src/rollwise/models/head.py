@@ -52,6 +52,7 @@ class Head:
     def of(cls, model: Any) -> "Head":
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        scale *= getattr(config, "lm_head_multiplier", 1)
         layer = model.get_output_embeddings()
         linear = unwrapped(layer)
         return cls(linear, scale, getattr(config, "final_logit_softcapping", None), None if layer is linear else layer)

@@ -113,7 +113,9 @@ def estimate(config: Config, model: Any, prompt: int, machine: Machine, ranks: i
     per_token, per_row = cached_bytes(model, machine.dtype)
     slots = state_slots(config.engine, room, per_row)
     lacking = 0 if config.engine.flat else path * per_token - max(room - slots * per_row, room // 2)
-    used = tokens * per_token + min(config.problems_per_step * (answers + 1), slots) * per_row
+    has_turns = config.observed_tokens or config.graph.enabled  # each keeps its state while there is room
+    states = slots if has_turns else min(config.problems_per_step * (answers + 1), slots)
+    used = tokens * per_token + states * per_row
     cache = min(used, room) if machine.kind == "cpu" else room  # a GPU's pages are all taken at once
     return Estimate(resident, cache, learning, lacking, once)
 

@@ -15,10 +15,13 @@ from rollwise.backends.memory import Extent
 _PRODUCTS = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
 
 
+def recomputable(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
 def recomputing(model: nn.Module, extent: Extent) -> AbstractContextManager[None]:
     """The model's own checkpointing needs training mode, which would bring dropout too."""
-    modules: list[nn.Module]
-    modules = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer) and extent != "nothing"]
+    modules = [] if extent == "nothing" else recomputable(model)
     again = functools.partial(checkpoint, use_reentrant=False)
     if extent == "cheap":
         modules = [child for layer in modules for child in layer.children() if type(child).__name__.endswith("MLP")]

@@ -5,7 +5,7 @@ another, as if the runs took turns. In the sampler the slots are the cache's. In
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -145,7 +145,8 @@ class Runs:
         for run, length in enumerate(self._lengths.tolist()):
             depths.append(depths[self._parents[run]] + 1 if run in self._parents else 0)
             groups[depths[run] if run in inner else np.inf, _chunk_for(length)].append(run)
-        batches = [_Batch(runs, int(self._lengths[runs].max())) for _, runs in sorted(groups.items())]
+        parts = [part for _, runs in sorted(groups.items()) for part in _in_powers_of_two(runs)]
+        batches = [_Batch(runs, int(self._lengths[runs].max())) for runs in parts]
         rows = []
         for batch in batches:
             offsets = np.arange(batch.length)
@@ -185,6 +186,14 @@ def _keeping_inputs(scan: Callable[..., Any], *inputs: Any) -> Any:
     if not torch.is_grad_enabled():
         return scan(*inputs)
     return checkpoint(scan, *inputs, use_reentrant=False, preserve_rng_state=False)
+
+
+def _in_powers_of_two(runs: list[int]) -> Iterator[list[int]]:
+    """flash-linear-attention compiles anew for each size of a batch."""
+    while runs:
+        count = 1 << (len(runs).bit_length() - 1)
+        yield runs[:count]
+        runs = runs[count:]
 
 
 def _chunk_for(length: int) -> int:

@@ -114,6 +114,9 @@ void recur(const float *query, const float *key, const float *value, const float
         }
 }
 
+// Where less than this is left of a state, the sum below holds only its rounding, which a steep decay would magnify.
+static const float FORGOTTEN = 1e-5f;
+
 // No state was kept. The states' gradient goes backward through the runs, and then the states go forward again.
 //
 // A token's decay scales all that its subtree gets from before it, so its gradient is the sum over that subtree of
@@ -146,6 +149,7 @@ void recur_backward(const float *query, const float *key, const float *value, co
                 }
                 add_outer(d_state, kept, k, scaled, key_dim, value_dim);
                 sum += dot(out + row, d_out + row, value_dim) - dot(value + row, d_value + row, value_dim);
+                if (kept < FORGOTTEN) sum = 0;
                 d_decays[at] = sum;
             }
             for (int64_t i = 0; i < size; i++) d_pool[source * size + i] += d_state[i];
