@@ -43,7 +43,7 @@ test-others: $(VENV)/.installed-dev
 # rollwise is not installed there, so the GPU check runs as on a bare checkout.
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python benchmarks/gpu.py --small --out runs/oldest.json
-	PYTHONPATH=src $(OLDEST)/bin/pytest --quiet -p no:cacheprovider tests/models/test_whole.py -k "qwen3_5 or export or eight_bits"
+	PYTHONPATH=src $(OLDEST)/bin/pytest --quiet -p no:cacheprovider tests/models/test_whole.py -k "qwen3_5 or export or plain_numbers"
 
 test-install: $(VENV)/.installed-dev
 	$(BIN)/pytest tests/installed

@@ -164,6 +164,24 @@ def test_a_checkpoint_in_eight_bits_comes_out_in_plain_numbers(stored, tmp_path)
     torch.testing.assert_close(logits(WHOLE.from_pretrained(saved)), logits(policy.model), atol=2e-4, rtol=0)
 
 
+def test_a_checkpoint_in_mxfp4_comes_out_in_plain_numbers(tmp_path):
+    model = Path(tiny.save_model("gpt_oss", tmp_path / "model"))
+    tensors = layouts.tensors_in(model)
+    plain = set(tensors)
+    for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.full((experts, outputs, inputs // 32), 123, dtype=torch.uint8)
+    layouts.write_tensors(tensors, model)
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
+
+    policy = changed_policy(model)
+    save_model(policy, saved := tmp_path / "saved", tiny.TEMPLATE)
+    assert layouts.tensors_in(saved).keys() == plain
+    torch.testing.assert_close(logits(TEXT_ONLY.from_pretrained(saved)), logits(policy.model), atol=2e-4, rtol=0)
+
+
 @pytest.mark.parametrize("kind", [TEXT_ONLY, WHOLE])
 def test_a_loaded_model_comes_out_whole_and_takes_its_result(stored, tmp_path, kind):
     model = kind.from_pretrained(stored("qwen3_5"))

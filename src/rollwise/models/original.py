@@ -40,8 +40,10 @@ class Original:
         """`model` was loaded from the folder."""
         own = stock_tensors(model)
         stored = _stored_tensors(folder)
-        # transformers notes the conversions that it made, for saving, but forgets them if it dequantises.
-        conversions = getattr(model, "_weight_conversions", None) or get_model_conversion_mapping(model)
+        # transformers notes the conversions that it made, and saving undoes them. It must not undo a dequantisation.
+        is_dequantised = hasattr(config, "quantization_config") and not getattr(model, "is_quantized", False)
+        noted = None if is_dequantised else getattr(model, "_weight_conversions", None)
+        conversions = noted or get_model_conversion_mapping(model)
         converters = [each for each in conversions if isinstance(each, WeightConverter)]
         renamings = [each for each in conversions if each not in converters]
         # Without the configuration of a quantised checkpoint, its codes and their scales mean nothing.
@@ -54,7 +56,7 @@ class Original:
                 names[key] = key
             elif name in own and converter is None:
                 names[name] = key
-            elif name not in own and not (_module(key) in coded and hasattr(config, "quantization_config")):
+            elif name not in own and not (is_dequantised and _module(key) in coded):
                 rest[key] = tensor
         model._weight_conversions = [each for each in conversions if each.was_used()]
         return cls(config, json.loads((folder / "config.json").read_bytes()), names, rest)
