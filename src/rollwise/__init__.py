@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from rollwise.trainer import Trainer
 
 __all__ = ["GRPO", "RollwiseError", "Trainer", "evaluate"]
-__version__ = "0.1.0"
 
 # Importing these takes up to seconds. The command line and the reward workers should not pay for that.
 _LAZY = {

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 import click
 
-from rollwise import __version__
 from rollwise.errors import RollwiseError, suggest
 from rollwise.settings.secrets import with_addresses_hidden
+from rollwise.version import VERSION
 
 COMMANDS = (
     "demo",
@@ -42,7 +42,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
-@click.version_option(__version__, message="rollwise %(version)s")
+@click.version_option(VERSION, message="rollwise %(version)s")
 def rollwise() -> None:
     """Reinforcement learning with verifiable rewards on language models."""
 

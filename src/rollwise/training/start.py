@@ -9,7 +9,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from rollwise import __version__
 from rollwise.backends.choice import keep_kernels
 from rollwise.distributed.async_engine import AsyncEngine
 from rollwise.distributed.driver import Driver
@@ -35,6 +34,7 @@ from rollwise.training.job import Job
 from rollwise.training.record import comparable, reading_of, record_of
 from rollwise.training.state import State
 from rollwise.tree import Author
+from rollwise.version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def start_or_resume(
         state = stack.enter_context(started(job, process_group, folder.path))
         record["content"]["model"] = weights_fingerprint(state.policy)
         record["id"] = uuid.uuid4().hex[:12]
-        record["packages"] = {"rollwise": __version__} | {name: version(name) for name in ("torch", "transformers")}
+        record["packages"] = {"rollwise": VERSION} | {name: version(name) for name in ("torch", "transformers")}
         if earlier:
             check_same_run(str(folder.path), earlier, record)
             keep_kernels(state.policy, earlier.get("kernels"))
