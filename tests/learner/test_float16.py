@@ -18,6 +18,7 @@ from rollwise.learner.loss_scale import LossScale
 from rollwise.learner.settings import LossSettings, OptimSettings
 from rollwise.ledger import Ledger
 from rollwise.models.memory import choose_dtype
+from rollwise.models.saving import weights_fingerprint
 from rollwise.models.settings import EngineSettings, LoraSettings
 from rollwise.models.truncation import Truncation
 from rollwise.tree import Term
@@ -112,3 +113,14 @@ def test_another_model_that_overflows_takes_float32_too(model_folder, tmp_path, 
     assert load_policy(model_folder(), engine, LoraSettings(rank=rank)).dtype == torch.float16
     assert load_policy(str(folder), engine, LoraSettings(rank=rank)).dtype == torch.float32
     assert caplog.text.count("so it runs in float32") == 1
+
+
+@pytest.mark.parametrize("lora", [None, LoraSettings(rank=2)])
+def test_weights_in_float32_are_rounded_once_and_keep_their_fingerprint(model_folder, lora):
+    half, exact = (
+        load_policy(model_folder(), EngineSettings(device="cpu", dtype=dtype, flat=True), lora)
+        for dtype in ("float16", "float32")
+    )
+    for name, weight in half.model.named_parameters():
+        assert weight.equal(exact.model.get_parameter(name).to(torch.float32 if "lora" in name else torch.float16))
+    assert weights_fingerprint(half) == weights_fingerprint(exact)

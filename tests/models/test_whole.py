@@ -14,6 +14,7 @@ import transformers
 from looping import train
 from safetensors.torch import load_file
 
+from rollwise import RollwiseError
 from rollwise.cli import main
 from rollwise.inference.startup import load_policy
 from rollwise.inference.vllm.nccl import _Checkpoint
@@ -123,7 +124,7 @@ def test_an_adapter_on_the_whole_model_is_merged_into_its_tower_too(stored, tmp_
 
 def test_a_run_and_its_export_are_whole_and_take_no_private_or_stale_files(stored, tmp_path):
     model = shutil.copytree(stored("mistral3"), tmp_path / "model")
-    strays = ["consolidated.safetensors", "params.json", "train.jsonl", "train.py", ".env"]
+    strays = ["consolidated.safetensors", "params.json", "train.jsonl", "train.py", ".env", "tokenizer_corpus.txt"]
     for name in strays:
         (model / name).write_text("{}")
     run = train(model, tmp_path / "run", steps=1, samples=8)
@@ -190,3 +191,31 @@ def test_a_loaded_model_comes_out_whole_and_takes_its_result(stored, tmp_path, k
     run = train(model, tmp_path, steps=1, samples=8, lr=1e-2, **{"engine.flat": True})
     assert_whole(run.model, stored("qwen3_5"))
     torch.testing.assert_close(logits(model), logits(WHOLE.from_pretrained(run.model)), atol=2e-4, rtol=0)
+
+
+def test_only_the_code_that_a_model_names_and_all_its_templates_are_saved(model_folder, tmp_path):
+    model = shutil.copytree(model_folder(), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text()) | {"auto_map": {"AutoModel": "modeling_own.Own"}}
+    files = {
+        "config.json": json.dumps(config),
+        "modeling_own.py": "from .parts import x\n",
+        "parts.py": "",
+        "keys.py": "",
+    }
+    for name, text in files.items():
+        (model / name).write_text(text)
+    words = tiny.tokenizer()
+    words.chat_template = {"default": tiny.TEMPLATE, "tool_use": tiny.TEMPLATE + ":"}
+    words.save_pretrained(model)
+    saved = train(model, tmp_path / "run", steps=1).model
+    assert {path.name for path in saved.glob("*.py")} == {"modeling_own.py", "parts.py"}
+    assert transformers.AutoTokenizer.from_pretrained(saved).chat_template == words.chat_template
+
+
+def test_a_quantised_checkpoint_is_refused_before_it_trains(model_folder, tmp_path):
+    model = shutil.copytree(model_folder(), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    (model / "config.json").write_text(json.dumps(config))
+    with pytest.raises(RollwiseError, match="stored in quantised form"):
+        train(model, tmp_path / "run", steps=1, **{"lora.rank": 2})

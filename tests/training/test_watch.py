@@ -80,6 +80,21 @@ def test_the_last_check_undoes_a_fall_and_keeps_a_tie(train, last, is_undone):
     shorter = train({0: 0, 2: 6}, "shorter", steps=2)
     result = train({3: last}, steps=3, **{"checkpoint.keep": 1})
     assert torch.equal(looping.weights(result.model), looping.weights(shorter.model)) == is_undone
+    if is_undone:
+        unwatched = train({3: 8}, "kept", steps=3)
+        assert torch.equal(looping.weights(result.folder / "model-undone-at-3"), looping.weights(unwatched.model))
+
+
+def test_a_mended_reward_is_not_held_to_the_verdicts_of_the_old(model_folder, tmp_path, caplog):
+    for steps, paid in enumerate(["len(prompt) > 0", "prompt[0] < '4'"], 1):
+        file = tmp_path / str(steps) / "reward.py"
+        file.parent.mkdir()
+        file.write_text(f"def reward(prompts, **_):\n    return [float({paid}) for prompt in prompts]\n")
+        result = looping.train(
+            model_folder(), tmp_path / "run", f"{file}:reward", ROWS, method="auto", steps=steps, resume=True
+        )
+    assert [row["watch/lost"] for row in result.metrics] == [0, 0] and "has not shown a gain" not in caplog.text
+    assert result.metrics[1]["watch/right"] < result.metrics[0]["watch/right"]
 
 
 @pytest.mark.parametrize("stop", [3, 5], ids=["before the undoing", "after it"])

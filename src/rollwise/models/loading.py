@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from rollwise.errors import RollwiseError
+from rollwise.models.adapter_names import is_adapters
 from rollwise.models.four_bit import quantise, sample_of
 from rollwise.models.frozen import keep_frozen
 from rollwise.models.loaded import LoadedModel
@@ -26,6 +27,7 @@ from rollwise.models.vocabulary import check_known
 Pictures = Literal["none", "frozen", "trained"]  # whether there are any, and whether the tower learns from them
 
 HOST = torch.device("cpu")
+_DEQUANTISED = ("fp8", "mxfp4")  # as they load: a GPU would keep their codes, which cannot learn
 
 
 @dataclass(frozen=True)
@@ -54,13 +56,22 @@ def load_stock(
     device = choose_device(settings)
     if device.type == "cuda" and device.index is not None:  # graphs are captured on the current one
         torch.cuda.set_device(device)
-    dtype = choose_dtype(settings, device, load_config(name, settings.trust_remote_code))
+    config = load_config(name, settings.trust_remote_code)
+    dtype = choose_dtype(settings, device, config)
+    if lora and _quantisation(config).get("quant_method") not in (None, *_DEQUANTISED):
+        raise RollwiseError(
+            f"{name} is stored in quantised form, and a trained model could not be saved from it. "
+            "Name the unquantised model, with lora.rank and lora.four_bit to hold it in four bits."
+        )
 
     trains_all = lora is not None and not lora.rank
     four_bit = bool(lora and lora.rank and lora.four_bit)
-    # Always rounded further from bfloat16, a model has the same codes and fingerprint on a GPU and on the host.
+    # Its codes and its fingerprint are taken before any rounding that depends on the device.
     is_rounded = four_bit or (dtype == torch.float16 and not trains_all)
-    precision = torch.bfloat16 if is_rounded else torch.float32 if trains_all else dtype
+    if is_rounded:
+        precision = torch.bfloat16 if four_bit else config.dtype or torch.float32
+    else:
+        precision = torch.float32 if trains_all else dtype
     model = load_model(name, precision, HOST if four_bit else device, pictures != "none", settings.trust_remote_code)
     original, side_files = _source_of(model, name, settings.trust_remote_code)
     can_see = sees(original.config, pictures != "none")
@@ -79,9 +90,8 @@ def load_stock(
     unrounded = {key: sample_of(weight) for key, weight in model.named_parameters()} if is_rounded else {}
     if four_bit:
         quantise(model, device, dtype)
-    for tensor in (*model.parameters(), *model.buffers()) if is_rounded else ():
-        if tensor.dtype == torch.bfloat16:
-            tensor.data = tensor.data.to(dtype)
+    if is_rounded:
+        _round(model, precision, dtype)
     model.to(device).eval()  # always: dropout would part the learner from the sampler
 
     named = [own_stops, tokenizer.eos_token_id, ids.turn_ends, ids.stops]
@@ -116,8 +126,8 @@ def load_model(name: str, dtype: torch.dtype, device: torch.device, pictures: bo
     config = load_config(name, trust_remote_code)
     # Only the eager attention of transformers applies a soft cap.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    quantisation = getattr(config, "quantization_config", None) or {}
-    if is_coded := quantisation.get("quant_method") in ("fp8", "mxfp4"):  # a GPU would keep codes, which cannot learn
+    quantisation = _quantisation(config)
+    if is_coded := quantisation.get("quant_method") in _DEQUANTISED:
         quantisation["dequantize"] = True
     with explained(name):
         loaded: Any = model_class(config, pictures).from_pretrained(
@@ -137,6 +147,17 @@ def load_model(name: str, dtype: torch.dtype, device: torch.device, pictures: bo
     for folder in adapters:
         model = merge_folder(model, folder)
     return model.to(device)
+
+
+def _quantisation(config: Any) -> dict[str, Any]:
+    return getattr(config, "quantization_config", None) or {}
+
+
+def _round(model: Any, loaded: torch.dtype, dtype: torch.dtype) -> None:
+    """An adapter stays in float32, and so do buffers such as the rotary frequencies."""
+    weights = [weight for name, weight in model.named_parameters() if weight.dtype == loaded and not is_adapters(name)]
+    for tensor in (*weights, *(buffer for buffer in model.buffers() if buffer.dtype == torch.bfloat16)):
+        tensor.data = tensor.data.to(dtype)
 
 
 def _source_of(model: Any, name: str, trust_remote_code: bool) -> tuple[Original, dict[str, bytes]]:

@@ -1,6 +1,7 @@
 """The files beside a model's weights: its tokenizer, processors, templates, code and licence."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatch
@@ -8,15 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.utils import cached_file
 
 # They are listed, since a folder may also hold stale weights in other formats, and a user's private files.
 _TOKENIZER = (
-    *("tokenizer*", "tekken.json", "*.tiktoken", "spiece.model", "vocab.*", "merges.txt"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "tokenizer.model.v[0-9]", "tekken.json"),
+    *("*.tiktoken", "spiece.model", "vocab.json", "vocab.txt", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json"),
 )
 _OTHERS = ("*processor_config.json", "chat_template.*", "SYSTEM_PROMPT.txt", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*")
-_CODE = ("*.py",)
 _TEMPLATE = "chat_template.jinja"
 _MAY_HOLD_TEMPLATE = ("tokenizer_config.json", "processor_config.json", "chat_template.json")
 
@@ -28,12 +30,11 @@ def folder_of(name: str) -> Path:
 
 def read_side_files(name: str, folder: Path, adapters: Sequence[str] = ()) -> dict[str, bytes]:
     """Those of the model in `folder`, and over them those of the adapters that lie on it."""
-    has_code = "auto_map" in json.loads((folder / "config.json").read_bytes())
-    patterns = [*_TOKENIZER, *_OTHERS, *(_CODE if has_code else ())]
+    patterns = [*_TOKENIZER, *_OTHERS]
     if not Path(name).is_dir():  # loading fetches only what it reads
         with suppress(OSError):  # offline, the model is what the cache has of it
-            snapshot_download(name, revision=folder.name, allow_patterns=patterns, ignore_patterns="*/*")
-    files = _read(folder, patterns)
+            snapshot_download(name, revision=folder.name, allow_patterns=[*patterns, "*.py"], ignore_patterns="*/*")
+    files = _read(folder, [*patterns, *_own_code(folder)])
     for adapter in adapters:
         own = _read(Path(adapter), [*_TOKENIZER, *_OTHERS])
         files = (without_tokenizer(files, _TEMPLATE in own) if "tokenizer_config.json" in own else files) | own
@@ -49,16 +50,25 @@ def without_tokenizer(files: Mapping[str, bytes], has_template: bool = False) ->
 def write_side_files(files: Mapping[str, bytes], folder: Path, tokenizer: Any, template: str | None) -> None:
     """They stay as they were, so that older libraries read them too, unless `template` is not the tokenizer's."""
     own = tokenizer.chat_template
-    tokenizer.chat_template = template
+    is_own = template in (own.values() if isinstance(own, dict) else [own])
+    tokenizer.chat_template = own if is_own else template
     try:
         tokenizer.save_pretrained(folder)  # any files of its own that are not listed, and the template
     finally:
         tokenizer.chat_template = own
     for name, content in files.items():
-        if template == own:
+        if is_own:
             (folder / name).write_bytes(content)
         elif name != _TEMPLATE:
             (folder / name).write_bytes(_with_template(content, template) if name in _MAY_HOLD_TEMPLATE else content)
+
+
+def _own_code(folder: Path) -> list[str]:
+    """The files of the classes that its configurations name, and those that they import."""
+    configs = _read(folder, ["config.json", "tokenizer_config.json", "*processor_config.json"]).values()
+    classes = json.dumps([json.loads(content).get("auto_map") for content in configs])
+    named = [path for module in re.findall(r'(\w+)\.\w+"', classes) if (path := folder / f"{module}.py").is_file()]
+    return [Path(file).name for path in named for file in (path, *get_relative_import_files(path))]
 
 
 def _with_template(content: bytes, template: str | None) -> bytes:

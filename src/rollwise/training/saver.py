@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from rollwise.errors import RollwiseError
 from rollwise.evaluation.origin import write_origin
@@ -13,6 +14,13 @@ from rollwise.storage.files import atomically
 from rollwise.training.open_run import OpenRun
 
 log = logging.getLogger(__name__)
+
+
+def write_model(run: OpenRun, path: Path, step: int) -> None:
+    if not path.exists():  # or an earlier start of the run wrote it, and the user may have added to it
+        with atomically(path) as partial:
+            run.state.engine.save_model(partial, run.record["template"] or run.job.task.tokenizer.chat_template)
+            write_origin(partial, run.record, step)
 
 
 class Saver:
@@ -48,10 +56,7 @@ class Saver:
         if run.callbacks.wants_best_model and (best := progress.best_by_metric or progress.best_step):
             step = best
             self._go_back_to(best)
-        if not run.folder.model.exists():  # or an earlier end of the run wrote it, and the user may have added to it
-            with atomically(run.folder.model) as partial:
-                self._state.engine.save_model(partial, run.record["template"] or run.job.task.tokenizer.chat_template)
-                write_origin(partial, run.record, step)
+        write_model(run, run.folder.model, step)
 
     @contextmanager
     def saving_on_failure(self) -> Iterator[None]:

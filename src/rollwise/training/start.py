@@ -139,10 +139,10 @@ def _start_new_curve_if_changed(
     earlier: Mapping[str, Any],
     record: Mapping[str, Any],
 ) -> None:
-    """A resumed run that is evaluated in another way starts a new curve, and looks for a new best checkpoint."""
-    if job.held_out is None:
-        return
+    """A resumed run that is evaluated in another way starts a new curve, with a new best checkpoint and a new watch."""
     progress = state.progress
+    if job.held_out is None and progress.approved_step is None:
+        return
     same_curve = same_evaluation(earlier, record)
     # The checkpoint's own record is older if the run was killed soon after such a change.
     saved = comparable(record_in(checkpoint), record, reading_of(job), folder, checkpoint)
@@ -151,7 +151,10 @@ def _start_new_curve_if_changed(
             progress.former_bests.append(progress.best_step)
         progress.best_step = None
         progress.best_accuracy = -1
+        if progress.approved_step is not None:
+            progress.approved_step = progress.step
+            progress.approved = {}
         if state.has_ended:
             progress.evaluated = None
-    if not same_curve and (aside := folder.set_evaluations_aside()):
+    if job.held_out and not same_curve and (aside := folder.set_evaluations_aside()):
         log.warning("The held-out problems or their sampling changed, so a new curve starts. The old is in %s.", aside)

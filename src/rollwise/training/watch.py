@@ -14,6 +14,7 @@ from rollwise.evaluation.measure import Decoding, measure
 from rollwise.learner.checkpoints import Checkpoint
 from rollwise.storage.records import DamagedError
 from rollwise.training.open_run import OpenRun
+from rollwise.training.saver import write_model
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class Watch:
     def before_step(self) -> None:
         self._seconds = 0
         progress = self._state.progress
-        if progress.approved_step == progress.step == 0:
+        if progress.approved_step == progress.step and not progress.approved:
             progress.approved = self._verdicts()
 
     def after_step(self, step_time: float) -> dict[str, float]:
@@ -100,6 +101,9 @@ class Watch:
         except DamagedError as error:
             log.warning("%s So the steps since then cannot be undone.", error)
             return False
+        kept = self._run.folder.path / f"model-undone-at-{self._state.progress.step}"
+        write_model(self._run, kept, self._state.progress.step)
+        self._run.display.say(f"The weights that are undone stay in {kept}.")
         # Samplers and stored answers know weights by their version, so none may come twice.
         version = self._state.policy.version + 1
         self._state.engine.restore(replace(checkpoint, state=checkpoint.state | {"version": version}))
