@@ -40,7 +40,7 @@ def fitted_defaults(config: Config, parts: Parts, stored: RunFolder | None) -> d
     else:
         fitted = _length_limit(config)
         fitted |= _evaluation(config.with_values(fitted), parts)
-        fitted |= _order(config.with_values(fitted), sum(map(len, parts.values())))
+        fitted |= _order(config.with_values(fitted), parts)
     fitted = {key: value for key, value in fitted.items() if not config.is_given(key)}
     if _leaves_split_open(config) and _asks_for_evaluation(config) and not fitted.get("eval.holdout"):
         too_few = f"Since too few problems are there to spare some, {NOTHING_TO_EVALUATE}"
@@ -115,11 +115,14 @@ def _holdout(config: Config, parts: Parts) -> float | None:
     return count / rows if config.mixture else count
 
 
-def _order(config: Config, size: int) -> dict[str, int]:
+def _order(config: Config, parts: Parts) -> dict[str, int]:
     """Prompts come back early if the run would otherwise end before any does. An epoch stays one of all problems."""
     visits = config.order.visits
     if not replays_in_order(config) or config.stop.epochs or replayed_visit(config) > visits:
         return {}
+    rows = sum(map(len, parts.values()))
+    holdout = config.eval.holdout or 0
+    size = rows - round(holdout * rows if holdout < 1 else holdout)
     steps = _usual_steps(config, size)
     if steps > (replayed_visit(config) - 1) * size / config.problems_per_step:
         return {}
