@@ -16,7 +16,7 @@ base:
   engine: {device: cpu, threads: 1}
   checkpoint: {keep: 1}
 budget: {tokens: 120000}
-shares: {auto: &third 0.33334, grpo-2-passes: *third, grpo-4-passes: *third, grpo-8-passes: *third}
+shares: {auto-short: 0.2, auto: &third 0.33334, grpo-2-passes: *third, grpo-4-passes: *third, grpo-8-passes: *third}
 seeds: [0, 1, 2]
 learning_rates: [5.0e-6, 1.0e-5, 2.0e-5]
 search_beyond: 1
@@ -25,6 +25,7 @@ points: 5
 both_decodings: false
 arms:
   grpo: {}
+  auto-short: {method: auto}
   auto: {method: auto}
   grpo-2-passes: {optim.passes: 2}
   grpo-4-passes: {optim.passes: 4}
