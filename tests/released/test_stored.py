@@ -55,6 +55,7 @@ def test_every_run_opens_exports_and_resumes_with_all_of_its_state(name, enter, 
     stored = {file: checkpoint.tensors(file) for file in ("weights", "optimizer", "method")}
     if "controller" in stored["method"] and not stored["method"]["controller"].any():  # the method has none
         del stored["method"]["controller"]
+    stored["method"].pop("review/backoff", None)  # the readings of a rule that is gone
     assert stored["weights"]
     resume(path, steps)
     for file, tensors in stored.items():
