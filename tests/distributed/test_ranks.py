@@ -101,7 +101,8 @@ class Bench:
             assert merged["tokens/decoded"] < 0.8 * plain["tokens/decoded"]
             assert merged["tokens/learner"] < plain["tokens/learner"]
         start = looping.weights(self.model_and_data(case)[0])
-        assert tiny.relative_error(looping.weights(found.model) - start, looping.weights(expected.model) - start) < 0.01
+        finite = start.isfinite()  # Gemma 4's audio tower stores bounds that are not
+        assert tiny.relative_error(*((looping.weights(run.model) - start)[finite] for run in (found, expected))) < 0.01
 
 
 @pytest.fixture(scope="module")
