@@ -35,8 +35,9 @@ class Layer:
 
 
 class Plan(Protocol):
-    runs: Sequence[tuple[Segment, int]]
-    """Whose tokens the batch holds, and how many, in order."""
+    @property
+    def runs(self) -> Sequence[tuple[Segment, int]]:
+        """Whose tokens the batch holds, and how many, in order."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         """Map [tokens, heads, dim] queries and [tokens, kv_heads, dim] keys and values to the output."""

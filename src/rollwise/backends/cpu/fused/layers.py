@@ -73,7 +73,8 @@ class _Attention:
                 query, gate = query.unflatten(1, (queries, 2)).unbind(2)
             heads = torch.cat([self._norms[0](query), self._norms[1](key), value], dim=1)
         heads = self._rotate(heads, *angles, queries + keys)
-        out = plan.attend(*heads.split_with_sizes(self._heads, dim=1), self._layer)  # type: ignore[call-arg]
+        query, key, value = heads.split_with_sizes(self._heads, dim=1)
+        out = plan.attend(query, key, value, self._layer)
         return (out * gate.sigmoid() if self._is_gated else out).flatten(1)
 
 
