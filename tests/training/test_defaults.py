@@ -193,6 +193,7 @@ def test_the_length_limit_fits_a_short_context(tmp_path):
         ({"steps": 15, "eval.holdout": 40}, 5),
         ({"steps": 16, "eval.holdout": 40}, None),
         ({"steps": 16, "eval.holdout": 0.4}, None),
+        ({"steps": 15, "eval.holdout": 42}, 5),  # only the rest of the last step would come back
         ({"stop.epochs": 1}, None),
         ({"order.revisit": None}, None),
         ({"method": "grpo"}, None),

@@ -124,7 +124,7 @@ def _order(config: Config, parts: Parts) -> dict[str, int]:
     holdout = config.eval.holdout or 0
     size = rows - round(holdout * rows if holdout < 1 else holdout)
     steps = _usual_steps(config, size)
-    if steps > (replayed_visit(config) - 1) * size / config.problems_per_step:
+    if steps > math.ceil((replayed_visit(config) - 1) * size / config.problems_per_step):
         return {}
     return {"order.revisit": min(max(int(steps / visits), 1), _LONGEST_REVISIT)}
 
