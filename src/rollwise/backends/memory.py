@@ -32,6 +32,11 @@ def state_slots(settings: EngineSettings, cache: float, state_bytes: int) -> int
     return max(min(4 * settings.max_rows, int(cache / 2 / state_bytes)), FEWEST_SLOTS) if state_bytes else 0
 
 
+def room_for_keys(cache: int, states: int) -> int:
+    """What the states' bytes leave of the `cache`. It is at least half, even where their fewest slots take more."""
+    return max(cache - states, cache // 2)
+
+
 def cached_bytes(model: Any, dtype: torch.dtype) -> tuple[int, int]:
     """One token's keys and values, and one row's states, from an outline. A loaded model's are in its `Layers`."""
     text = model.config.get_text_config()

@@ -152,3 +152,7 @@ def _stable(value: Any) -> Any:
     if isinstance(value, bytes) or hasattr(value, "tobytes"):
         return hashlib.sha256(value if isinstance(value, bytes) else value.tobytes()).hexdigest()
     return type(value).__name__ if " at 0x" in str(value) else str(value)
+
+
+def count_distinct(problems: Sequence[Problem]) -> int:
+    return len(problems) - sum(len(copies) - 1 for copies in duplicates(problems))

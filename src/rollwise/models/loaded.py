@@ -39,7 +39,7 @@ class LoadedModel:
     original: Original = field(default_factory=Original)
     side_files: Mapping[str, bytes] = field(default_factory=dict)
     unrounded: Mapping[str, Tensor] = field(default_factory=dict)
-    """Samples of the weights as they were in bfloat16, where they are held in float16 or in four bits."""
+    """Samples of the weights as they were loaded, where they are held in float16 or in four bits."""
     own_attention: str = "eager"
     """The implementation that transformers chose for it."""
     version: int = 0

@@ -8,7 +8,7 @@ import numpy as np
 
 from rollwise.config.config import Config
 from rollwise.data.problem import Problem
-from rollwise.data.sets import duplicates, split_problems
+from rollwise.data.sets import count_distinct, split_problems
 from rollwise.rewards.mixed import MixedScorer
 from rollwise.rollout.task import Task
 from rollwise.tree import stream
@@ -41,8 +41,7 @@ def stand_ins(config: Config, problems: Sequence[Problem]) -> dict[int, int]:
         return {}
     usual = max(config.prompts * config.samples, _FEWEST)
     wanted = usual if config.review.watch is None else config.review.watch
-    different = len(problems) - sum(len(copies) - 1 for copies in duplicates(problems))
-    if not min(wanted, int(_MOST_SHARE * different)):
+    if not min(wanted, int(_MOST_SHARE * count_distinct(problems))):
         return {}
     seed = stream(config.seed, "aside")
     _, aside = split_problems(problems, min(wanted, int(_MOST_SHARE * len(problems))), seed)

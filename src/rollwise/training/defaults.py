@@ -6,7 +6,7 @@ from typing import Any
 
 from rollwise.config.config import Config
 from rollwise.data.problem import Problem
-from rollwise.data.sets import duplicates
+from rollwise.data.sets import count_distinct
 from rollwise.errors import RollwiseError
 from rollwise.evaluation.settings import NOTHING_TO_EVALUATE
 from rollwise.ledger import COMPUTE_PER_TOKEN
@@ -59,7 +59,7 @@ def remarks_on(given: Config, fitted: Config, problems: Sequence[Problem], *, ha
     elif _leaves_split_open(given) and _lacks_judge(given, problems):
         yield "Nothing is held out, since no reward can judge the problems. See --reward, or --eval.data with answers."
     elif _leaves_split_open(given) and not given.supervised:
-        why = "has few problems" if _HELD_OUT_SHARE * _distinct(problems) < _FEWEST_HELD_OUT else "is short"
+        why = "has few problems" if _HELD_OUT_SHARE * count_distinct(problems) < _FEWEST_HELD_OUT else "is short"
         yield f"Nothing is held out, since the run {why}. To see whether it learns, give --eval.holdout or --eval.data."
     if fitted.order.revisit != given.order.revisit:
         order = fitted.order
@@ -103,7 +103,7 @@ def _holdout(config: Config, parts: Parts) -> float | None:
     if any(_lacks_judge(config, problems) for problems in parts.values()) and not _asks_for_evaluation(config):
         return None
     rows = sum(map(len, parts.values()))
-    distinct = [_distinct(problems) for problems in parts.values()]
+    distinct = [count_distinct(problems) for problems in parts.values()]
     fewest = math.ceil(_FEWEST_HELD_OUT * rows / sum(distinct))  # the copies of a problem go with it
     answers = 0 if config.supervised else _usual_steps(config, rows) * config.prompts * config.samples
     affordable = answers / _ANSWERS_PER_HELD_OUT
@@ -148,10 +148,6 @@ def _lacks_judge(config: Config, problems: Sequence[Problem]) -> bool:
     """A teacher alone needs no golds, and a default reward may be of no use without them."""
     has_default_reward = any(reward in ("math", "environment") for reward in config.all_rewards)
     return config.teacher_only and has_default_reward and not all(map(golds, problems))
-
-
-def _distinct(problems: Sequence[Problem]) -> int:
-    return len(problems) - sum(len(group) - 1 for group in duplicates(problems))
 
 
 def _leaves_split_open(config: Config) -> bool:

@@ -16,6 +16,7 @@ from rollwise.backends.memory import (
     copied_key_bytes,
     extent,
     kept_bytes,
+    room_for_keys,
     state_slots,
 )
 from rollwise.config.config import Config
@@ -112,7 +113,7 @@ def estimate(config: Config, model: Any, prompt: int, machine: Machine, ranks: i
     room = cache_bytes(config.engine, machine, resident)
     per_token, per_row = cached_bytes(model, machine.dtype)
     slots = state_slots(config.engine, room, per_row)
-    lacking = 0 if config.engine.flat else path * per_token - max(room - slots * per_row, room // 2)
+    lacking = 0 if config.engine.flat else path * per_token - room_for_keys(room, slots * per_row)
     has_turns = config.observed_tokens or config.graph.enabled  # each keeps its state while there is room
     states = slots if has_turns else min(config.problems_per_step * (answers + 1), slots)
     used = tokens * per_token + states * per_row

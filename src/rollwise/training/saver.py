@@ -16,7 +16,7 @@ from rollwise.training.open_run import OpenRun
 log = logging.getLogger(__name__)
 
 
-def write_model(run: OpenRun, path: Path, step: int) -> None:
+def save_model_once(run: OpenRun, path: Path, step: int) -> None:
     if not path.exists():  # or an earlier start of the run wrote it, and the user may have added to it
         with atomically(path) as partial:
             run.state.engine.save_model(partial, run.record["template"] or run.job.task.tokenizer.chat_template)
@@ -56,7 +56,7 @@ class Saver:
         if run.callbacks.wants_best_model and (best := progress.best_by_metric or progress.best_step):
             step = best
             self._go_back_to(best)
-        write_model(run, run.folder.model, step)
+        save_model_once(run, run.folder.model, step)
 
     @contextmanager
     def saving_on_failure(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from rollwise.evaluation.measure import Decoding, measure
 from rollwise.learner.checkpoints import Checkpoint
 from rollwise.storage.records import DamagedError
 from rollwise.training.open_run import OpenRun
-from rollwise.training.saver import write_model
+from rollwise.training.saver import save_model_once
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ class Watch:
             log.warning("%s So the steps since then cannot be undone.", error)
             return False
         kept = self._run.folder.path / f"model-undone-at-{self._state.progress.step}"
-        write_model(self._run, kept, self._state.progress.step)
+        save_model_once(self._run, kept, self._state.progress.step)
         self._run.display.say(f"The weights that are undone stay in {kept}.")
         # Samplers and stored answers know weights by their version, so none may come twice.
         version = self._state.policy.version + 1

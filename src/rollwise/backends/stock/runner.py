@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from rollwise.backends.base import Policy
 from rollwise.backends.kv_cache import PAGE, KVCache, PageTables, Pools, Span, new_pools
-from rollwise.backends.memory import cache_bytes, state_slots
+from rollwise.backends.memory import cache_bytes, room_for_keys, state_slots
 from rollwise.backends.sampling import Drawn, Row, draw_rows
 from rollwise.backends.state_cache import StateCache
 from rollwise.backends.stock.attention import Plan
@@ -106,7 +106,7 @@ class StockRunner:
         if pages is None:
             size = cache_bytes(policy.settings, Machine.here(policy.settings), taken_bytes(policy.device))
             slots = state_slots(policy.settings, size, layers.state_bytes)
-            pages = max(size - slots * layers.state_bytes, size // 2) // page
+            pages = room_for_keys(size, slots * layers.state_bytes) // page
         else:
             slots = pages // 2
         try:
