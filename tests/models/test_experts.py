@@ -33,6 +33,14 @@ def test_it_trains_on_the_tuned_path_and_is_saved_as_it_was_stored(model_folder,
     assert tiny.stock_model(result.model).config.model_type == "qwen3_moe"
 
 
+def test_default_adapters_leave_out_a_router_that_is_a_linear_layer(tmp_path, monkeypatch):
+    monkeypatch.setitem(tiny.FAMILIES, "phimoe", {"num_local_experts": 2})
+    model = tiny.save_model("phimoe", tmp_path / "model")
+    result = looping.train(model, tmp_path / "run", steps=2, lr=1e-2, lora={"rank": 2})
+    before, after = (load_file(f"{folder}/model.safetensors") for folder in (model, result.model))
+    assert any("q_proj" in name and not after[name].equal(before[name]) for name in after)
+
+
 def test_servers_get_each_expert_under_its_stored_name(model_folder, tmp_path):
     model = model_folder("qwen3_moe")
     save_for_servers(load_policy(model, EngineSettings(device="cpu", dtype="bfloat16"), LoraSettings()), tmp_path)

@@ -72,7 +72,7 @@ def assert_whole(saved, original):
 @pytest.mark.parametrize("rank", [0, 2])
 @pytest.mark.parametrize("family", layouts.FAMILIES)
 def test_a_saved_model_is_its_original_with_other_values(stored, tmp_path, family, rank):
-    policy = changed_policy(stored(family), rank, modules=["q_proj"] if rank and family == "llama4" else None)
+    policy = changed_policy(stored(family), rank)
     save_model(policy, tmp_path, policy.tokenizer.chat_template)
     assert_whole(tmp_path, stored(family))
     model = layouts.whole_class(family).from_pretrained(tmp_path)
@@ -93,7 +93,7 @@ def test_servers_get_the_names_that_they_started_from(stored, tmp_path, family):
 
 @pytest.mark.parametrize(
     ("family", "lora"),
-    [("qwen3_5", {"tokens": [7]}), ("qwen3_5_moe", {}), ("llama4", {"modules": ["q_proj"]}), ("gemma4", {})],
+    [("qwen3_5", {"tokens": [7]}), ("qwen3_5_moe", {}), ("llama4", {}), ("gemma4", {})],
 )
 def test_an_adapter_lies_on_either_class_and_starts_another_run(stored, tmp_path, family, lora):
     policy = changed_policy(stored(family), 2, **lora)

@@ -29,6 +29,8 @@ def add_adapter(
     barred = [name for name, module in model.named_modules() if module in frozen]
     if not named and model.config.model_type in _MAMBAS:  # their kernels read these weights without calling the layers
         barred += ["out_proj", "dt_proj"]
+    if not named:  # a router may be a linear layer, but it returns the choice of experts too
+        barred += [name for name, module in model.named_modules() if _is_linear_router(module)]
     config = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,
@@ -47,6 +49,10 @@ def add_adapter(
     if lora.start:
         start_from(adapter, lora.start)
     return adapter
+
+
+def _is_linear_router(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.Linear) and type(module).__name__.endswith("Router")
 
 
 def _rows(model: Any, lora: LoraSettings, unlearned: Collection[int]) -> Rows | None:
