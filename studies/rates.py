@@ -2,7 +2,7 @@
 
     python studies/rates.py runs/rates [TASK...]    # MAWPS needs mawps.jsonl in that folder
 
-One seed chooses the fixed rate, and three others report. Finished runs are not repeated.
+One seed chooses the fixed rate, and others report. Finished runs are not repeated.
 """
 
 import json
@@ -22,6 +22,7 @@ ROOT = Path(__file__).parents[1]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TUNING_SEED = 1000
 SEEDS = (1, 2, 3)
+MORE_SEEDS = {"dates": range(1, 11)}  # some of its runs get stuck, so three say little
 COMMON = {"optim.schedule": "linear", "engine.threads": 1, "engine.device": "cpu", "controls.enabled": False}
 
 
@@ -102,7 +103,7 @@ def compare(out, task):
     grid = {lr: accuracy(out, task, lr, TUNING_SEED) for lr in TASKS[task][1]}
     lines = [f"{task}, tuning: " + ", ".join(f"{found:.1%} at {lr:g}" for lr, found in grid.items())]
     for lr in (max(grid, key=grid.get), None):
-        found = [accuracy(out, task, lr, seed) for seed in SEEDS]
+        found = [accuracy(out, task, lr, seed) for seed in MORE_SEEDS.get(task, SEEDS)]
         lines.append(f"{task}, lr {lr}: {fmean(found):.1%} ({', '.join(f'{each:.1%}' for each in found)})")
     return "\n".join(lines)
 
