@@ -2,7 +2,7 @@
 
     python studies/papers.py runs/papers [STUDY...]
 
-The first arm is the control. It chooses the rate of all arms, with one seed on validation problems. Three other seeds
+The first arm is the control. Each arm chooses its rate with one seed on validation problems, and three other seeds
 report on test problems. Finished runs are not repeated.
 """
 
@@ -61,6 +61,7 @@ def eframe(out):
     base = long_sums(out, 2400) | FALLING | {"prompts": 16, "samples": 5, "stop.tokens": 60_000}
     arms = {
         "grpo": {},
+        "grpo-4-passes": {"optim.passes": 4},
         "eframe": {"method": "eframe"},
         "explore": {"explore.enabled": True},
         "rehearse": {"rehearse.enabled": True},
@@ -103,7 +104,7 @@ def checked_line(completions, sign, line, **_):
 
 
 def progress(problem, text):
-    """An exact state: how many lines are written, and the choice in the one that counts."""
+    """How many lines are written, and the choice in the one that counts. So it knows what the policy does not."""
     return text.count("\n"), choice(text, problem.columns["line"])
 
 
@@ -137,6 +138,7 @@ def decisive(out):
     arms = {
         "grpo": {},
         "graphpo": graph,
+        "tree": graph | {"graph.state": "none"},
         "pooled-chains": graph | {"graph.schedule": [10, 1, 1, 1, 1], "graph.pooling": 1},
     }
     return base | FALLING | {"prompts": 8, "samples": 10, "stop.tokens": 60_000}, arms, 8e-4
@@ -161,21 +163,23 @@ def column(rows, key):
 
 
 def search(folder, settings, lr):
-    """The best rate on validation problems. Rates go by factors of two, until both its neighbours have been tried."""
+    """The best rate on validation problems. Rates go by factors of two, until both its neighbours have been tried.
+
+    A tie goes to the lower rate.
+    """
     found = {}
     while untried := [rate for rate in (lr, lr / 2, lr * 2) if rate not in found]:
         found |= {rate: column(metrics(folder, settings, rate, TUNING_SEED), "eval/accuracy")[-1] for rate in untried}
-        lr = max(found, key=found.get)
+        lr = max(sorted(found), key=found.get)
     return lr
 
 
 def compare(out, study):
     base, arms, first_rate = STUDIES[study](out)
     control = None
-    first = next(iter(arms))
-    lr = search(out / study / first, base | arms[first], first_rate)
     for arm, own in arms.items():
         folder = out / study / arm
+        lr = search(folder, base | own, first_rate)
         runs = [metrics(folder, base | own, lr, seed) for seed in SEEDS]
         final = 100 * np.array([column(rows, "eval/accuracy")[-1] for rows in runs])
         control = final if control is None else control

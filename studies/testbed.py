@@ -12,7 +12,6 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from rollwise import Trainer
 from rollwise.data.generated import generate
 from rollwise.data.generated.lookup import NAMES
-from rollwise.data.sets import split_problems
 
 SPECIAL = ["<unk>", "<end>", "<go>"]
 SIGNS = [" ", "\n", *"+-*/=", "make", "from", "to"]
@@ -91,10 +90,3 @@ def lookup(folder):
     tags = [f"<{slash}{tag}>" for tag in ("search", "information", "answer") for slash in ("", "/")]
     words = [*tags, "find", "Doc", "1(Title:", *'\n")0123456789', *sorted(set("".join(NAMES)))]
     teach(tokenizer(words, r"</?\w+>|find|Doc|1\(Title:|[\s\S]"), texts, folder, 600)
-
-
-def routes(folder):
-    """The bed of `routes/study.yaml`. Its examples are roundabout, and it has seen none of the held-out problems."""
-    torch.set_num_threads(1)
-    _, unseen = split_problems(generate("routes,largest=20"), 64, seed=0)
-    warm_start("routes,largest=20", folder, 600, unseen=unseen)

@@ -114,7 +114,8 @@ class Job:
             yield f"Its own hooks are: {', '.join(overridden(find(config.method))) or 'none'}."
         if isinstance(self.method.growth, Graph):
             layers = self.method.growth.layers
-            edges = f"{layers.edge.tokens} tokens" if layers.edge.tokens else f"text up to {config.graph.delimiter!r}"
+            edge = layers.edge
+            edges = f"{edge.tokens} tokens" if edge.tokens else f"text up to {''.join(edge.texts)!r}"
             edges = "one turn" if self.task.environment else edges
             yield f"Graphs branch by {', '.join(map(str, layers.schedule))}, with edges of {edges}."
         sizes = Counter(problem.part for problem in self.task.problems)
