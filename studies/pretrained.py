@@ -35,7 +35,7 @@ def worked_checksums(folder):
 def reversed_words(folder):
     """Reasoning Gym draws a problem from the seed plus its index, so these seeds are far from the study's."""
     problems = []
-    for words, count in {2: 40, 3: 40, 4: 16}.items():
+    for words, count in {3: 64, 4: 96, 5: 56, 6: 24}.items():
         options = f"min_words={words},max_words={words},count={count},seed={words * 100_000}"
         problems += load_problems(f"reasoning-gym:word_sequence_reversal,{options}", DataSettings())
     warm_start(folder, problems, prompts=8)
