@@ -1,8 +1,8 @@
 """The starting models of three studies on SmolLM2-135M-Instruct. Each is taught a task's form, on mostly short rows.
 
-    python studies/pretrained.py digits runs/digits 344 1e-4
+    python studies/pretrained.py digits runs/digits 672 1e-4
 
-That shows whether a study has room. It trains the starting model in `runs/digits` by sft on the right answers to 344
+That shows whether a study has room. It trains the starting model in `runs/digits` by sft on the right answers to 672
 problems, at that rate, and evaluates it on the validation half.
 """
 

@@ -16,7 +16,7 @@ base:
   engine: {device: cpu, threads: 1}
   checkpoint: {keep: 1}
 budget: {tokens: 240000}
-shares: {auto: &fifth 0.2, auto-untuned: *fifth, grpo-2-passes: *fifth, grpo-4-passes: *fifth, grpo-8-passes: *fifth}
+shares: {auto: &fifth 0.2, grpo-2-passes: *fifth, grpo-4-passes: *fifth, grpo-8-passes: *fifth}
 seeds: [0, 1, 2]
 learning_rates: [5.0e-6, 1.0e-5, 2.0e-5, 4.0e-5]
 search_beyond: 1
@@ -26,7 +26,6 @@ both_decodings: false
 arms:
   grpo: {}
   auto: {method: auto}
-  auto-untuned: {method: auto, lr: null}
   grpo-2-passes: {optim.passes: 2}
   grpo-4-passes: {optim.passes: 4}
   grpo-8-passes: {optim.passes: 8}

@@ -27,4 +27,4 @@ arms:
   grpo: {lr: 4.0e-5}
   auto: {lr: 2.0e-5, method: auto}
   grpo-2-passes: {optim.passes: 2}
-  grpo-4-passes: {optim.passes: 4}
+  grpo-4-passes: {lr: 1.0e-5, optim.passes: 4}
