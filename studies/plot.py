@@ -1,6 +1,7 @@
 """The docs' plots: of studies' summaries side by side, or of runs that have their controls.
 
 python studies/plot.py docs/beds.svg studies/{addition,chains}/summary.json
+python studies/plot.py docs/pretrained.svg studies/{digits,reversal}/summary.json
 python studies/plot.py docs/mawps.svg runs/mawps-1 runs/mawps-2 runs/mawps-3
 """
 
