@@ -45,7 +45,7 @@ def save(charts, path):
             axes = figure.add_subplot(1, len(charts), place, ylabel=chart.title)
             chart.draw(axes)
             axes.spines[["top", "right"]].set_visible(False)
-            axes.legend(frameon=False, loc="upper left" if len(charts) > 1 else "lower right")
+            axes.legend(frameon=False, loc="best")
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
