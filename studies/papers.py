@@ -21,6 +21,7 @@ from testbed import teach, tokenizer
 from rollwise import Trainer
 from rollwise.algorithms.eframe import EFRame
 from rollwise.data.generated import sums
+from rollwise.study.search import best
 from rollwise.study.statistics import estimate
 from rollwise.tree import Origin
 
@@ -163,14 +164,11 @@ def column(rows, key):
 
 
 def search(folder, settings, lr):
-    """The best rate on validation problems. Rates go by factors of two, until both its neighbours have been tried.
-
-    A tie goes to the lower rate.
-    """
+    """The best rate on validation problems. Rates go by factors of two, until both its neighbours have been tried."""
     found = {}
     while untried := [rate for rate in (lr, lr / 2, lr * 2) if rate not in found]:
         found |= {rate: column(metrics(folder, settings, rate, TUNING_SEED), "eval/accuracy")[-1] for rate in untried}
-        lr = max(sorted(found), key=found.get)
+        lr = best(found)
     return lr
 
 

@@ -17,6 +17,7 @@ import beds
 
 from rollwise import Trainer
 from rollwise.config.config import read_recipe
+from rollwise.study.search import best
 
 ROOT = Path(__file__).parents[1]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -102,7 +103,7 @@ def accuracy(out, task, lr, seed):
 def compare(out, task):
     grid = {lr: accuracy(out, task, lr, TUNING_SEED) for lr in TASKS[task][1]}
     lines = [f"{task}, tuning: " + ", ".join(f"{found:.1%} at {lr:g}" for lr, found in grid.items())]
-    for lr in (max(grid, key=grid.get), None):
+    for lr in (best(grid), None):
         found = [accuracy(out, task, lr, seed) for seed in MORE_SEEDS.get(task, SEEDS)]
         lines.append(f"{task}, lr {lr}: {fmean(found):.1%} ({', '.join(f'{each:.1%}' for each in found)})")
     return "\n".join(lines)
