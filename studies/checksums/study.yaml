@@ -4,18 +4,18 @@
 format: 1
 make_model: ../pretrained.py:worked_checksums
 base:
-  data: generated:checksums,count=2048
+  data: generated:checksums,longest=8,count=2048
   reward: checksums
   chat: {template: none}
   sampling: {stop: "\n"}
-  prompts: 8
+  prompts: 4
   samples: 8
-  max_tokens: 60
+  max_tokens: 46
   optim: {schedule: linear}
-  eval: {data: "generated:checksums,count=1200,seed=1"}
+  eval: {data: "generated:checksums,longest=8,count=1200,seed=1"}
   engine: {device: cpu, threads: 1}
   checkpoint: {keep: 1}
-budget: {tokens: 240000}
+budget: {tokens: 100000}
 shares: {auto: &fifth 0.2, grpo-2-passes: *fifth, grpo-4-passes: *fifth, grpo-8-passes: *fifth}
 seeds: [0, 1, 2]
 learning_rates: [5.0e-6, 1.0e-5, 2.0e-5, 4.0e-5]

@@ -75,6 +75,18 @@ def test_without_a_clear_gain_the_run_starts_over_as_grpo_on_all_problems(train,
     assert not torch.equal(looping.weights(result.model), looping.weights(model_folder()))
 
 
+@pytest.mark.parametrize(("at_four", "checks"), [(6, [2, 4, 6, 7]), (5, [2, 4, 6, 7]), (4, [2, 4])])
+def test_review_that_has_proved_itself_is_ended_only_by_a_loss_beyond_noise(train, at_four, checks):
+    result = train({0: 0, 2: 6, 4: at_four, 6: 8, 7: 8}, steps=7)
+    rows = {row["step"]: row for row in result.metrics if "watch/lost" in row}
+    assert list(rows) == checks
+    goes_on = 6 in checks
+    assert ("review/records" in result.metrics[-1]) == goes_on
+    assert (result.folder / "model-undone-at-4").exists() != goes_on
+    if goes_on:
+        assert rows[6]["watch/gained"] == 8 - 6  # against step 2, which is still the approved one
+
+
 @pytest.mark.parametrize(("last", "is_undone"), [(5, True), (6, False)])
 def test_the_last_check_undoes_a_fall_and_keeps_a_tie(train, last, is_undone):
     shorter = train({0: 0, 2: 6}, "shorter", steps=2)
@@ -97,17 +109,17 @@ def test_a_mended_reward_is_not_held_to_the_verdicts_of_the_old(model_folder, tm
     assert result.metrics[1]["watch/right"] < result.metrics[0]["watch/right"]
 
 
-@pytest.mark.parametrize("stop", [3, 5], ids=["before the undoing", "after it"])
+@pytest.mark.parametrize("stop", [3, 5, 7], ids=["after a gain", "after a loss within noise", "after the undoing"])
 def test_it_resumes_bit_for_bit(train, tmp_path, stop):
-    settings = {"steps": 6, "lr": None, "replay.enabled": True, "checkpoint_every": 1, "checkpoint.keep": None}
-    whole = train({0: 0, 2: 6, 4: 2}, "whole", **settings)
+    settings = {"steps": 8, "lr": None, "replay.enabled": True, "checkpoint_every": 1, "checkpoint.keep": None}
+    whole = train({0: 0, 2: 6, 4: 5, 6: 2}, "whole", **settings)
     shutil.copytree(whole.folder, tmp_path / "run", ignore=shutil.ignore_patterns("model"))
-    for step in range(stop + 1, 7):
+    for step in range(stop + 1, 9):
         RunFolder(tmp_path / "run").checkpoints.delete(step)
     resumed = train({}, **settings, resume=True)
     assert torch.equal(looping.weights(whole.model), looping.weights(resumed.model))
     assert looping.timeless(whole.metrics) == looping.timeless(resumed.metrics)
-    assert whole.metrics[4]["replay/records"] > whole.metrics[3]["replay/records"] > 0
+    assert whole.metrics[6]["replay/records"] > whole.metrics[5]["replay/records"] > 0
 
 
 def test_a_run_that_ended_without_a_fall_goes_on_reviewing_when_it_is_extended(train, caplog):

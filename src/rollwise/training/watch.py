@@ -18,10 +18,13 @@ from rollwise.training.saver import save_model_once
 
 log = logging.getLogger(__name__)
 
-# The first check waits for both, so that a gain has had time to show. Each later one comes after as many steps again.
+# The first check waits for both, so that a gain has had time to show.
 _FIRST_STEPS = 16
 _FIRST_SHARE = 1 / 8
-_STANDARD_ERRORS = 2
+# In standard errors. Review must prove a gain once. From then on it takes a loss beyond noise to end it, since the
+# approved step tends to be one that was lucky on these problems.
+_PROOF = 2
+_NOISE = 1
 
 
 class Watch:
@@ -48,8 +51,11 @@ class Watch:
         progress = state.progress
         if progress.approved_step is None:
             return False
-        is_time = progress.step >= max(_FIRST_STEPS, 2 * progress.approved_step) and state.spent >= _FIRST_SHARE
-        return is_time or state.has_ended
+        if approved := progress.approved_step:
+            is_time = (progress.step - approved) % max(approved, _FIRST_STEPS) == 0
+        else:
+            is_time = progress.step >= _FIRST_STEPS
+        return (is_time and state.spent >= _FIRST_SHARE) or state.has_ended
 
     def _check(self) -> dict[str, float]:
         state = self._state
@@ -58,15 +64,15 @@ class Watch:
         verdicts = self._verdicts()
         gained, lost = changes(progress.approved, verdicts)
         gain = gained - lost
-        # Review must prove itself once. The less of the run is left to make up for an undoing, the less proof is asked.
-        errors = 0 if progress.approved_step else _STANDARD_ERRORS * max(1 - state.spent, 0)
-        needed = errors * math.sqrt(gained + lost)
+        error = math.sqrt(gained + lost)
+        # The less of the run is left to make up for an undoing, the less proof is asked.
+        needed = 0 if progress.approved_step else _PROOF * max(1 - state.spent, 0) * error
         if state.has_ended and gain >= 0:
             pass  # so that a run which is resumed for more steps goes on as if it had never ended
         elif gain > needed:
             progress.approved_step = progress.step
             progress.approved = verdicts
-        else:
+        elif state.has_ended or not progress.approved_step or gain < -_NOISE * error:
             since = progress.approved_step
             is_undone = gain < needed and self._undo(since)
             state.end_review()

@@ -16,7 +16,7 @@ def of_row(row: str) -> Problem:
     for digit in others:
         steps.append(f"{total}+{digit}={(total + digit) % 10}")
         total = (total + digit) % 10
-    return Problem(f"{row} checksum:", str(total), {"example": ",".join(steps)})
+    return Problem(f"Checksum of {row}:", str(total), {"example": ",".join(steps)})
 
 
 def reward(problem: Problem, text: str) -> float:
