@@ -1,7 +1,6 @@
 """The docs' plots: of studies' summaries side by side, or of runs that have their controls.
 
-python studies/plot.py docs/beds.svg studies/{addition,chains}/summary.json
-python studies/plot.py docs/pretrained.svg studies/{digits,reversal}/summary.json
+python studies/plot.py docs/pretrained.svg studies/{digits,reversal,checksums}/summary.json
 python studies/plot.py docs/mawps.svg runs/mawps-1 runs/mawps-2 runs/mawps-3
 """
 
@@ -17,7 +16,7 @@ from rollwise.runs.folder import RunFolder, held_out_curve
 from rollwise.runs.report.charts import Chart, Line
 from rollwise.study.report import curve_line
 
-ARMS = ("grpo", "auto", "grpo-4-passes", "eframe", "repo", "graphpo")
+ARMS = ("grpo", "auto", "grpo-4-passes", "grpo-2-passes")
 
 
 def of_study(path):

@@ -29,7 +29,7 @@ def sorted_digits(folder):
 
 
 def worked_checksums(folder):
-    warm_start(folder, map(checksums.of_row, mostly_short(240, 8, 0.75)), prompts=6)
+    warm_start(folder, map(checksums.of_row, mostly_short(200, 8, 0.75)), prompts=6)
 
 
 def reversed_words(folder):

@@ -27,11 +27,14 @@ MORE_SEEDS = {"dates": range(1, 11)}  # some of its runs get stuck, so three say
 COMMON = {"optim.schedule": "linear", "engine.threads": 1, "engine.device": "cpu", "controls.enabled": False}
 
 
-def bed(name, make, tokens):
+def bed(name, make, tokens, **own):
+    """A tiny model, with the settings of the study on addition but for its `own`."""
+
     def task(out):
         if not (out / name / "tokenizer.json").exists():
             make(out / name)
-        return read_recipe(ROOT / f"studies/{name}/study.yaml")["base"] | {"model": out / name, "stop.tokens": tokens}
+        base = read_recipe(ROOT / "studies/addition/study.yaml")["base"]
+        return base | own | {"model": out / name, "stop.tokens": tokens}
 
     return task
 
@@ -74,10 +77,12 @@ def digits(out):
     return {"model": out / "digits/model", "data": rows, **plain, **own}
 
 
+MAZE = {"data": "generated:maze,count=4896", "reward": "maze", "max_tokens": 30}
+LETTERS = {"data": "generated:sorting,count=4896", "max_tokens": 16}
 TASKS = {
     "addition": (bed("addition", beds.addition, 300_000), (3e-4, 6e-4, 1.2e-3)),
-    "chains": (bed("chains", beds.chains, 500_000), (6e-4, 1.2e-3, 2.4e-3)),
-    "sorting": (bed("sorting", beds.rows, 300_000), (1.5e-4, 3e-4, 6e-4)),
+    "chains": (bed("chains", beds.chains, 500_000, **MAZE), (6e-4, 1.2e-3, 2.4e-3)),
+    "sorting": (bed("sorting", beds.rows, 300_000, **LETTERS), (1.5e-4, 3e-4, 6e-4)),
     "dates": (dates, (1.5e-5, 3e-5, 6e-5, 1.2e-4)),
     "digits": (digits, (5e-6, 1e-5, 2e-5, 4e-5)),
     "demo": (demo, (1.25e-5, 2.5e-5, 5e-5)),

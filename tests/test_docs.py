@@ -1,11 +1,11 @@
 """The docs' Python examples run, their links lead somewhere, and the settings that they name exist."""
 
+import json
 import re
 from pathlib import Path
 
 import generate
 import pytest
-import table
 from looping import write_rows
 
 from rollwise.config.config import Config
@@ -48,5 +48,11 @@ def test_the_reference_is_what_the_source_says():
     assert stale == [], "run: make docs"
 
 
-def test_the_table_of_methods_is_what_the_studies_found():
-    assert table.table() in (ROOT / "docs/choosing.md").read_text("utf-8"), "paste: python studies/table.py"
+@pytest.mark.parametrize("study", ["digits", "reversal", "checksums", "addition"])
+def test_the_tables_of_methods_are_what_the_studies_found(study):
+    page = (ROOT / "docs/choosing.md").read_text("utf-8")
+    for name, arm in json.loads((ROOT / "studies" / study / "summary.json").read_bytes())["arms"].items():
+        cells = f"| {100 * arm['accuracy'][0]:.1f} |"
+        if arm["difference"]:
+            cells += " {:+.1f} ({:.1f} to {:.1f}) |".format(*(100 * value for value in arm["difference"]))
+        assert cells in page, name
