@@ -129,6 +129,13 @@ def test_a_run_that_ended_without_a_fall_goes_on_reviewing_when_it_is_extended(t
     assert torch.equal(looping.weights(whole.model), looping.weights(extended.model)) and "gained" not in caplog.text
 
 
+@pytest.mark.parametrize(("last", "goes_on"), [(5, True), (4, False)])
+def test_a_fall_at_the_last_check_ends_review_only_if_it_is_beyond_noise(train, last, goes_on):
+    assert (train({0: 0, 2: 6, 3: last}, steps=3).folder / "model-undone-at-3").exists()
+    extended = train({4: 8}, steps=4, resume=True)
+    assert ("review/records" in extended.metrics[-1]) == goes_on
+
+
 def test_a_deleted_checkpoint_ends_review_and_not_the_run(train, tmp_path, caplog):
     train({0: 0, 2: 6, 3: 7}, steps=3)
     RunFolder(tmp_path / "run").checkpoints.delete(2)

@@ -127,7 +127,7 @@ class Job:
         if self.teacher:
             yield teacher_in_words(config)
         if self.aside:
-            yield f"Review goes on while it gains on {len(self.aside.stand_ins):,} problems that are kept aside."
+            yield f"Review is watched on {len(self.aside.stand_ins):,} problems that are kept aside."
         yield from self.remarks
         yield from replay_outlook(config, self.curriculum, self.budget)
 

@@ -1,4 +1,4 @@
-"""The watch on review: it goes on only while greedy accuracy rises on problems that are kept aside from training.
+"""The watch on review: it must raise greedy accuracy on problems that are kept aside from training, and keep it there.
 
 Training problems cannot tell learning from memorising, and held-out ones must not steer the run that they report on.
 """
@@ -67,18 +67,20 @@ class Watch:
         error = math.sqrt(gained + lost)
         # The less of the run is left to make up for an undoing, the less proof is asked.
         needed = 0 if progress.approved_step else _PROOF * max(1 - state.spent, 0) * error
+        has_failed = not progress.approved_step or gain < -_NOISE * error
         if state.has_ended and gain >= 0:
             pass  # so that a run which is resumed for more steps goes on as if it had never ended
         elif gain > needed:
             progress.approved_step = progress.step
             progress.approved = verdicts
-        elif state.has_ended or not progress.approved_step or gain < -_NOISE * error:
+        elif has_failed or state.has_ended:
             since = progress.approved_step
             is_undone = gain < needed and self._undo(since)
-            state.end_review()
+            if has_failed:
+                state.end_review()
             log.warning(
-                "Review has not shown a gain: of %d problems kept aside, %d were gained and %d lost since step %d. %s",
-                *(len(verdicts), gained, lost, since),
+                "Review has not shown a gain since step %d: of %d problems kept aside, %d were gained and %d lost. %s",
+                *(since, len(verdicts), gained, lost),
                 _outcome(since if is_undone else None, has_ended=state.has_ended),
             )
         return {"watch/right": sum(verdicts.values()), "watch/gained": gained, "watch/lost": lost}
