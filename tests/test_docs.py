@@ -50,9 +50,18 @@ def test_the_reference_is_what_the_source_says():
 
 @pytest.mark.parametrize("study", ["digits", "reversal", "checksums", "addition"])
 def test_the_tables_of_methods_are_what_the_studies_found(study):
-    page = (ROOT / "docs/choosing.md").read_text("utf-8")
-    for name, arm in json.loads((ROOT / "studies" / study / "summary.json").read_bytes())["arms"].items():
-        cells = f"| {100 * arm['accuracy'][0]:.1f} |"
+    rows = (ROOT / "docs/choosing.md").read_text("utf-8").splitlines()
+    summary = json.loads((ROOT / "studies" / study / "summary.json").read_bytes())
+    start = summary["start"]
+    expected = [["the start", f"{100 * start['accuracy']:.1f}"]]
+    if "pass_at_k" in start:
+        expected[0].append(f"{100 * start['pass_at_k']:.0f}")
+    for arm in summary["arms"].values():
+        cells = [f"{arm['share'] * summary['budget']['amount']:,.0f}", f"{100 * arm['accuracy'][0]:.1f}"]
         if arm["difference"]:
-            cells += " {:+.1f} ({:.1f} to {:.1f}) |".format(*(100 * value for value in arm["difference"]))
-        assert cells in page, name
+            cells.append("{:+.1f} ({:.1f} to {:.1f})".format(*(100 * value for value in arm["difference"])))
+        if "pass_at_k" in arm:
+            cells.append(f"{100 * arm['pass_at_k'][0]:.0f}")
+        expected.append(cells)
+    for cells in expected:
+        assert any(all(f"| {cell} |" in row for cell in cells) for row in rows), cells
